@@ -1,0 +1,60 @@
+"""The keyed order: a bijection of `range(n)` that costs the same at any position.
+
+Lay `range(n)` out row by row on a nearly square grid, whose last row may be short. A round rotates
+each row by a keyed amount, and then each column. A rotation keeps every cell on the grid, so the
+result is a permutation at every `n`, and no value has to be rejected and tried again. This is a
+Feistel network whose two halves are a cell's row and column.
+
+Saved states depend on every constant here.
+"""
+
+import numpy as np
+
+from jaxbatch._arrays import Array, namespace, repeat, tie, uint32
+
+# A small grid has few rotations to choose from, so it needs more rounds to pass for uniform.
+_FROM_SIZE = np.array([16, 64, 1024, 2**18], np.uint32)
+_ROUNDS = np.array([48, 24, 12, 8, 6], np.int32)
+_POWERS_OF_FOUR = 4 ** np.arange(16, dtype=np.uint32)
+
+
+def permute(key: Array, stride: Array, n: Array | int, positions: Array) -> Array:
+    """The values at `positions` of the order that two uint32 words choose. Arguments broadcast."""
+    xp = namespace(key, stride, n, positions)
+    n, positions = uint32(n), uint32(positions)
+    rounds = namespace(n).asarray(_ROUNDS)[_rank(_FROM_SIZE, n)]
+    bits = uint32(_rank(_POWERS_OF_FOUR, n - 1))
+    width = np.uint32(1) << bits
+    full_rows, last_width = n >> bits, n & (width - 1)
+
+    def shuffle(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        row, column, key, left = state
+        row_length = xp.where(row < full_rows, width, last_width)
+        new_column = _rotate(column, row_length, row ^ key)
+        column_length = full_rows + (new_column < last_width).astype(np.uint32)
+        new_row = _rotate(row, column_length, new_column ^ (key + stride))
+        if rounds.size > 1:  # each size stops after its own number of rounds
+            new_row = xp.where(left > 0, new_row, row)
+            new_column = xp.where(left > 0, new_column, column)
+        return new_row, new_column, key + stride + stride, left - 1
+
+    with np.errstate(over="ignore"):
+        positions = tie(positions, key, stride, n)
+        start = positions >> bits, positions & (width - 1), tie(key, stride), rounds
+        row, column, *_ = repeat(rounds.max(initial=0), shuffle, start)
+    return ((row << bits) | column).astype(np.int32)
+
+
+def _rank(thresholds: np.ndarray, x: Array) -> Array:
+    """How many of the thresholds are at most `x`."""
+    return (x[..., None] >= thresholds.reshape((1,) * x.ndim + (-1,))).sum(-1, dtype=np.int32)
+
+
+def _rotate(x: Array, length: Array, seed: Array) -> Array:
+    """`(x + hash(seed)) % length`, for lengths up to 2**16 and without a division."""
+    h = seed * np.uint32(0x7FEB352D)
+    h ^= h >> 15
+    h *= np.uint32(0x846CA68B)
+    h >>= 16
+    x = x + (h * length >> 16)
+    return namespace(x).minimum(x, x - length)  # the difference wraps round unless x >= length
