@@ -1,0 +1,221 @@
+"""Batches of sequences of similar length."""
+
+import numbers
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxbatch import _checks
+from jaxbatch._arrays import Array, is_traced, namespace, uint32
+from jaxbatch._rng import Rng
+from jaxbatch._sources.dataset import count_examples, lookup, short_name
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch.samplers._epochs import slots
+from jaxbatch.samplers._partition import best_ceilings
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, round_up
+
+# The leaves that each sampler has accepted, so that repeated `batch_at` calls compare lengths once.
+_accepted: weakref.WeakKeyDictionary[Sampler, Any] = weakref.WeakKeyDictionary()
+
+
+class Buckets(Sampler):
+    """Groups examples by length, and pads each group only to its own longest member.
+
+    Every epoch shuffles the examples within each bucket, and the batches across buckets.
+
+    Args:
+        lengths: One length per example. For several `Ragged` leaves, a dict of lengths named
+            like the leaves; an example's bucket is then decided by the greatest.
+        batch_size: The size of every bucket's batches. Give this or `max_tokens`.
+        max_tokens: Gives each bucket the largest batch whose rows × length is within this
+            budget, but no larger than the bucket needs.
+        boundaries: The number of buckets, which are then chosen to minimise padding. Or rising
+            lengths: a bucket includes its lower boundary and excludes its upper, and there is
+            one more at each end.
+        remainder: What becomes of each bucket's last batch: `"pad"`, `"drop"` or `"keep"`.
+        multiple_of: Rounds batch sizes up, or down under `max_tokens`, to divide among devices.
+
+    Attributes:
+        boundaries: The boundaries, as given or as chosen.
+        shapes: The distinct `Shape`s of the batches. Each costs one trace of your step.
+        padding_share: The share of the tokens delivered that is padding, empty slots included.
+            Under `"drop"` it is the average over epochs.
+
+    >>> sampler = jb.Buckets([1, 2, 2, 2, 7, 8], 2, boundaries=2)
+    >>> sampler.shapes
+    (Shape(size=2, length=2), Shape(size=2, length=8))
+    >>> round(sampler.padding_share, 3)
+    0.083
+    """
+
+    tables = ("_lengths", "_members", "_buckets")
+
+    def __init__(
+        self,
+        lengths: Array | Mapping[str, Array],
+        batch_size: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        boundaries: int | Sequence[int] = 8,
+        remainder: Literal["pad", "drop", "keep"] = "pad",
+        multiple_of: int = 1,
+    ) -> None:
+        _checks.choice("remainder", remainder, ("pad", "drop", "keep"))
+        self.remainder = remainder
+        self.masked = remainder == "pad"
+        self._names, self._lengths = _read_lengths(lengths)
+        greatest = self._lengths.max(axis=0)
+        self._longest = tuple(self._lengths.max(axis=1).tolist())
+        self.num_examples = len(greatest)
+        self.boundaries = _choose_boundaries(boundaries, greatest)
+
+        bucket = np.searchsorted(self.boundaries, greatest, side="right")
+        self._members = np.argsort(bucket, kind="stable").astype(np.int32)
+        counts = np.bincount(bucket)
+        counts = counts[counts > 0]
+        starts = np.cumsum(counts) - counts
+        grouped = self._lengths[:, self._members].astype(np.int64)
+        padded = np.maximum.reduceat(grouped, starts, axis=1)
+        sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), counts, remainder)
+        steps = counts // sizes if remainder == "drop" else -(-counts // sizes)
+        _report_dropped(counts, sizes, steps)
+        self.steps_per_epoch = int(steps.sum())
+
+        last_sizes = counts - (steps - 1) * sizes if remainder == "keep" else sizes
+        sizes = np.where(steps > 1, sizes, last_sizes)
+        used = np.flatnonzero(steps)
+        pairs = [[self._shape(size[b], padded[:, b]) for size in (sizes, last_sizes)] for b in used]
+        index = {shape: i for i, shape in enumerate(dict.fromkeys(s for p in pairs for s in p))}
+        self.shapes = tuple(index)
+        columns = np.stack([np.cumsum(steps) - steps, starts, counts, sizes])[:, used]
+        shape_columns = [[index[shape] for shape in shapes] for shapes in zip(*pairs, strict=True)]
+        self._buckets = np.concatenate([columns, shape_columns]).astype(np.uint32)
+
+        rows = (steps - 1) * sizes + last_sizes
+        real = np.add.reduceat(grouped.sum(0), starts) @ np.minimum(rows / counts, 1)
+        delivered = rows @ padded.sum(0)
+        self.padding_share = float(1 - real / delivered) if delivered else 0.0
+
+    def _shape(self, size: int, lengths: np.ndarray) -> Shape:
+        if self._names is None:
+            return Shape(int(size), int(lengths[0]))
+        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=True)))
+
+    def select(self, rng: Rng, steps: Array) -> Selection:
+        xp = namespace(steps)
+        epoch, index = divmod(steps, uint32(self.num_steps()))
+        rng = rng.fold(epoch)
+        batch = uint32(rng.fold(0).permute(self.num_steps(), index))
+        bucket = xp.searchsorted(self._buckets[0], batch, side="right") - 1
+        first_batch, start, count, size, shape, last_shape = self._buckets[:, bucket]
+        offset = (batch - first_batch) * size
+        positions = offset + slots(steps, max(shape.size for shape in self.shapes))
+        chosen = rng.fold(bucket + 1).permute(count, positions % count)
+        return Selection(
+            self._members[start + uint32(chosen)],
+            positions < count if self.masked else None,
+            xp.where(offset + size > count, last_shape, shape)[:, 0],
+        )
+
+    def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
+        accepted = _accepted.setdefault(self, weakref.WeakValueDictionary())
+        for name, leaf in ragged.items():
+            row = 0 if self._names is None else lookup(name, self._names)
+            if leaf.longest > self._longest[row] and is_traced(leaf.offsets, self._lengths):
+                raise ValueError(
+                    f"The ragged leaf {name!r} has a sequence of length {leaf.longest}, longer than "
+                    f"the {self._longest[row]} given to Buckets. Pass that leaf's own .lengths."
+                )
+            if is_traced(leaf.offsets, self._lengths) or accepted.get(name) is leaf:
+                continue
+            given = jax.device_get(self._lengths)[row]
+            if (leaf.lengths > given).any():
+                at = (leaf.lengths > given).argmax()
+                raise ValueError(
+                    f"Sequence {at} of the ragged leaf {name!r} has length {leaf.lengths[at]}, longer "
+                    f"than the {given[at]} given to Buckets. Pass that leaf's own .lengths."
+                )
+            accepted[name] = leaf
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "lengths": self._lengths,
+            "boundaries": self._buckets[1],
+            "batch_size": self._buckets[3],
+            "remainder": self.remainder,
+        }
+
+
+def _read_lengths(lengths: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
+    """The leaves' names, if any were given, and a row of lengths for each."""
+    if isinstance(lengths, Mapping):
+        leaves = jax.tree.leaves_with_path(dict(lengths), lambda x: not isinstance(x, Mapping))
+        names = tuple(short_name(path) for path, _ in leaves)
+        rows = [_checks.counts(f"lengths[{short_name(path)!r}]", x) for path, x in leaves]
+    else:
+        names, rows = None, [_checks.counts("lengths", lengths)]
+    if len({len(row) for row in rows}) != 1:
+        sizes = dict(zip(names or (), map(len, rows), strict=True))
+        raise ValueError(f"lengths must have one entry per example for each leaf, got {sizes}.")
+    count_examples(len(rows[0]))
+    return names, np.array(rows, np.int32)
+
+
+def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:
+    if isinstance(boundaries, numbers.Number):
+        groups = _checks.integer("boundaries", boundaries)
+        ceilings = best_ceilings(*np.unique(lengths, return_counts=True), groups)
+        return tuple((ceilings[:-1] + 1).tolist())
+    given = _checks.counts("boundaries", boundaries)
+    if (np.diff(given) <= 0).any():
+        raise ValueError(
+            f"boundaries must be sorted and not repeated, got {given.tolist()}. "
+            f"Pass {np.unique(given).tolist()}."
+        )
+    return tuple(given.tolist())
+
+
+def _batch_sizes(
+    batch_size: int | None,
+    max_tokens: int | None,
+    multiple_of: int,
+    lengths: np.ndarray,
+    counts: np.ndarray,
+    remainder: str,
+) -> np.ndarray:
+    multiple = _checks.integer("multiple_of", multiple_of)
+    if (batch_size is None) == (max_tokens is None):
+        raise ValueError(
+            f"Give exactly one of batch_size and max_tokens, got batch_size={batch_size} and "
+            f"max_tokens={max_tokens}."
+        )
+    if max_tokens is None:
+        return np.full(len(counts), round_up(_checks.integer("batch_size", batch_size), multiple))
+    budget = _checks.integer("max_tokens", max_tokens)
+    sizes = budget // np.maximum(lengths, 1) // multiple * multiple
+    if not sizes.all():
+        raise ValueError(
+            f"max_tokens={budget} cannot hold multiple_of={multiple} of the longest sequence, of "
+            f"length {lengths.max()}. Raise it to {multiple * max(lengths.max(), 1)}, or truncate."
+        )
+    needed = counts // multiple * multiple if remainder == "drop" else round_up(counts, multiple)
+    return np.minimum(sizes, np.maximum(needed, multiple))
+
+
+def _report_dropped(counts: np.ndarray, sizes: np.ndarray, steps: np.ndarray) -> None:
+    fix = 'Pass remainder="pad", or use fewer buckets or smaller batches.'
+    if not steps.any():
+        raise ValueError(
+            f"No bucket fills a batch: they hold {counts.tolist()} examples, for batches of "
+            f"{sizes.tolist()}. {fix}"
+        )
+    if never := counts[steps == 0].sum():
+        warnings.warn(
+            f'{never} examples are in buckets smaller than a batch, so remainder="drop" skips '
+            f"them in every epoch. {fix}",
+            stacklevel=3,
+        )

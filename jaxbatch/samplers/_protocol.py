@@ -1,0 +1,137 @@
+"""What every driver asks of a sampler."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+
+from jaxbatch import _checks
+from jaxbatch._arrays import Array
+from jaxbatch._rng import Rng
+from jaxbatch._sources.ragged import Ragged
+
+
+class Shape(NamedTuple):
+    """One shape that a sampler's batches can have.
+
+    Attributes:
+        size: The number of slots.
+        length: What `Ragged` leaves are padded to: one length for all, `(name, length)` pairs,
+            or `None` for each leaf's own longest sequence.
+    """
+
+    size: int
+    length: int | tuple[tuple[str, int], ...] | None = None
+
+
+class Selection(NamedTuple):
+    """The rows of several steps. `width` is the largest size among the sampler's shapes.
+
+    Attributes:
+        rows: `(steps, width)` integers. All are valid row numbers, in empty slots too.
+        mask: `(steps, width)` booleans that mark the real slots, if the sampler is `masked`.
+        shape: `(steps,)` indices into the sampler's `shapes`, if it has more than one. A step
+            uses as many leading slots as its shape has.
+    """
+
+    rows: Array
+    mask: Array | None = None
+    shape: Array | None = None
+
+
+class Sampler(abc.ABC):
+    """The base of all samplers. A subclass sets the attributes below and defines `select`.
+
+    Subclasses are pytrees, and an attribute can be set only once. The attributes named in
+    `tables` are the leaves. All others are static, and have to be hashable.
+
+    Attributes:
+        num_examples: The number of rows in the data.
+        shapes: Every `Shape` that a batch can have.
+        steps_per_epoch: The length of every epoch. If epochs differ, leave it `None` and
+            override `num_steps`.
+        masked: Whether slots can be empty.
+        tables: The names of the attributes that hold arrays, in dtypes of 32 bits or fewer.
+    """
+
+    num_examples: int
+    shapes: tuple[Shape, ...]
+    steps_per_epoch: int | None = None
+    masked: bool = False
+    tables: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def select(self, rng: Rng, steps: Array) -> Selection:
+        """The rows of `steps`, a `(steps, 1)` column of uint32.
+
+        The keys, the steps and the tables are either all NumPy or all JAX, and the result has to
+        be the same in both: use integer arithmetic, and `steps.__array_namespace__()` for
+        functions. A step's rows must not depend on which other steps are asked for.
+        """
+
+    def num_steps(self, epochs: int = 1) -> int:
+        """The number of steps in the first `epochs` epochs. An override must not use `tables`."""
+        if self.steps_per_epoch is None:
+            raise TypeError(f"{type(self).__name__} must set steps_per_epoch or define num_steps.")
+        return epoch_count(epochs) * self.steps_per_epoch
+
+    def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
+        """Raise `ValueError` for a call that this sampler cannot serve. By default it serves all.
+
+        Args:
+            keyed: False for `key=None`.
+            ragged: The data's `Ragged` leaves, by name. They may be traced.
+        """
+        return
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The settings that decide the rows: numbers, strings, arrays and tuples of those.
+
+        A saved state is refused if any differs. The default is every attribute.
+        """
+        return dict(vars(self))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+        static = tuple(item for item in vars(self).items() if item[0] not in self.tables)
+        return [getattr(self, name) for name in self.tables], static
+
+    @classmethod
+    def _unflatten(cls, static: Any, tables: Any) -> Self:
+        sampler = object.__new__(cls)
+        vars(sampler).update(static, **dict(zip(cls.tables, tables, strict=True)))
+        return sampler
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise AttributeError(f"A sampler is immutable. Build a new one to change {name}.")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if not name.startswith("_") and isinstance(value, int | float | str)
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def epoch_count(epochs: Any) -> int:
+    # A batch larger than the data spans many epochs, so epochs can far outnumber steps.
+    return _checks.integer("epochs", epochs, low=0, high=2**64)
+
+
+def round_up(size: Array, multiple: int) -> Array:
+    return -(-size // multiple) * multiple
+
+
+def require_key(sampler: Sampler, keyed: bool) -> None:
+    if not keyed:
+        raise ValueError(
+            f"{type(sampler).__name__} draws at random, so key=None has no meaning for it. "
+            "Pass a key, such as jax.random.key(0)."
+        )

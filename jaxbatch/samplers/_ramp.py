@@ -1,0 +1,132 @@
+"""A batch size that grows or shrinks."""
+
+import bisect
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch import _checks
+from jaxbatch._arrays import Array, PyTree, namespace, uint32
+from jaxbatch._rng import Rng
+from jaxbatch._sources.dataset import count_examples
+from jaxbatch._wide import Wide
+from jaxbatch.samplers._epochs import continuous_rows, slots
+from jaxbatch.samplers._partition import best_ceilings
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, epoch_count, round_up
+
+
+class Ramp(Sampler):
+    """A batch size that moves linearly, by examples seen, and then stays at `end_size`.
+
+    With `T = epochs * n`, the batch at example position `p` has
+    `floor(start_size + (end_size - start_size) * p / (T - 1))` real examples. Batches run on from
+    one epoch's order into the next, so no example is skipped.
+
+    Args:
+        data: The dataset, or its number of examples.
+        start_size: The size of the first batch.
+        end_size: The size from the end of the ramp on.
+        epochs: The length of the ramp, in passes over the data.
+        shapes: The most sizes that batches are padded to. They are chosen to minimise padding.
+        multiple_of: Rounds the padded sizes up, to divide among devices.
+
+    >>> ramp = jb.Ramp(100, 4, 32, epochs=2, shapes=3)
+    >>> [ramp.size_at(step) for step in (0, 5, 10, 1000)]
+    [4, 7, 13, 32]
+    """
+
+    tables = ("_first_steps", "_positions", "_sizes", "_shape_indices")
+    masked = True
+
+    def __init__(
+        self,
+        data: PyTree | int,
+        start_size: int,
+        end_size: int,
+        *,
+        epochs: int,
+        shapes: int = 8,
+        multiple_of: int = 1,
+    ) -> None:
+        self.num_examples = count_examples(data)
+        self.start_size = _checks.integer("start_size", start_size)
+        self.end_size = _checks.integer("end_size", end_size)
+        self.epochs = _checks.integer("epochs", epochs)
+        multiple = _checks.integer("multiple_of", multiple_of)
+
+        first_steps, positions, sizes = np.array(self._runs()).T
+        # The final size lasts for ever. Weigh it as lasting as long as the ramp before it.
+        durations = np.diff(first_steps, append=2 * first_steps[-1] + 1)
+        padded, which = np.unique(round_up(sizes, multiple), return_inverse=True)
+        weights = np.bincount(which, durations).astype(np.int64)
+        ceilings = best_ceilings(padded, weights, _checks.integer("shapes", shapes))
+        self.shapes = tuple(Shape(size) for size in ceilings.tolist())
+
+        self._first_steps = np.minimum(first_steps, _checks.LIMIT + 1).astype(np.uint32)
+        self._positions = Wide.of(positions)
+        self._sizes = sizes.astype(np.int32)
+        self._shape_indices = np.searchsorted(ceilings, sizes).astype(np.int32)
+
+    def _runs(self) -> tuple["Run", ...]:
+        return ramp_runs(self.start_size, self.end_size, self.epochs * self.num_examples)
+
+    def _run_of(self, steps: Array) -> Array:
+        return namespace(self, steps).searchsorted(self._first_steps, steps, side="right") - 1
+
+    def size_at(self, step: Array | int) -> Array | int:
+        """The number of real examples at `step`, which may be traced or an array of steps."""
+        xp = namespace(self, step)
+        steps = _checks.indices("step", step, _checks.LIMIT + 1)
+        size = xp.asarray(self._sizes)[self._run_of(uint32(steps))]
+        return int(size) if isinstance(size, np.generic) else size
+
+    def num_steps(self, epochs: int = 1) -> int:
+        """The number of steps in the first `epochs` epochs."""
+        return steps_before(self._runs(), epoch_count(epochs) * self.num_examples)
+
+    def select(self, rng: Rng, steps: Array) -> Selection:
+        run, width = self._run_of(steps), self.shapes[-1].size
+        size = uint32(self._sizes[run])
+        start = self._positions.at(run).plus(Wide.product(steps - self._first_steps[run], size))
+        return Selection(
+            continuous_rows(rng, self.num_examples, start, width),
+            slots(steps, width) < size,
+            self._shape_indices[run][:, 0],
+        )
+
+    def fingerprint(self) -> dict[str, Any]:
+        # The padded sizes are left out, so that `multiple_of` can follow the number of devices.
+        return {"start_size": self.start_size, "end_size": self.end_size, "epochs": self.epochs}
+
+
+class Run(NamedTuple):
+    """Consecutive batches of one size."""
+
+    first_step: int
+    position: int
+    size: int
+
+
+@functools.lru_cache(maxsize=16)
+def ramp_runs(start: int, end: int, total: int) -> tuple[Run, ...]:
+    """A ramp over `total` examples, as one run for each size that occurs. The last never ends."""
+    runs = [Run(0, 0, start)]
+    span = total - 1
+    while runs[-1].size != end:
+        step, position, size = runs[-1]
+        if end > start:
+            changes_at = -((start - size - 1) * span // (end - start))
+        else:
+            changes_at = (start - size) * span // (start - end) + 1
+        batches = max(1, -((position - changes_at) // size))
+        position += batches * size
+        size = end if position >= span else start + (end - start) * position // span
+        runs.append(Run(step + batches, position, size))
+    return tuple(runs)
+
+
+def steps_before(runs: tuple[Run, ...], position: int) -> int:
+    """The number of batches that begin before `position`."""
+    run = runs[bisect.bisect_right(runs, position, key=lambda run: run.position) - 1]
+    return run.first_step - (run.position - position) // run.size
