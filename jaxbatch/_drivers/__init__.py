@@ -1,0 +1,1 @@
+"""The ways to run a sampler over a dataset: pure functions, `scan` and `Loader`."""

@@ -1,0 +1,107 @@
+"""Work done ahead of use: on the host in threads, and on devices by launching early."""
+
+import atexit
+import itertools
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A thread inside a read that never returns cannot be stopped. It is left to end by itself.
+_PATIENCE = 2.0
+_END: Any = object()
+
+
+def in_background(
+    items: Iterator[Item], work: Callable[[Item], Result], depth: int, threads: int = 1
+) -> Generator[Result, None, None]:
+    """`map(work, items)`, with up to `depth` results prepared ahead. `depth=0` starts no thread.
+
+    Results and exceptions arrive in order. Closing or dropping the generator stops the threads.
+    """
+    if not depth:
+        yield from map(work, items)
+        return
+    crew = _Crew(items, work, max(depth, threads))
+    try:
+        crew.start(threads)
+        while (result := crew.results.get().result()) is not _END:
+            crew.room.release()
+            yield result
+    finally:
+        crew.stop()
+
+
+def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
+    """Hand out each result only after computing the next. The first does not wait.
+
+    The order of this work never depends on timing, since processes have to launch programs that
+    communicate in the same order.
+    """
+    yield from itertools.islice(results, 1)
+    held = next(results, _END)
+    while held is not _END:
+        try:
+            upcoming = next(results, _END)
+        except Exception:
+            yield held
+            raise
+        yield held
+        held = upcoming
+
+
+class _Crew(Generic[Item, Result]):
+    """The threads of one `in_background`. They hold no reference to whoever consumes the results."""
+
+    def __init__(self, items: Iterator[Item], work: Callable[[Item], Result], room: int) -> None:
+        self.results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
+        self.room = threading.Semaphore(room)
+        self._items, self._work = items, work
+        self._turn = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._finished = False
+
+    def start(self, threads: int) -> None:
+        _crews.add(self)
+        for _ in range(threads):
+            self._threads.append(threading.Thread(target=self._run, name="jaxbatch", daemon=True))
+            self._threads[-1].start()
+
+    def _run(self) -> None:
+        while self.room.acquire() and not self._finished:
+            future: Future[Result] = Future()
+            try:
+                with self._turn:
+                    self.results.put(future)
+                    item = next(self._items, _END)
+                if item is _END:
+                    self._finished = True
+                future.set_result(_END if item is _END else self._work(item))
+            except BaseException as error:
+                self._finished = True
+                future.set_exception(error)
+
+    def stop(self) -> None:
+        self._finished = True
+        self.room.release(len(self._threads) + 1)
+        deadline = time.monotonic() + _PATIENCE
+        for thread in self._threads:
+            # The garbage collector can run this on one of the threads themselves.
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+        self._threads.clear()
+
+
+_crews: weakref.WeakSet[_Crew[Any, Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for crew in list(_crews):
+        crew.stop()

@@ -1,0 +1,91 @@
+"""A progress bar that can be driven from Python or from inside a compiled loop."""
+
+import functools
+import threading
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+
+from jaxbatch._arrays import Array
+from jaxbatch._drivers.schedule import epoch_of
+from jaxbatch.samplers import Sampler
+
+_INTERVAL = 0.2  # seconds between reports from a compiled loop
+
+
+@functools.cache
+def bar_class() -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError(
+            'progress=True needs tqdm. Install it with: pip install "jaxbatch[progress]"'
+        ) from error
+    return type("tqdm", (tqdm,), {"monitor_interval": 0})  # a monitor thread would outlive the bar
+
+
+class Bar:
+    """Shows the epoch, the rate and the time left of the steps from `start` to `stop`."""
+
+    def __init__(self, sampler: Sampler, start: int, stop: int | None) -> None:
+        self._sampler, self._start = sampler, start
+        self._bar = bar_class()(
+            desc=self._enter_epoch(start),
+            total=None if stop is None else stop - start,
+            unit="batch",
+            miniters=1,
+            disable=jax.process_index() > 0,
+        )
+
+    def _enter_epoch(self, step: int) -> str:
+        epoch = epoch_of(self._sampler, step)
+        self._epoch_ends = self._sampler.num_steps(epoch + 1)
+        return f"epoch {epoch}"
+
+    def reach(self, step: int) -> None:
+        """All steps before `step` are done."""
+        if step > self._epoch_ends:
+            self._bar.set_description_str(self._enter_epoch(step - 1), refresh=False)
+        self._bar.update(step - self._start - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class Reporter:
+    """Drives a `Bar` from a compiled loop of `steps` steps.
+
+    A callback costs as much as dozens of small steps. So each one answers with the step at which
+    the next is due, judged by the pace so far.
+    """
+
+    def __init__(self, sampler: Sampler, steps: int) -> None:
+        self._sampler = jax.tree.map(lambda _: None, sampler)  # its tables are tracers
+        self._steps = steps
+        self._bar: Bar | None = None
+        self._began = 0.0
+        self._lock = threading.Lock()  # under pmap, every device reports
+
+    def report(self, start: Array, done: Array) -> Array:
+        return io_callback(self._receive, jax.ShapeDtypeStruct((), np.uint32), start, done)
+
+    def _receive(self, start_array: Array, done_array: Array) -> np.uint32:
+        start, done = int(start_array), int(done_array)
+        with self._lock:
+            if not done:
+                if self._bar:
+                    self._bar.close()
+                self._bar, self._began = (
+                    Bar(self._sampler, start, start + self._steps),
+                    time.monotonic(),
+                )
+            if self._bar:
+                self._bar.reach(start + done)
+                if done == self._steps:
+                    self._bar.close()
+                    self._bar = None
+            in_interval = done * _INTERVAL / max(time.monotonic() - self._began, 1e-9)
+        return np.uint32(min(done + max(1, int(in_interval)), self._steps))

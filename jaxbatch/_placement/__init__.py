@@ -1,0 +1,1 @@
+"""Where the slots of a batch go: devices, meshes and processes."""

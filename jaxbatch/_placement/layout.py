@@ -1,0 +1,208 @@
+"""What a `sharding=` argument means for a batch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxbatch._arrays import Array, PyTree
+from jaxbatch._masked import Masked, is_masked
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class PerDevice:
+    """The layout of `pmap`: leaves of shape `(devices, batch / devices, ...)`, a row per device.
+
+    With several processes, the batch is divided among them, and each gets the rows of its own
+    devices.
+
+    Args:
+        devices: The devices, in the order that `pmap` uses; all of them by default.
+
+    >>> jb.shard(np.arange(8), jb.PerDevice(jax.devices()[:2])).shape
+    (2, 4)
+    """
+
+    devices: tuple[Any, ...] | None
+
+    def __init__(self, devices: Iterable[Any] | None = None) -> None:
+        listed = tuple(devices) if isinstance(devices, Iterable) else devices
+        if listed is not None:
+            if not isinstance(listed, tuple) or not all(isinstance(d, jax.Device) for d in listed):
+                raise TypeError(
+                    f"devices must be a list of devices, such as jax.devices()[:2]; got {devices!r}."
+                )
+            if not listed or len(set(listed)) < len(listed):
+                raise ValueError(f"devices must list at least one device, each once; got {listed}.")
+        object.__setattr__(self, "devices", listed)
+
+
+class PerLocalDevice(PerDevice):
+    """`PerDevice` for a batch that belongs to this process alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A checked `sharding=` argument. It is hashable, so that it can be static in a program."""
+
+    structure: Any = None
+    shardings: tuple[Sharding | None, ...] = ()
+    lead: Sharding | None = None
+    """The devices that build the batch, and how they divide its slots."""
+    per_device: bool = False
+    share: tuple[int, int] = (0, 1)
+    """Under `PerDevice`: which of how many equal shares of the batch this process has."""
+    devices: tuple[Any, ...] = ()
+    """Every device that gets some of the batch, in any process."""
+
+    def check_size(self, size: int, fix: str = "") -> None:
+        for sharding in filter(None, self.shardings):
+            parts = count_parts(sharding, 0) * self.share[1]
+            if size % parts:
+                lower = size // parts * parts
+                nearest = f"{lower} or {lower + parts}" if lower else f"{parts}"
+                raise ValueError(
+                    f"A batch of {size} does not divide among {parts} devices. "
+                    f"A size of {nearest} does. {fix}".strip()
+                )
+
+    def own(self, size: int) -> slice:
+        """The slots that this process's batch is made of."""
+        index, count = self.share
+        return slice(index * size // count, (index + 1) * size // count)
+
+    def local(self, size: int) -> slice | np.ndarray:
+        """The slots that this process's devices hold, which are all that it has to read."""
+        if self.lead is None or self.lead.is_fully_addressable:
+            return self.own(size)
+        return _local_slots(self.lead, size)
+
+    def arrange(self, batch: PyTree) -> PyTree:
+        """Give a process's own slots the shape that the user asked for."""
+        if not self.per_device:
+            return batch
+        assert self.lead is not None
+        count = self.lead.num_devices
+        return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
+
+    def targets(self, batch: PyTree, axis: int = 0) -> PyTree:
+        """The sharding of each leaf of an arranged batch, whose slots lie along `axis`."""
+        prefix = jax.tree.unflatten(self.structure, [s or self.lead for s in self.shardings])
+        if is_masked(batch) and not isinstance(prefix, Masked | Sharding):
+            prefix = Masked(prefix, self.lead)
+        try:
+            full = jax.tree.broadcast(prefix, batch)
+        except ValueError as error:
+            raise ValueError(
+                f"sharding has the structure {self.structure}, which is not a prefix of the "
+                f"batch's, {jax.tree.structure(batch)}. Give a sharding per entry, or one for all."
+            ) from error
+        return jax.tree.map_with_path(functools.partial(_fit, axis=axis), batch, full)
+
+
+def layout_of(sharding: Any) -> Layout:
+    if sharding is None:
+        return Layout()
+    if isinstance(sharding, PerDevice):
+        return _per_device_layout(sharding)
+    leaves, structure = jax.tree.flatten(sharding, lambda x: x is None)
+    shardings = tuple(map(_as_sharding, leaves))
+    given = [s for s in shardings if s is not None]
+    if not given:
+        return Layout()
+    lead = max(given, key=lambda s: (s.num_devices, count_parts(s, 0)))
+    if isinstance(lead, NamedSharding):
+        lead = NamedSharding(lead.mesh, PartitionSpec(*lead.spec[:1]))
+    return Layout(structure, shardings, lead, devices=devices_of(lead))
+
+
+def _as_sharding(leaf: Any) -> Sharding | None:
+    if isinstance(leaf, jax.Device):
+        return jax.sharding.make_single_device_sharding(leaf)
+    if leaf is None or isinstance(leaf, Sharding):
+        return leaf
+    fix = ""
+    if isinstance(leaf, Mesh | PartitionSpec):
+        fix = ' Pass NamedSharding(mesh, PartitionSpec("your_batch_axis")).'
+    elif leaf is PerDevice or isinstance(leaf, PerDevice):
+        fix = " Pass PerDevice() itself, for the whole batch."
+    raise TypeError(
+        "sharding must be a device, a Sharding, a pytree of those, or PerDevice(); "
+        f"got {leaf!r}.{fix}"
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _per_device_layout(wanted: PerDevice) -> Layout:
+    me, alone = jax.process_index(), isinstance(wanted, PerLocalDevice)
+    devices = wanted.devices or tuple(jax.local_devices() if alone else jax.devices())
+    local = [device for device in devices if device.process_index == me]
+    processes = sorted({device.process_index for device in devices})
+    if not local or len(local) * len(processes) != len(devices):
+        raise ValueError(f"PerDevice needs as many devices from each process, got {devices}.")
+    if processes == [me] and jax.process_count() > 1 and not alone:
+        # Each process has named its own devices. They still must not all get the same rows.
+        processes, devices = list(range(jax.process_count())), tuple(jax.devices())
+    lead = NamedSharding(Mesh(np.array(local), ("devices",)), PartitionSpec("devices"))
+    share = processes.index(me), len(processes)
+    return Layout(jax.tree.structure(0), (lead,), lead, True, share, devices)
+
+
+def devices_of(sharding: Sharding) -> tuple[Any, ...]:
+    return tuple(sorted(sharding.device_set, key=lambda device: device.id))
+
+
+def same_place(a: Sharding, b: Sharding) -> bool:
+    """Whether arrays with these shardings can meet in one program without being moved."""
+    if isinstance(a, NamedSharding) and isinstance(b, NamedSharding):
+        return a.mesh == b.mesh
+    return a.device_set == b.device_set
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding
+
+
+def along(sharding: Sharding, axis: int) -> Sharding:
+    """`sharding`, for an array with `axis` more axes in front."""
+    if not axis or not isinstance(sharding, NamedSharding):
+        return sharding
+    return sharding.update(spec=PartitionSpec(*[None] * axis, *sharding.spec))
+
+
+def count_parts(sharding: Sharding, axis: int) -> int:
+    """Into how many parts `sharding` cuts an axis."""
+    if not isinstance(sharding, NamedSharding):
+        return 1
+    names = jax.tree.leaves(tuple(sharding.spec)[axis : axis + 1])
+    return math.prod(sharding.mesh.shape.get(name, 1) for name in names)
+
+
+def _fit(path: Any, leaf: Array, sharding: Sharding, axis: int) -> Sharding:
+    """Leave out the axes that a leaf does not have, as a label beside an image does not."""
+    sharding = along(sharding, axis)
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > leaf.ndim:
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: leaf.ndim]))
+    for i, size in enumerate(leaf.shape):
+        if size % (parts := count_parts(sharding, i)):
+            raise ValueError(
+                f"Axis {i} of batch{jax.tree_util.keystr(path)} has size {size}, which does not "
+                f"divide among {parts} devices. Pad it to {-(-size // parts) * parts}, or give "
+                "this leaf its own sharding."
+            )
+    return sharding
+
+
+@functools.lru_cache(maxsize=64)
+def _local_slots(sharding: Sharding, size: int) -> np.ndarray:
+    held = np.zeros(size, bool)
+    for index in sharding.addressable_devices_indices_map((size,)).values():
+        held[index] = True
+    return np.flatnonzero(held)

@@ -1,0 +1,138 @@
+"""Moving arrays to their shardings, inside a program and outside one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxbatch import _dtypes
+from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced
+from jaxbatch._placement.layout import Layout, along, layout_of, replicated
+
+
+def shard(batch: PyTree, sharding: Any) -> PyTree:
+    """Place a batch on devices. It also works under `jit`.
+
+    Args:
+        batch: The whole batch. With several processes each passes the same one, and transfers
+            only its own devices' part.
+        sharding: `None` for the default device, a device, a `Sharding`, a pytree prefix of those,
+            or `PerDevice()`. Axes of a `PartitionSpec` that a leaf does not have are left out.
+
+    >>> mesh = jax.make_mesh((2,), ("data",))
+    >>> batch = jb.shard({"x": np.ones((8, 3))}, jax.NamedSharding(mesh, jax.P("data")))
+    >>> batch["x"].addressable_shards[0].data.shape
+    (4, 3)
+    """
+    return place(detach(batch, _dtypes.x64_enabled()), layout_of(sharding))
+
+
+def unshard(batch: PyTree) -> PyTree:
+    """Undo `PerDevice`, by merging the first two axes of every leaf.
+
+    >>> jb.unshard(np.ones((2, 4, 3))).shape
+    (8, 3)
+    """
+
+    def merge(path: Any, leaf: Array) -> Array:
+        if np.ndim(leaf) < 2:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but unshard needs "
+                "(devices, batch / devices, ...). Only PerDevice batches have to be unsharded."
+            )
+        return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])
+
+    return jax.tree.map_with_path(merge, batch)
+
+
+def detach(batch: PyTree, x64: bool) -> PyTree:
+    """Copy host leaves, since a device may share their memory and the user may fill it again."""
+
+    def copy(path: Any, leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        name = f"batch{jax.tree_util.keystr(path)}"
+        array = _dtypes.to_numpy(leaf, name)
+        narrowed = _dtypes.narrow(array, name, x64)
+        return narrowed.copy() if narrowed is array else narrowed
+
+    return jax.tree.map_with_path(copy, batch)
+
+
+def place(batch: PyTree, layout: Layout) -> PyTree:
+    """`shard`, for a batch that nobody else will write to."""
+    if layout.lead is None:
+        return jax.device_put(batch)
+    if layout.per_device:
+        for path, leaf in jax.tree.leaves_with_path(batch):
+            name = f"batch{jax.tree_util.keystr(path)}"
+            if not leaf.ndim:
+                raise ValueError(
+                    f"{name} is a scalar, which PerDevice cannot divide. Leave it out."
+                )
+            layout.check_size(len(leaf), f"The leaf is {name}.")
+        batch = layout.arrange(jax.tree.map(lambda x: x[layout.own(len(x))], batch))
+    elif jax.tree.structure(batch).num_leaves and len(layout.shardings) == 1:
+        layout.check_size(next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 0))
+    return jax.tree.map(put, batch, layout.targets(batch))
+
+
+def put(array: Array, sharding: Sharding) -> jax.Array:
+    if is_traced(array):
+        return constrain(array, sharding)
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    # device_put would make the processes compare their copies.
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def send(local: Array, layout: Layout, size: int, axis: int) -> jax.Array:
+    """Build an array of `size` slots along `axis` from those that this process has read."""
+    if layout.lead is None:
+        return jax.device_put(local)
+    sharding = along(layout.lead, axis)
+    if sharding.is_fully_addressable:
+        return put(local, sharding)
+
+    def piece(index: Any) -> Array:
+        start, stop, _ = index[axis].indices(size)
+        first = int(np.searchsorted(layout.local(size), start))  # type: ignore[arg-type]
+        return local[(slice(None),) * axis + (slice(first, first + stop - start),)]
+
+    shape = (*local.shape[:axis], size, *local.shape[axis + 1 :])
+    return jax.make_array_from_callback(shape, sharding, piece)
+
+
+def constrain(array: Array, sharding: Sharding) -> jax.Array:
+    """Shard a traced array. Explicit axes are set by `reshard`, and Auto axes by a constraint."""
+    if not isinstance(sharding, NamedSharding):
+        return jax.device_put(array, sharding)
+    mesh = sharding.mesh
+    if mesh.explicit_axes:
+        if jax.typeof(array).sharding.mesh.empty:
+            array = jax.device_put(array, replicated(sharding))
+        array = jax.sharding.reshard(array, _only(sharding, mesh.explicit_axes))
+    if mesh.auto_axes:
+        array = jax.lax.with_sharding_constraint(array, _only(sharding, mesh.auto_axes))
+    return array
+
+
+def _only(sharding: NamedSharding, axes: Any) -> NamedSharding:
+    kept = [
+        tuple(a for a in jax.tree.leaves(entry) if a in axes) or None for entry in sharding.spec
+    ]
+    return sharding.update(spec=PartitionSpec(*kept))
+
+
+@contextlib.contextmanager
+def own_context() -> Iterator[None]:
+    """For launching our own programs, whose transfers are all meant and whose devices are given."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.transfer_guard("allow"))
+        mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.empty and not mesh.manual_axes and not is_compiling():
+            stack.enter_context(jax.set_mesh(None))  # type: ignore[arg-type]
+        yield

@@ -1,0 +1,1 @@
+"""Interfaces that people bring training code for."""
