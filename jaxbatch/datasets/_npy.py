@@ -1,0 +1,62 @@
+"""Pairs of `.npy` files."""
+
+import math
+import tokenize
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from jaxbatch.datasets._files import PathLike, first_bytes, require_same_length, truncated
+
+_PICKLED = "which is never loaded, since that can run code. Save a numeric array with np.save."
+
+
+def load_npy(
+    directory: PathLike, split: str, *, mmap: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Read `(x, y)` from `x_{split}.npy` and `y_{split}.npy`.
+
+    Args:
+        directory: The folder of the two files.
+        split: The name in them, such as `"train"`.
+        mmap: Leave both on disk, as read-only memory maps that every driver accepts.
+    """
+    x, y = (Path(directory).expanduser() / f"{name}_{split}.npy" for name in "xy")
+    require_same_length(x, _count_rows(x), y, _count_rows(y))
+    mode = "r" if mmap else None
+    return np.load(x, mode, allow_pickle=False), np.load(y, mode, allow_pickle=False)  # type: ignore[arg-type]
+
+
+def _count_rows(path: Path) -> int:
+    """Check a file by its header and its size, without reading the data."""
+    head = first_bytes(path)
+    if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
+        raise ValueError(f"{path} is a pickle, {_PICKLED}")
+    if not head.startswith(np.lib.format.MAGIC_PREFIX[: len(head)]):
+        raise ValueError(
+            f"{path} is not a .npy file: its magic number is {head[:6]!r}. Use np.save."
+        )
+    with path.open("rb") as file:
+        try:
+            version = np.lib.format.read_magic(file)
+            if version not in ((1, 0), (2, 0), (3, 0)):
+                raise ValueError(f"unknown version {version}")
+            if version > (1, 0) and int.from_bytes(head[8:12], "little") > 2**20:
+                raise ValueError("its stated length is far too great")
+            read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
+            shape, _, dtype = read(file)
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+            reason = str(error).splitlines()[0]
+            raise ValueError(f"{path} has a truncated or damaged header ({reason}).") from error
+        held = path.stat().st_size - file.tell()
+    if dtype.hasobject:
+        raise ValueError(f"{path} holds a pickled array of Python objects, {_PICKLED}")
+    claimed = math.prod(shape) * dtype.itemsize
+    if not shape or min(shape) < 0:
+        raise ValueError(f"{path} has shape {shape}, but needs a first axis of examples.")
+    if claimed > held:
+        raise truncated(path, shape, claimed, held)
+    if claimed < held:
+        warnings.warn(f"{path} has {held - claimed:,} bytes after its array, unread.", stacklevel=3)
+    return shape[0]
