@@ -1,6 +1,7 @@
 """Work done ahead of use: on the host in threads, and on devices by launching early."""
 
 import atexit
+import concurrent.futures
 import itertools
 import queue
 import threading
@@ -19,7 +20,11 @@ _END: Any = object()
 
 
 def in_background(
-    items: Iterator[Item], work: Callable[[Item], Result], depth: int, threads: int = 1
+    items: Iterator[Item],
+    work: Callable[[Item], Result],
+    depth: int,
+    threads: int = 1,
+    timeout: float | None = None,
 ) -> Generator[Result, None, None]:
     """`map(work, items)`, with up to `depth` results prepared ahead. `depth=0` starts no thread.
 
@@ -31,8 +36,7 @@ def in_background(
     crew = _Crew(items, work, max(depth, threads))
     try:
         crew.start(threads)
-        while (result := crew.results.get().result()) is not _END:
-            crew.room.release()
+        while (result := crew.next_result(timeout)) is not _END:
             yield result
     finally:
         crew.stop()
@@ -60,8 +64,8 @@ class _Crew(Generic[Item, Result]):
     """The threads of one `in_background`. They hold no reference to whoever consumes the results."""
 
     def __init__(self, items: Iterator[Item], work: Callable[[Item], Result], room: int) -> None:
-        self.results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
-        self.room = threading.Semaphore(room)
+        self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
+        self._room = threading.Semaphore(room)
         self._items, self._work = items, work
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -74,11 +78,11 @@ class _Crew(Generic[Item, Result]):
             self._threads[-1].start()
 
     def _run(self) -> None:
-        while self.room.acquire() and not self._finished:
+        while self._room.acquire() and not self._finished:
             future: Future[Result] = Future()
             try:
                 with self._turn:
-                    self.results.put(future)
+                    self._results.put(future)
                     item = next(self._items, _END)
                 if item is _END:
                     self._finished = True
@@ -87,9 +91,17 @@ class _Crew(Generic[Item, Result]):
                 self._finished = True
                 future.set_exception(error)
 
+    def next_result(self, timeout: float | None) -> Result:
+        future = self._results.get()
+        if timeout and not concurrent.futures.wait([future], timeout).done:
+            raise RuntimeError(f"Reading a batch timed out after {timeout} seconds. Raise timeout.")
+        result = future.result()
+        self._room.release()
+        return result
+
     def stop(self) -> None:
         self._finished = True
-        self.room.release(len(self._threads) + 1)
+        self._room.release(len(self._threads) + 1)
         deadline = time.monotonic() + _PATIENCE
         for thread in self._threads:
             # The garbage collector can run this on one of the threads themselves.

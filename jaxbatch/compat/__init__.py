@@ -1,1 +1,33 @@
-"""Interfaces that people bring training code for."""
+"""Interfaces that people bring training code for. They give NumPy, and need no PyTorch or TensorFlow."""
+
+from jaxbatch.compat._by_length import BySequenceLengthSampler
+from jaxbatch.compat._numpy_batcher import NumpyBatcher
+from jaxbatch.compat._private import (
+    benchmark,
+    imdb_loader,
+    movielens_loader,
+    stackoverflow_tag_loader,
+    stackoverflow_tag_loader_cached,
+)
+from jaxbatch.compat._torch_style import (
+    FlattenAndCast,
+    InfiniteDataLoader,
+    NumpyLoader,
+    numpy_collate,
+)
+from jaxbatch.compat._varying import BatchSizeVaryingDataLoader
+
+__all__ = [
+    "BatchSizeVaryingDataLoader",
+    "BySequenceLengthSampler",
+    "FlattenAndCast",
+    "InfiniteDataLoader",
+    "NumpyBatcher",
+    "NumpyLoader",
+    "benchmark",
+    "imdb_loader",
+    "movielens_loader",
+    "numpy_collate",
+    "stackoverflow_tag_loader",
+    "stackoverflow_tag_loader_cached",
+]

@@ -108,6 +108,11 @@ class Run(NamedTuple):
     size: int
 
 
+def ramp_size(start: int, end: int, total: int, position: int) -> int:
+    span = max(total - 1, 1)
+    return start + (end - start) * min(position, span) // span
+
+
 @functools.lru_cache(maxsize=16)
 def ramp_runs(start: int, end: int, total: int) -> tuple[Run, ...]:
     """A ramp over `total` examples, as one run for each size that occurs. The last never ends."""
@@ -121,8 +126,7 @@ def ramp_runs(start: int, end: int, total: int) -> tuple[Run, ...]:
             changes_at = (start - size) * span // (start - end) + 1
         batches = max(1, -((position - changes_at) // size))
         position += batches * size
-        size = end if position >= span else start + (end - start) * position // span
-        runs.append(Run(step + batches, position, size))
+        runs.append(Run(step + batches, position, ramp_size(start, end, total, position)))
     return tuple(runs)
 
 

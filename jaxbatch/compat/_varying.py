@@ -1,0 +1,91 @@
+"""A loader whose batch size grows or shrinks."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from jaxbatch import _checks, _dtypes
+from jaxbatch._sources.dataset import count_examples
+from jaxbatch._sources.records import read_records, require_map_style, stack
+from jaxbatch.samplers._ramp import ramp_runs, ramp_size, steps_before
+
+
+class BatchSizeVaryingDataLoader:
+    """NumPy `(points, labels)` in order, in batches whose size moves linearly.
+
+    One pass covers `T = len(dataset) * epochs` positions. The batch at position `p` has
+    `floor(start + (end - start) * p / (T - 1))` examples. The pass ends before the first batch for
+    which `p + size >= T`.
+
+    Attributes:
+        last_iter: The latest iterator that reads the dataset. It has `position` and
+            `last_batch_size`.
+
+    >>> loader = jb.compat.BatchSizeVaryingDataLoader([(0.5, 1)] * 10, 1, 8, epochs=2)
+    >>> [len(labels) for _, labels in loader]
+    [1, 1, 1, 2, 2, 3, 4]
+    """
+
+    def __init__(
+        self, dataset: Any, start_batch_size: int, end_batch_size: int, epochs: int
+    ) -> None:
+        require_map_style(dataset)
+        count_examples(len(dataset))
+        self.dataset = dataset
+        self.start_batch_size = _checks.integer("start_batch_size", start_batch_size)
+        self.end_batch_size = _checks.integer("end_batch_size", end_batch_size)
+        self.epochs = _checks.integer("epochs", epochs)
+        self.last_iter: Pass | None = None
+
+    def __len__(self) -> int:
+        return len(self.dry_iter())
+
+    def __iter__(self) -> "Pass":
+        self.last_iter = Pass(self, dry=False)
+        return self.last_iter
+
+    def dry_iter(self) -> "Pass":
+        """Step through the same sizes without reading, and yield `([0], [0])` as arrays."""
+        return Pass(self, dry=True)
+
+
+class Pass:
+    def __init__(self, loader: BatchSizeVaryingDataLoader, dry: bool) -> None:
+        self._dataset, self._dry = loader.dataset, dry
+        self._total = len(loader.dataset) * loader.epochs
+        self._ramp = loader.start_batch_size, loader.end_batch_size, self._total
+        self.position = 0
+        self.last_batch_size: int | None = None
+
+    def __len__(self) -> int:
+        return steps_before(ramp_runs(*self._ramp), self._total) - 1
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[np.ndarray, np.ndarray]:
+        start, size = self.position, ramp_size(*self._ramp, self.position)
+        if start + size >= self._total:
+            raise StopIteration
+        batch = (np.array([0]), np.array([0])) if self._dry else self._read(start, size)
+        self.position, self.last_batch_size = start + size, size
+        return batch
+
+    def _read(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        indices = [position % len(self._dataset) for position in range(start, start + size)]
+        records = read_records(self._dataset, indices)
+        for index, record in zip(indices, records, strict=True):
+            if not isinstance(record, tuple | list) or len(record) != 2:
+                raise TypeError(
+                    f"dataset[{index}] must be a (point, label) pair, got {record!r:.80}."
+                )
+        points, labels = (_column(values, indices) for values in zip(*records, strict=True))
+        return points, labels
+
+
+def _column(values: tuple[Any, ...], indices: list[int]) -> np.ndarray:
+    array = stack([_dtypes.to_numpy(value, "A record") for value in values], indices)
+    from_python = all(type(value) in (int, float, list, tuple) for value in values)
+    if from_python and array.dtype == np.float64:
+        return _dtypes.narrow(array, "A record", x64=False)
+    return array
