@@ -50,7 +50,7 @@ class PerLocalDevice(PerDevice):
 class Layout:
     """A checked `sharding=` argument. It is hashable, so that it can be static in a program."""
 
-    structure: Any = None
+    structure: Any = jax.tree.structure(None)  # noqa: RUF009
     shardings: tuple[Sharding | None, ...] = ()
     lead: Sharding | None = None
     """The devices that build the batch, and how they divide its slots."""

@@ -1,0 +1,151 @@
+"""Sampler × driver × place of data × sharding × transform, against a plain reference."""
+
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests import reference
+from tests.helpers import KEY, assert_same, memmap, mesh, named, stack
+from tests.samplers.cases import LENGTHS, SAMPLERS, N
+
+SEQUENCES = [np.arange(n, dtype=np.int32) + 100 * i for i, n in enumerate(LENGTHS)]
+X = np.arange(N * 6, dtype=np.float32).reshape(N, 6)
+TOKENS = np.arange(2 * N + 1, dtype=np.int32)
+
+SHARDINGS = {
+    "none": lambda: None,
+    "device": lambda: jax.devices()[3],
+    "per-device": lambda: jb.PerDevice(jax.devices()[:4]),
+    "explicit": lambda: named(mesh("EE"), "data"),
+    "auto": lambda: named(mesh("AA"), "data"),
+    "mixed": lambda: named(mesh("EA", (2, 2)), ("data", "model")),
+    "replicated": lambda: named(mesh("E")),
+}
+PLACES = ["host", "disk", "device", "other-device", "replicated", "rows", "both"]
+DRIVERS = ["loader", "scan", "jit-scan", "batch_at", "jit-batch_at", "epoch_batches", "take"]
+
+
+def dataset(place, sharding, directory):
+    ragged = jb.Ragged.from_list(SEQUENCES)
+    data = {"x": X, "tokens": ragged, "window": jb.Windows(TOKENS, 3, 2)}
+    on = getattr(sharding, "mesh", mesh("A"))
+    if place == "disk":
+        x, values, tokens = (
+            memmap(directory, array, str(i)) for i, array in enumerate([X, ragged.values, TOKENS])
+        )
+        return {
+            "x": x,
+            "tokens": jb.Ragged(values, ragged.offsets),
+            "window": jb.Windows(tokens, 3, 2),
+        }
+    return {
+        "host": lambda: data,
+        "device": lambda: jax.device_put(data),
+        "other-device": lambda: jax.device_put(data, jax.devices()[3]),
+        "replicated": lambda: jax.device_put(data, named(on)),
+        "rows": lambda: jb.shard_data(data, named(on, "data")),
+        "both": lambda: data | {"x": jnp.asarray(X)},
+    }[place]()
+
+
+def tag(key, example):
+    return example | {"key": jax.random.key_data(key)}
+
+
+def expected_batch(sampler, step, transform, per_device):
+    indices = jax.device_get(jb.indices_at(KEY, N, sampler, step))
+    rows, mask = indices if sampler.masked else (indices, None)
+    length = LENGTHS.max()
+    if isinstance(sampler, jb.Buckets):
+        bucket = np.digitize(LENGTHS, sampler.boundaries)
+        length = LENGTHS[bucket == bucket[rows[0]]].max()
+    batch = {
+        "x": X[rows],
+        "tokens": reference.pad(SEQUENCES, rows, length, True if mask is None else mask),
+        "window": np.stack([TOKENS[2 * row : 2 * row + 3] for row in rows]),
+    }
+    if transform:
+        keys = [reference.words(KEY, 0xBA7C0002, step, slot) for slot in range(len(rows))]
+        batch["key"] = np.array(keys, np.uint32)
+    batch = batch if mask is None else jb.Masked(batch, mask)
+    return jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch) if per_device else batch
+
+
+def checksum(batch):
+    """One number per leaf, which depends on every value and on where it is."""
+
+    def one(x):
+        weights = np.arange(1, x.size + 1, dtype=np.uint32).reshape(x.shape) ** 2
+        return ((x.astype(np.uint32) + np.uint32(1)) * weights).sum(dtype=np.uint32)
+
+    return jax.tree.map(one, batch)
+
+
+def deliver(driver, data, sampler, steps, sharding, transform):
+    options = {"sharding": sharding, "transform": transform}
+
+    def scan(key, data, sampler):
+        run = lambda _, batch: (None, checksum(batch))  # noqa: E731
+        return jb.scan(run, None, key, data, sampler, epoch=1, **options)[1]
+
+    def at(data, step):
+        return jb.batch_at(KEY, data, sampler, step, **options)
+
+    if driver.endswith("scan"):
+        return (jax.jit(scan) if driver == "jit-scan" else scan)(KEY, data, sampler)
+    if driver == "loader":
+        return list(jb.Loader(KEY, data, sampler, start=steps[0], **options))
+    if driver == "epoch_batches":
+        return jb.epoch_batches(KEY, data, sampler, epoch=1, **options)
+    if driver == "take":
+        return [jb.take(data, jb.indices_at(KEY, N, sampler, s), sharding=sharding) for s in steps]
+    function = jax.jit(at) if driver == "jit-batch_at" else at
+    return [function(data, step) for step in steps]
+
+
+def combinations():
+    """A seeded sample, in which every value of every factor occurs. CROSS_CASES enlarges it."""
+    rng, count = random.Random(0), int(os.environ.get("CROSS_CASES", "84"))
+    factors = [list(SAMPLERS), DRIVERS, PLACES, list(SHARDINGS), [False, True]]
+    return list(zip(*(rng.sample(f * -(-count // len(f)), count) for f in factors), strict=True))
+
+
+@pytest.mark.parametrize(("name", "driver", "place", "layout", "transform"), combinations())
+def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transform, tmp_path):
+    sampler, sharding = SAMPLERS[name], SHARDINGS[layout]()
+    if driver == "take" and isinstance(sampler, jb.Buckets):
+        driver = "batch_at"  # row numbers alone do not say how far to pad
+    transform = tag if transform and driver != "take" else None
+    if (
+        driver.startswith("jit")
+        and sharding is not None
+        and place in ("other-device", "replicated", "rows")
+    ):
+        if not (hasattr(sharding, "mesh") and place != "other-device"):
+            place = "device"  # jit itself refuses arguments that are committed to other devices
+    if driver.startswith("jit") and place == "disk":
+        place = "host"  # as an argument of jit, a memory map is an array like any other
+    data = dataset(place, sharding, tmp_path)
+    steps = range(sampler.num_steps(1), sampler.num_steps(2))
+
+    def run():
+        return deliver(driver, data, sampler, steps, sharding, transform)
+
+    divides = layout in ("none", "device", "replicated") or not name.endswith("keep")
+    one_shape = len(sampler.shapes) == 1 or driver not in ("jit-batch_at", "epoch_batches")
+    if not (divides and one_shape):
+        with pytest.raises(ValueError, match="does not divide|one shape"):
+            run()
+        return
+    expected = [expected_batch(sampler, s, transform, layout == "per-device") for s in steps]
+    if driver.endswith("scan"):
+        expected = stack(map(checksum, expected))
+    actual = run()
+    assert_same(actual, stack(expected) if driver == "epoch_batches" else expected)
+    if hasattr(sharding, "mesh") and driver in ("loader", "batch_at", "take"):
+        assert all(leaf.sharding == sharding for leaf in jax.tree.leaves(actual))

@@ -1,0 +1,54 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import assert_same, mesh, named
+
+
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_each_entry_of_the_first_axis_goes_to_its_device(size):
+    devices = jax.devices()[2:4]
+    batches = [{"x": np.arange(6).reshape(2, 3) + i} for i in range(5)]
+    placed = list(jb.prefetch_to_device(batches, size, devices))
+    assert_same(placed, batches)
+    assert [(s.device, s.index[0].start) for s in placed[0]["x"].addressable_shards] == [
+        (devices[0], 0),
+        (devices[1], 1),
+    ]
+
+
+def test_the_iterator_may_reuse_its_buffer():
+    def refill():
+        memory = np.zeros(8 * 4096 + 16, np.float32)
+        buffer = memory[-memory.ctypes.data % 64 // 4 :][: 8 * 4096]  # aligned, so it can be shared
+        for i in range(20):
+            buffer[:] = i
+            yield buffer
+
+    sharding = named(mesh("E"), "data")
+    placed = list(jb.prefetch_to_device(refill(), sharding=sharding))
+    assert [np.unique(x).tolist() for x in placed] == [[i] for i in range(20)]
+    assert placed[0].sharding == sharding
+
+
+def test_an_error_arrives_after_the_batches_before_it(threads):
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        for batch in jb.prefetch_to_device(np.full(8, 6 // i) for i in (3, 2, 1, 0)):
+            seen.append(int(batch[0]))
+    assert (seen, threads()) == ([2, 3, 6], [])
+
+
+def test_break_stops_the_thread(threads):
+    for _ in jb.prefetch_to_device(itertools.repeat(np.ones(8))):
+        assert threads()
+        break
+    assert not threads()
+
+
+def test_a_wrong_first_axis_names_the_fix():
+    with pytest.raises(ValueError, match=r"\['x'\] has shape \(16,\).*sharding=PerDevice"):
+        next(jb.prefetch_to_device([{"x": np.ones(16)}]))

@@ -1,0 +1,66 @@
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch._drivers import progress
+from tests.helpers import KEY, assert_same, compilations, mesh, named
+
+ROWS = np.arange(12, dtype=np.int32)
+
+
+def collect(carry, batch):
+    return carry, batch
+
+
+def scan(key, data, progress=True, **options):
+    return jb.scan(collect, None, key, data, 4, epoch=1, epochs=2, progress=progress, **options)[1]
+
+
+def last_bar(capsys):
+    jax.effects_barrier()
+    return capsys.readouterr().err.split("\r")[-1]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: scan(KEY, ROWS),
+        lambda: scan(KEY, jnp.asarray(ROWS)),
+        lambda: jax.jit(scan)(KEY, ROWS),
+        lambda: jax.vmap(scan, (0, None))(KEY[None], jnp.asarray(ROWS))[0],
+        lambda: jax.jit(lambda data: scan(KEY, data, sharding=named(mesh("E"), "data")))(ROWS),
+    ],
+    ids=["host", "device", "jit", "vmap", "sharded"],
+)
+def test_scan_shows_the_epoch_the_rate_and_the_time_left(run, capsys, threads):
+    assert_same(run(), scan(KEY, ROWS, progress=False))
+    assert re.match(r"epoch 2: 100%.* 6/6 \[\d+:\d+<\d+:\d+, .*batch", last_bar(capsys))
+    assert not threads()
+
+
+def test_a_second_scan_has_its_own_bar_and_compiles_nothing(capsys):
+    data = jnp.asarray(ROWS)
+    scan(KEY, data), last_bar(capsys)
+    with compilations() as compiled:
+        scan(KEY, data)
+    assert "6/6" in last_bar(capsys)
+    assert not compiled
+
+
+def test_a_loader_shows_a_bar_per_epoch(capsys):
+    loader = jb.Loader(KEY, ROWS, 4, progress=True)
+    for epoch in range(2):
+        assert len(list(loader)) == 3
+        assert re.match(rf"epoch {epoch}: 100%.* 3/3", last_bar(capsys))
+
+
+def test_without_tqdm_the_extra_is_named(monkeypatch):
+    progress.bar_class.cache_clear()
+    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+    with pytest.raises(ImportError, match=r"jaxbatch\[progress\]"):
+        jb.Loader(KEY, ROWS, 4, progress=True)

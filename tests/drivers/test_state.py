@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import KEY, assert_same
+from tests.reference import real_rows
+from tests.samplers.cases import LENGTHS, SAMPLERS, N
+
+ROWS = np.arange(N, dtype=np.int32)
+# States and rows that users may have stored. Add to this file, and never change what is in it.
+STORED = json.loads((Path(__file__).parent / "stored_states.json").read_text())
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_stored_state_opens_and_gives_the_same_rows(name):
+    loader = jb.Loader(KEY, ROWS, SAMPLERS[name])
+    loader.set_state(STORED[name]["state"])
+    assert [real_rows(batch) for batch in loader.stream(3)] == STORED[name]["rows"]
+
+
+def test_a_split_keeps_its_rows():
+    assert jb.split(KEY, ROWS, [5, N - 5])[0].tolist() == STORED["split"]
+
+
+def test_the_state_does_not_hold_the_key():
+    state = jb.Loader(np.array([123456789, 987654321], np.uint32), ROWS, 4).get_state()
+    assert not {123456789, 987654321} & set(jax.tree.leaves(state))
+
+
+def test_devices_prefetch_place_and_spelling_are_free_to_differ():
+    first = jb.Loader(KEY, ROWS, 8, start=5)
+    sampler, sharding = jb.Epochs(N, 8, remainder="drop"), jb.PerDevice()
+    second = jb.Loader(
+        jax.random.PRNGKey(7), jnp.asarray(ROWS), sampler, sharding=sharding, prefetch=0
+    )
+    second.set_state(first.get_state())
+    assert_same(jb.unshard(second.peek()), first.peek())
+
+
+@pytest.mark.parametrize(
+    ("saved", "now", "message"),
+    [
+        ((jax.random.key(1), ROWS, 4), 4, "another key"),
+        ((None, ROWS, SAMPLERS["pad"]), SAMPLERS["pad"], "another key"),
+        ((KEY, ROWS[1:], 4), 4, "36 examples, not 37"),
+        ((KEY, ROWS, 5), 4, "batch_size was 5, not 4"),
+        ((KEY, ROWS, 8), SAMPLERS["pad"], "remainder was not 'pad'"),
+        ((KEY, ROWS, 8), SAMPLERS["ramp"], "kind was not 'Ramp'"),
+        ((KEY, ROWS, jb.Weighted(LENGTHS, 8)), SAMPLERS["weighted"], "weights differed"),
+        ((KEY, ROWS, jb.Buckets(LENGTHS[::-1], 8)), jb.Buckets(LENGTHS, 8), "lengths differed"),
+        ((KEY, ROWS, jb.Poisson(N, 5.5, max_size=8)), SAMPLERS["poisson-sparse"], "expected_size"),
+    ],
+)
+def test_a_state_of_another_run_is_refused_by_name(saved, now, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Loader(KEY, ROWS, now).set_state(jb.Loader(*saved).get_state())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "Upgrade jaxbatch"),
+        ({"version": None}, "'version' is missing"),
+        ({"step": -1}, "'step' is -1"),
+        ({"step": 1.5}, "damaged"),
+        ({"step": True}, "damaged"),
+        ({"step": "3"}, "damaged"),
+        ({"empty_epochs": 1}, "damaged"),
+        ({"sampler": {}}, "damaged"),
+        ({"sampler": 3}, "damaged"),
+    ],
+)
+def test_a_newer_or_damaged_state_leaves_the_loader_as_it_was(change, message):
+    loader = jb.Loader(KEY, ROWS, 4, start=2)
+    before = loader.get_state()
+    with pytest.raises(ValueError, match=message):
+        loader.set_state(before | {"step": 18} | change)
+    assert loader.get_state() == before
+
+
+@pytest.mark.filterwarnings("ignore:::orbax")
+@pytest.mark.parametrize("handler", ["Json", "Standard", "v1"])
+def test_orbax_saves_it_beside_a_model(handler, tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    model, path = {"w": jnp.ones(3)}, tmp_path / "checkpoint"
+    saved, restored = (jb.Loader(KEY, ROWS, SAMPLERS["ramp"], start=step) for step in (9, 0))
+    if handler == "v1":
+        v1 = pytest.importorskip("orbax.checkpoint.v1")
+        v1.save_checkpointables(path, {"model": model, "loader": saved})
+        v1.load_checkpointables(path, {"model": model, "loader": restored})
+    else:
+        save, restore = (getattr(ocp.args, handler + verb) for verb in ("Save", "Restore"))
+        with ocp.CheckpointManager(path) as manager:
+            items = {"model": ocp.args.StandardSave(model), "loader": save(saved.get_state())}
+            manager.save(0, args=ocp.args.Composite(**items))
+            manager.wait_until_finished()
+            items = manager.restore(
+                0, args=ocp.args.Composite(loader=restore(restored.get_state()))
+            )
+        restored.set_state(items["loader"])
+    assert restored.get_state() == saved.get_state()

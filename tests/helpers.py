@@ -1,0 +1,70 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import AxisType
+
+ROOT = Path(__file__).parents[1]
+KEY = jax.random.key(7)
+
+
+def assert_same(actual, expected):
+    """Equal structure, shapes and values, wherever the arrays are."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_array_equal(np.asarray(a), np.asarray(b))
+
+
+def stack(batches):
+    return jax.tree.map(lambda *xs: np.stack(xs), *batches)
+
+
+def mesh(kinds, shape=(4, 2)):
+    """A ("data", "model") mesh, with "E" for an Explicit axis and "A" for an Auto one."""
+    types = tuple({"E": AxisType.Explicit, "A": AxisType.Auto}[kind] for kind in kinds)
+    names = ("data", "model")[: len(kinds)]
+    shape = shape[: len(kinds)]
+    return jax.make_mesh(shape, names, types, devices=jax.devices()[: np.prod(shape)])
+
+
+def named(on, *spec):
+    return jax.NamedSharding(on, jax.P(*spec))
+
+
+def memmap(directory, array, name="array"):
+    np.save(directory / f"{name}.npy", array)
+    return np.load(directory / f"{name}.npy", mmap_mode="r")
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects an entry for every program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def run_python(*arguments, timeout=180, check=True, cwd=ROOT, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env=os.environ | environment,
+    )
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result

@@ -1,0 +1,83 @@
+"""One of two processes with two devices each. It prints what it saw, as JSON."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+import jaxbatch as jb
+
+
+def add_key(key, row):
+    return {"row": row, "key": jax.random.key_data(key)}
+
+
+def sequences():
+    return jb.Ragged.from_list([np.full(i % 5, i) for i in range(18)])
+
+
+def report(key):
+    seen, me = {}, jax.process_index()
+    rows = np.arange(9, dtype=np.int32)
+    options = {"remainder": "pad", "transform": add_key}
+    mesh = jax.make_mesh((2, 2), ("data", "model"))
+    both = jax.NamedSharding(mesh, jax.P(("data", "model")))
+    auto = jax.NamedSharding(jax.sharding.Mesh(mesh.devices.T, ("a", "b")), jax.P(("a", "b")))
+
+    def whole(tree):
+        def gather(x):
+            everywhere = jax.NamedSharding(x.sharding.mesh, jax.P())
+            return np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(x)).tolist()
+
+        return [gather(x) for x in jax.tree.leaves(tree)]
+
+    places = {"host": rows, "local": jax.device_put(rows), "rows": jb.shard_data(rows, both)}
+    for name, data in places.items():
+        loader = jb.Loader(key, data, 4, sharding=both, **options)
+        seen[name] = [whole(batch) for batch in loader]
+        _, scanned = jb.scan(lambda c, b: (c, b), 0, key, data, 4, sharding=both, **options)
+        seen[f"scan-{name}"] = [list(step) for step in zip(*whole(scanned), strict=True)]
+    seen["state"] = loader.get_state()
+    seen["interleaved"] = [whole(b) for b in jb.Loader(key, rows, 4, sharding=auto, **options)]
+    seen["batch_at"] = [
+        whole(jb.batch_at(key, rows, 4, s, sharding=both, **options)) for s in range(3)
+    ]
+    seen["shard"] = whole(jb.shard(rows[:8], both))
+
+    reads = []
+    records = jb.Records(range(8), lambda batch: reads.append(batch) or np.array(batch))
+    list(jb.Loader(key, records, 4, sharding=jax.NamedSharding(mesh, jax.P("data"))))
+    seen["reads"] = reads
+
+    total = jax.pmap(lambda b: jax.lax.psum((b.data["row"] * b.mask).sum(), "i"), "i")
+    for name, layout in ("pmap", jb.PerDevice()), ("pmap-local", jb.PerDevice(jax.local_devices())):
+        batches = list(jb.Loader(key, rows, 4, sharding=layout, **options))
+        seen[name] = [[x.tolist() for x in jax.tree.leaves(jb.unshard(b))] for b in batches]
+        seen[f"{name}-sum"] = sum(int(total(b).addressable_shards[0].data.sum()) for b in batches)
+    seen["input-iter"] = next(jb.create_input_iter(None, {"image": rows}, 4))["image"].tolist()
+
+    ragged = sequences()
+    buckets = jb.Buckets(ragged.lengths, max_tokens=16, boundaries=2, multiple_of=4)
+    seen["buckets"] = [whole(batch) for batch in jb.Loader(key, ragged, buckets, sharding=both)]
+
+    seen["errors"] = []
+    for arguments in (jax.random.key(me), rows, 4), (key, rows[me:], 4), (key, rows, 4 + 4 * me):
+        for sharding in both, jb.PerDevice():
+            try:
+                jb.Loader(*arguments, sharding=sharding)
+            except ValueError as error:
+                seen["errors"].append(str(error))
+    return seen
+
+
+if __name__ == "__main__":
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(sys.argv[2]),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    print(json.dumps(report(jax.random.key(7))))

@@ -1,0 +1,43 @@
+"""One or more of every sampler, over the same 37 examples."""
+
+import numpy as np
+
+import jaxbatch as jb
+from jaxbatch.samplers import Sampler, Selection, Shape
+
+N = 37
+LENGTHS = np.arange(N) * 7 % 11
+
+
+class Backwards(Sampler):
+    """A user's sampler: the keyed order of a table of rows, from its end."""
+
+    tables = ("rows",)
+
+    def __init__(self, n, size):
+        self.num_examples, self.steps_per_epoch, self.shapes = n, n // size, (Shape(size),)
+        self.rows = np.arange(n, dtype=np.int32)[::-1]
+
+    def select(self, rng, steps):
+        xp, size = steps.__array_namespace__(), self.shapes[0].size
+        epoch, index = divmod(steps, self.steps_per_epoch)
+        positions = index * size + xp.arange(size, dtype=np.uint32)[None]
+        return Selection(self.rows[rng.fold(epoch).permute(self.num_examples, positions)])
+
+
+SAMPLERS = {
+    "drop": jb.Epochs(N, 8, remainder="drop"),
+    "pad": jb.Epochs(N, 8, remainder="pad"),
+    "keep": jb.Epochs(N, 8, remainder="keep"),
+    "wrap": jb.Epochs(N, 8, remainder="wrap"),
+    "buckets-pad": jb.Buckets(LENGTHS, 8, boundaries=2),
+    "buckets-drop": jb.Buckets(LENGTHS, 4, boundaries=[5], remainder="drop"),
+    "buckets-keep": jb.Buckets(LENGTHS, 8, boundaries=[5], remainder="keep"),
+    "buckets-tokens": jb.Buckets(LENGTHS, max_tokens=48, boundaries=2, multiple_of=4),
+    "ramp": jb.Ramp(N, 3, 14, epochs=2, shapes=2, multiple_of=4),
+    "poisson-dense": jb.Poisson(N, 8, multiple_of=8),
+    "poisson-sparse": jb.Poisson(N, 5, max_size=8),
+    "weighted": jb.Weighted(LENGTHS + 1, 8),
+    "mixture": jb.Mixture([20, 3, 14], [0.5, 0.2, 0.3], 8),
+    "custom": Backwards(N, 8),
+}

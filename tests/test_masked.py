@@ -1,0 +1,36 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+
+VALUES = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
+MASK = np.array([True, False, True, False])
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("axis", [None, 0, (0, 1), (0, -1)])
+def test_equals_the_mean_of_the_real_rows(convert, axis):
+    poisoned = np.where(MASK[:, None, None], VALUES, np.nan)
+    mean = jb.masked_mean(convert(poisoned), convert(MASK), axis)
+    np.testing.assert_allclose(mean, VALUES[MASK].mean(axis), rtol=1e-6)
+
+
+def test_nothing_real_gives_zero_and_a_zero_gradient():
+    value, gradient = jax.value_and_grad(jb.masked_mean)(VALUES, np.zeros(4, bool))
+    assert value == 0
+    assert not gradient.any()
+
+
+def test_booleans_and_low_precision_are_counted_exactly():
+    assert jb.masked_mean(jnp.array([True, False, False, True]), MASK) == 0.5
+    mean = jb.masked_mean(jnp.full(70_000, 3, jnp.float16), jnp.ones(70_000, bool))
+    assert (mean.dtype, float(mean)) == (jnp.float16, 3.0)
+
+
+def test_masks_that_do_not_line_up_are_refused():
+    with pytest.raises(ValueError, match="already averaged"):
+        jb.masked_mean(jnp.float32(1), MASK)
+    with pytest.raises(TypeError, match="boolean"):
+        jb.masked_mean(VALUES, MASK * 0.5)
