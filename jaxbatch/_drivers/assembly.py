@@ -206,7 +206,7 @@ class Assembler:
                 staged = [
                     part | {j: x[i] for j, x in gathered.items()} for i, part in enumerate(staged)
                 ]
-            if self.elsewhere or not (layout.lead is None or layout.lead.is_fully_addressable):
+            if self.elsewhere or (layout.lead is not None and jax.process_count() > 1):
                 staged = jax.tree.map(lambda x: send(x, layout, block.form.size, 0), staged)
             draws = list(map(self._draw, block.steps, block.rows, masks, staged))
             return self._launch(block.form, draws, 0)

@@ -72,6 +72,10 @@ class Reporter:
     def report(self, start: Array, done: Array) -> Array:
         return io_callback(self._receive, jax.ShapeDtypeStruct((), np.uint32), start, done)
 
+    def report_if_due(self, start: Array, done: Array, due: Array) -> Array:
+        # This loop runs once or not at all. Unlike `cond`, it may hold a callback under vmap.
+        return jax.lax.while_loop(lambda due: due == done, lambda _: self.report(start, done), due)
+
     def _receive(self, start_array: Array, done_array: Array) -> np.uint32:
         start, done = int(start_array), int(done_array)
         with self._lock:
@@ -88,4 +92,4 @@ class Reporter:
                     self._bar.close()
                     self._bar = None
             in_interval = done * _INTERVAL / max(time.monotonic() - self._began, 1e-9)
-        return np.uint32(min(done + max(1, int(in_interval)), self._steps))
+        return np.uint32(max(done + 1, min(done + int(in_interval), self._steps)))

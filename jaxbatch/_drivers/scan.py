@@ -185,7 +185,7 @@ def _whole(
             index = jnp.array([distinct.index(recipe) for recipe in recipes], np.int32)[shape[0]]
             carry, y = jax.lax.switch(index, branches, carry, step, rows, mask)
         if reporter:
-            due = jax.lax.cond(done == due, lambda: reporter.report(first, done), lambda: due)
+            due = reporter.report_if_due(first, done, due)
         return (carry, done, due), y
 
     due = reporter.report(first, uint32(0)) if reporter else None

@@ -1,0 +1,113 @@
+import collections
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from jaxbatch import compat
+from tests.helpers import assert_same
+
+X, Y = np.arange(20.0).reshape(10, 2), np.arange(10)
+PAIRS = list(zip(X, Y.tolist(), strict=True))
+
+
+def test_numpy_batcher_follows_numpys_seed_and_keeps_short_batches():
+    np.random.seed(3)
+    expected = [Y[np.random.permutation(10)] for _ in range(2)]
+    np.random.seed(3)
+    batcher = compat.NumpyBatcher(X, Y, 4, shuffle=True)
+    assert (batcher.num_data, batcher.num_batches) == (10, 3)
+    rows = [part for order in expected for part in np.split(order, [4, 8])]
+    assert_same(list(itertools.islice(batcher.generator, 6)), [(X[r], r) for r in rows])
+
+
+def test_collate_stacks_fields_and_keeps_dicts_and_named_tuples():
+    Pair = collections.namedtuple("Pair", "x y")
+    assert_same(compat.numpy_collate(PAIRS), [X, Y])
+    assert_same(compat.numpy_collate([[1, 2], [3, 4]]), [np.array([1, 3]), np.array([2, 4])])
+    assert_same(compat.numpy_collate([{"a": Pair(*pair)} for pair in PAIRS]), {"a": Pair(X, Y)})
+    assert compat.numpy_collate(["a", "bc"]).tolist() == ["a", "bc"]
+
+
+def test_images_become_arrays():
+    image = pytest.importorskip("PIL.Image").fromarray(X.astype(np.uint8))
+    assert_same(compat.numpy_collate([image, image]), np.stack([X, X]))
+    flat = compat.FlattenAndCast()(image)
+    assert (flat.tolist(), flat.dtype) == (X.ravel().tolist(), np.float32)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_size": 4},
+        {"batch_size": 4, "drop_last": True},
+        {"batch_size": 2, "sampler": [9, 0, 4]},
+        {"batch_sampler": [[3, 1], [2]]},
+    ],
+)
+def test_numpy_loader_equals_pytorchs(options, workers):
+    torch = pytest.importorskip("torch")
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    theirs = torch.utils.data.DataLoader(dataset, **options)
+    ours = compat.NumpyLoader(dataset, num_workers=workers, **options)
+    assert (len(ours), ours.batch_size) == (len(theirs), theirs.batch_size)
+    assert_same(list(ours), [[field.numpy() for field in batch] for batch in theirs])
+    assert isinstance(next(iter(ours))[0], np.ndarray)
+
+
+def test_numpys_seed_sets_the_shuffle_whatever_workers_seed(threads):
+    def epochs(**options):
+        np.random.seed(0)
+        loader = compat.NumpyLoader(PAIRS, 10, shuffle=True, **options)
+        return [y.tolist() for _ in range(3) for _, y in loader]
+
+    started = []
+    plain = epochs()
+    assert (
+        epochs(num_workers=2, worker_init_fn=lambda i: (started.append(i), np.random.seed(i)))
+        == plain
+    )
+    assert len(set(map(tuple, plain))) == 3
+    assert (started, threads()) == ([0, 1] * 3, [])
+
+
+def test_a_slow_read_times_out():
+    release = threading.Event()
+
+    class Slow(list):
+        def __getitem__(self, index):
+            return release.wait(0.5)
+
+    with pytest.raises(RuntimeError, match="timed out"):
+        list(compat.NumpyLoader(Slow([0]), num_workers=1, timeout=0.01))
+
+
+def test_infinite_loader_starts_again_and_gives_numpy():
+    loader = compat.InfiniteDataLoader(
+        PAIRS, 4, collate_fn=lambda pairs: np.array([y for _, y in pairs])
+    )
+    assert iter(loader) is loader
+    assert [next(loader)[0] for _ in range(5)] == [0, 4, 8, 0, 4]
+    torch = pytest.importorskip("torch")
+    loader = compat.InfiniteDataLoader(PAIRS, 4, collate_fn=torch.utils.data.default_collate)
+    assert isinstance(next(loader)[0], np.ndarray)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: compat.NumpyLoader(iter(PAIRS)), TypeError, "map-style"),
+        (lambda: compat.NumpyLoader(PAIRS, shuffle=True, sampler=[0]), ValueError, "shuffle"),
+        (lambda: compat.NumpyLoader(PAIRS, 2, batch_sampler=[[0]]), ValueError, "batch_size"),
+        (lambda: compat.InfiniteDataLoader([]), ValueError, "empty"),
+        (lambda: compat.InfiniteDataLoader(PAIRS, 11, drop_last=True), ValueError, "empty"),
+        (lambda: next(compat.InfiniteDataLoader(PAIRS, sampler=[])), ValueError, "empty"),
+        (lambda: compat.NumpyBatcher(X, Y[1:], 2), ValueError, "9 rows"),
+    ],
+)
+def test_mistakes_are_refused(build, error, message):
+    with pytest.raises(error, match=message):
+        build()

@@ -1,0 +1,81 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from jaxbatch.datasets import load_idx, load_mnist
+from tests.helpers import assert_same
+
+IMAGES, LABELS = np.arange(60, dtype=np.uint8).reshape(5, 3, 4), np.arange(5, dtype=np.uint8)
+CODES = {"B": 8, "b": 9, "h": 11, "i": 12, "f": 13, "d": 14}
+
+
+def idx(array):
+    kind = array.dtype.char
+    layout = f">HBB{array.ndim}I{array.size}{kind}"
+    return struct.pack(layout, 0, CODES[kind], array.ndim, *array.shape, *array.ravel().tolist())
+
+
+def write(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("kind", CODES)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_reads_every_element_type(kind, pack, tmp_path):
+    array = (IMAGES.astype(int) - (0 if kind == "B" else 30)).astype(kind)
+    loaded = load_idx(write(tmp_path, "file", pack(idx(array))))
+    assert_same(loaded, array)
+    assert (loaded.dtype, loaded.flags.writeable) == (array.dtype, True)
+
+
+BAD = {
+    "is empty": b"",
+    "is not an IDX file: its magic number is 0x00000703": b"\0\0\7\3" + idx(IMAGES)[4:],
+    "is truncated within its header": idx(IMAGES)[:10],
+    "is truncated or damaged: its header claims": idx(IMAGES)[:-1],
+    "is truncated or damaged: .*4294967295": gzip.compress(b"\0\0\x0e\3" + b"\xff" * 99),
+    r"is truncated or damaged \(": gzip.compress(idx(IMAGES))[:-6],
+    "is damaged: it holds more": idx(IMAGES) + b"\0",
+    "is a web page": b"\n<!DOCTYPE html><title>403</title>",
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_file_is_named(message, tmp_path):
+    with pytest.raises(ValueError, match=f"images {message}"):
+        load_idx(write(tmp_path, "images", BAD[message]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "t10k-{}-idx{}-ubyte",
+        "t10k-{}.idx{}-ubyte",
+        "t10k-{}-idx{}-ubyte.gz",
+        "FashionMNIST/raw/t10k-{}-idx{}-ubyte",
+        "emnist-digits-test-{}-idx{}-ubyte.gz",
+        "t10k-{0}-idx{1}-ubyte/t10k-{0}-idx{1}-ubyte",
+    ],
+)
+def test_mnist_is_found_under_the_usual_names(name, tmp_path):
+    write(tmp_path, name.format("images", 3), idx(IMAGES))
+    write(tmp_path, name.format("labels", 1), idx(LABELS))
+    assert_same(load_mnist(tmp_path, "test"), {"image": IMAGES, "label": LABELS})
+    with pytest.raises(FileNotFoundError, match="train-images-idx3-ubyte"):
+        load_mnist(tmp_path, "train")
+
+
+def test_mnist_files_must_belong_together(tmp_path):
+    write(tmp_path, "train-images-idx3-ubyte", idx(IMAGES))
+    write(tmp_path, "train-images-idx3-ubyte.gz", gzip.compress(idx(IMAGES)))
+    write(tmp_path, "train-labels-idx1-ubyte", idx(LABELS[1:]))
+    with pytest.raises(ValueError, match="has 5 rows, but .* has 4"):
+        load_mnist(tmp_path, "train")
+    write(tmp_path, "emnist-letters-train-images-idx3-ubyte", idx(IMAGES))
+    with pytest.raises(ValueError, match="several datasets"):
+        load_mnist(tmp_path, "train")
