@@ -36,8 +36,8 @@ def uint32(x: Array | int) -> Array:
 def tie(x: Array, *others: Array) -> Array:
     """`x`, broadcast against `others`.
 
-    Unlike a plain broadcast, the result also varies over every `shard_map` axis that they vary
-    over. A loop's state has to do so from its first iteration.
+    Unlike a plain broadcast, it also takes on their sharding and the `shard_map` axes that they
+    vary over. The state of a loop and the arguments of `vmap` need that.
     """
     for other in others:
         x = x + (other * 0).astype(x.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch import _checks, _order
-from jaxbatch._arrays import Array, is_traced, namespace, uint32
+from jaxbatch._arrays import Array, is_traced, namespace, tie, uint32
 from jaxbatch._wide import Wide
 
 # Folded into the user's key before anything else. They are above every valid step, so that
@@ -132,7 +132,7 @@ def _wrap(first: Array, second: Array) -> jax.Array:
 
 
 def _fold_in_jax(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
-    first, second, data = jnp.broadcast_arrays(first, second, data)
+    first, second, data = tie(first, data), tie(second, data), tie(data, first)
     fold = jax.random.fold_in
     for _ in data.shape:
         fold = jax.vmap(fold)

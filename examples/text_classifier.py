@@ -1,0 +1,132 @@
+"""Classify texts from a CSV, in length buckets that run as one compiled program.
+
+    python examples/text_classifier.py train.csv --test test.csv --plot padding.png
+
+The files are UTF-8, with a header and two columns: a text and its label, as in Banking77.
+"""
+
+import argparse
+import csv
+import re
+import sys
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxbatch as jb
+
+
+def read(path):
+    """The words and the label of each row."""
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            delimiter = max(",;\t", key=file.readline().count)
+            file.seek(0)
+            reader = csv.reader(file, delimiter=delimiter)
+            rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+    except UnicodeDecodeError:
+        sys.exit(f"{path} is not UTF-8. Save it as that.")
+    if len(rows) < 2:
+        sys.exit(f"{path} holds no rows.")
+    header = [name.strip().lower() for name in rows[0][1]]
+    if len(header) != 2 or "text" not in header:
+        sys.exit(f'{path}, line {rows[0][0]}: expected a header of "text" and one label column.')
+    text, examples = header.index("text"), []
+    for line, row in rows[1:]:
+        if len(row) != 2 or not row[1 - text].strip():
+            sys.exit(f"{path}, line {line}: expected a text and a label. Quote texts with commas.")
+        examples.append((re.findall(r"\w+", row[text].lower()), row[1 - text].strip()))
+    return examples
+
+
+def encode(examples, words, labels):
+    """Token 0 is a word that training never saw, and label -1 is such a label."""
+    tokens = [np.array([words.get(word, 0) for word in text], np.int32) for text, _ in examples]
+    classes = np.array([labels.get(label, -1) for _, label in examples], np.int32)
+    return {"tokens": jb.Ragged.from_list(tokens), "label": classes}
+
+
+class BagOfWords(nnx.Module):
+    def __init__(self, words, labels, rngs):
+        self.embed = nnx.Embed(words, 64, rngs=rngs)
+        self.output = nnx.Linear(64, labels, rngs=rngs)
+
+    def __call__(self, tokens):
+        return self.output(jb.masked_mean(self.embed(tokens.data), tokens.mask, axis=1))
+
+
+def train_step(carry, padded):
+    (model, optimizer), (batch, mask) = carry, padded
+
+    def loss_of(model):
+        logits = model(batch["tokens"])
+        return jb.masked_mean(
+            optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]), mask
+        )
+
+    optimizer.update(model, nnx.grad(loss_of)(model))
+    return carry, None
+
+
+def count_correct(model, padded):
+    batch, mask = padded
+    return model, ((model(batch["tokens"]).argmax(-1) == batch["label"]) & mask).sum()
+
+
+def plot_padding(lengths, sampler, path):
+    from matplotlib.figure import Figure
+
+    bucket = np.searchsorted(sampler.boundaries, lengths, side="right")
+    groups = [lengths[bucket == b] for b in np.unique(bucket)]
+    names = [f"{group.min()}–{group.max()}" for group in groups]
+    real = [group.sum() for group in groups]
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    axes.bar(names, real, label="real")
+    axes.bar(names, [(group.max() - group).sum() for group in groups], bottom=real, label="padding")
+    axes.set(xlabel="lengths in the bucket", ylabel="tokens")
+    axes.legend()
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("train")
+    parser.add_argument("--test", help="held-out rows; a fifth of the first file by default")
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--buckets", type=int, default=6)
+    parser.add_argument("--plot", help="where to save a plot of the padding per bucket")
+    args = parser.parse_args()
+
+    key, examples = jax.random.key(0), read(args.train)
+    words = {w: i for i, w in enumerate(sorted({w for text, _ in examples for w in text}), 1)}
+    labels = {label: i for i, label in enumerate(sorted({label for _, label in examples}))}
+    data = encode(examples, words, labels)
+    train, test = (
+        (data, encode(read(args.test), words, labels))
+        if args.test
+        else jb.split(key, data, [0.8, 0.2])
+    )
+
+    sampler = jb.Buckets(train["tokens"].lengths, 64, boundaries=args.buckets)
+    print(f"{len(sampler.shapes)} shapes, {sampler.padding_share:.0%} padding")
+    if args.plot:
+        plot_padding(train["tokens"].lengths, sampler, args.plot)
+
+    model = BagOfWords(len(words) + 1, len(labels), nnx.Rngs(0))
+    schedule = optax.cosine_decay_schedule(2e-2, sampler.num_steps(args.epochs))
+    carry = model, nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
+    train, test = jax.device_put((train, test))
+    (model, _), _ = jb.scan(
+        train_step, carry, key, train, sampler, epochs=args.epochs, progress=True
+    )
+    _, correct = jb.scan(count_correct, model, None, test, 256, remainder="pad")
+    print(
+        f"accuracy: {correct.sum() / len(test['label']):.4f} on {len(test['label'])} held-out rows"
+    )
+
+
+if __name__ == "__main__":
+    main()
