@@ -1,0 +1,29 @@
+"""Printing of results."""
+
+
+class Report:
+    def __init__(self):
+        self.ratios = []
+
+    def table(self, title, header, rows):
+        lines = [header, ["---"] * len(header), *rows]
+        print(f"\n### {title}\n")
+        print("\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines), flush=True)
+
+    def ratio(self, measure, value, *, at_least=None, at_most=None, unit="×"):
+        """Record a result for the last table. `None` is one that could not be measured."""
+        target, met = "", ""
+        if at_least is not None:
+            target, met = f"≥ {at_least}{unit}", value is not None and value >= at_least
+        if at_most is not None:
+            target, met = f"≤ {at_most}{unit}", value is not None and value <= at_most
+        met = {True: "yes", False: "**no**", "": ""}[met] if value is not None else ""
+        self.ratios.append(
+            [measure, "not run" if value is None else cell(value) + unit, target, met]
+        )
+
+
+def cell(value):
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{1 if abs(value) >= 10 else 2}f}"

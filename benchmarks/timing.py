@@ -1,0 +1,63 @@
+"""The method: one warm-up, then rounds in which every contender runs in turn, and the median."""
+
+import gc
+import itertools
+import random
+import statistics
+import sys
+import time
+
+import jax
+
+
+def compare(contenders, rounds):
+    """`contenders` maps names to functions that run one round and return its cost."""
+    costs = {name: [] for name in contenders}
+    shuffler = random.Random(0)  # so that nobody always follows the same rival
+    for _ in range(1 + rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            gc.collect()
+            costs[name].append(contenders[name]())
+        gc.freeze()  # or the collector would walk all of TensorFlow and PyTorch in timed rounds
+    return {name: statistics.median(values[1:]) for name, values in costs.items()}
+
+
+def timed(function):
+    """A contender: the seconds until the result of `function()` is ready."""
+
+    def run():
+        began = time.perf_counter()
+        jax.block_until_ready(function())
+        return time.perf_counter() - began
+
+    return run
+
+
+def per_batch(epoch, steps, limit, consume=jax.block_until_ready):
+    """A contender: the seconds per batch over one epoch, or over `limit` seconds of it.
+
+    `epoch()` gives the batches of an epoch. A round that is cut short is continued by the next, so
+    a slow peer does not pay again for starting.
+    """
+    batches = itertools.chain.from_iterable(epoch() for _ in itertools.count())
+
+    def run():
+        began = time.perf_counter()
+        for count, batch in enumerate(batches, 1):
+            consume(batch)
+            elapsed = time.perf_counter() - began
+            if count == steps or elapsed > limit:
+                return elapsed / count
+
+    return run
+
+
+def available(builders, *arguments):
+    """Build each peer that is installed and starts, and say which are not."""
+    built = {}
+    for name, build in builders.items():
+        try:
+            built[name] = build(*arguments)
+        except Exception as error:
+            print(f"{name} is left out: {error!r:.150}", file=sys.stderr)
+    return built
