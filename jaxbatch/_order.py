@@ -25,13 +25,13 @@ def permute(key: Array, stride: Array, n: Array | int, positions: Array) -> Arra
     rounds = namespace(n).asarray(_ROUNDS)[_rank(_FROM_SIZE, n)]
     bits = uint32(_rank(_POWERS_OF_FOUR, n - 1))
     width = np.uint32(1) << bits
-    full_rows, last_width = n >> bits, n & (width - 1)
+    rounded_up = n + (width - 1)
 
     def shuffle(state: tuple[Array, ...]) -> tuple[Array, ...]:
         row, column, key, left = state
-        row_length = xp.where(row < full_rows, width, last_width)
+        row_length = xp.minimum(n - (row << bits), width)
         new_column = _rotate(column, row_length, row ^ key)
-        column_length = full_rows + (new_column < last_width).astype(np.uint32)
+        column_length = (rounded_up - new_column) >> bits
         new_row = _rotate(row, column_length, new_column ^ (key + stride))
         if rounds.size > 1:  # each size stops after its own number of rounds
             new_row = xp.where(left > 0, new_row, row)
@@ -52,9 +52,11 @@ def _rank(thresholds: np.ndarray, x: Array) -> Array:
 
 def _rotate(x: Array, length: Array, seed: Array) -> Array:
     """`(x + hash(seed)) % length`, for lengths up to 2**16 and without a division."""
-    h = seed * np.uint32(0x7FEB352D)
+    h = seed * np.uint32(0x7FEB352D)  # `seed` has the shape of the result, so NumPy works in place
     h ^= h >> 15
     h *= np.uint32(0x846CA68B)
     h >>= 16
-    x = x + (h * length >> 16)
-    return namespace(x).minimum(x, x - length)  # the difference wraps round unless x >= length
+    h *= length
+    h >>= 16
+    h += x
+    return namespace(h).minimum(h, h - length)  # the difference wraps round unless h >= length

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxbatch import _checks
 from jaxbatch._arrays import Array, PyTree, is_traced
-from jaxbatch._drivers.assembly import Assembler, Transform, gather
+from jaxbatch._drivers.assembly import Assembler
+from jaxbatch._drivers.programs import Transform, gather
 from jaxbatch._drivers.schedule import Block, Form, Schedule
 from jaxbatch._masked import Masked
 from jaxbatch._placement.transfer import own_context

@@ -14,7 +14,8 @@ import jax
 from jaxbatch import _checks
 from jaxbatch._arrays import PyTree
 from jaxbatch._drivers import state as saved
-from jaxbatch._drivers.assembly import Assembler, Transform
+from jaxbatch._drivers.assembly import Assembler
+from jaxbatch._drivers.programs import Transform
 from jaxbatch._drivers.background import one_ahead
 from jaxbatch._drivers.feed import block_length, read_ahead
 from jaxbatch._drivers.progress import Bar, bar_class
@@ -151,7 +152,7 @@ class Loader:
     def peek(self) -> PyTree:
         """The next batch, without moving on. It is for initialising a model."""
         block = self._schedule.block(self._step, 1)
-        return self._assembler.separate(block, self._assembler.read(block))[0]
+        return self._assembler.separate(block, self._assembler.read(block), 1)[0]
 
     def get_state(self) -> dict[str, Any]:
         """The position, as a small JSON-able dict. It has a digest of the key, never the key."""
@@ -237,19 +238,15 @@ class Loader:
         most = 1 if assembler.transform else _MOST_BATCHES_IN_A_BLOCK
         per_run = schedule.sampler.steps_per_epoch if stop else None
         length = block_length(schedule, assembler, most, per_run or 2**62)
-        blocks = schedule.blocks(start, stop or 2**62, length, even=True)
-        with contextlib.ExitStack() as stack:
-            reads = read_ahead(assembler, blocks, self._prefetch, self._workers)
-            stack.callback(reads.close)
-            launched = (assembler.separate(*read) for read in reads)
-            batches = itertools.chain.from_iterable(
-                one_ahead(launched) if self._prefetch else launched
-            )
-            if not self._progress:
+        # With many small batches to a dispatch, choosing their rows in NumPy is most of the cost.
+        on_device = length > most // 2 > 0 and assembler.is_all_on_one_device()
+        choose = schedule.device_blocks if on_device else schedule.blocks
+        depth = self._prefetch if assembler.host else 0
+        reads = read_ahead(assembler, choose(start, stop or 2**62, length), depth, self._workers)
+        launched = (assembler.separate(block, read, length) for block, read in reads)
+        batches = itertools.chain.from_iterable(one_ahead(launched) if self._prefetch else launched)
+        with contextlib.closing(reads):
+            if self._progress:
+                yield from Bar(schedule.sampler, start, stop).count(batches)
+            else:
                 yield from batches
-                return
-            bar = Bar(schedule.sampler, start, stop)
-            stack.callback(bar.close)
-            for step, batch in enumerate(batches, start + 1):
-                bar.reach(step)
-                yield batch

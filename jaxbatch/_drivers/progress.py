@@ -3,13 +3,14 @@
 import functools
 import threading
 import time
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxbatch._arrays import Array
+from jaxbatch._arrays import Array, PyTree
 from jaxbatch._drivers.schedule import epoch_of
 from jaxbatch.samplers import Sampler
 
@@ -50,6 +51,20 @@ class Bar:
         if step > self._epoch_ends:
             self._bar.set_description_str(self._enter_epoch(step - 1), refresh=False)
         self._bar.update(step - self._start - self._bar.n)
+
+    def count(self, batches: Iterable[PyTree]) -> Generator[PyTree, None, None]:
+        """Pass the batches on. An update costs as much as a small batch, so most are skipped."""
+        now, due, step = time.monotonic, 0.0, self._start
+        try:
+            for batch in batches:
+                step += 1
+                if now() > due:
+                    self.reach(step)
+                    due = now() + _INTERVAL / 4
+                yield batch
+        finally:
+            self.reach(step)
+            self.close()
 
     def close(self) -> None:
         self._bar.close()

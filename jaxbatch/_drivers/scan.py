@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxbatch import _checks
 from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced, uint32
-from jaxbatch._drivers.assembly import Assembler, Draw, Fixed, Recipe, Transform, assemble
+from jaxbatch._drivers.assembly import Assembler
+from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, assemble
 from jaxbatch._drivers.carry import freeze, keep_weak_types, thaw
 from jaxbatch._drivers.feed import block_length, read_ahead
 from jaxbatch._drivers.progress import Bar, Reporter, bar_class

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxbatch import _checks, _rng
 from jaxbatch._arrays import Array, PyTree, is_traced, uint32
+from jaxbatch._placement.transfer import own_context
 from jaxbatch._sources.dataset import Dataset, count_examples, lookup
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
 
@@ -120,6 +121,22 @@ class Schedule:
                 yield from (run.part(i, i + length) for i in range(0, whole, length))
                 yield from (run.part(i, i + 1) for i in range(whole, len(run.steps)))
             start, count = start + count, min(8 * count, most)
+
+    def device_blocks(self, start: int, stop: int, length: int) -> Iterator[Block]:
+        """`blocks`, chosen on the default device where that is safe. All have `length` rows.
+
+        Only `Epochs` is known to have no tables to transfer, and no rows that need checking.
+        """
+        if type(self.sampler) is Epochs and len(self.forms) == 1:
+            with own_context():
+                rng = jax.device_put(self.rng)
+            while start < stop and start + length <= _checks.LIMIT:
+                with own_context():
+                    _, (rows, mask, _) = _select_in_jax(self.sampler, rng, uint32(start), length)
+                steps = np.arange(start, min(start + length, stop), dtype=np.uint32)
+                yield Block(self.forms[0], steps, rows, mask)
+                start += length
+        yield from self.blocks(start, stop, length)
 
     def _runs(self, first: int, count: int) -> list[Block]:
         steps = np.arange(first, first + count, dtype=np.uint32)

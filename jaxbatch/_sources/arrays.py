@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import _dtypes
-from jaxbatch._arrays import Array
+from jaxbatch._arrays import Array, aligned_empty
 from jaxbatch._sources.base import Composite, Example, Source
 from jaxbatch._sources.mapped import MappedArray, find_mapping
 
@@ -107,9 +107,10 @@ class HostArray(Source):
     def take(self, rows: Array) -> np.ndarray:
         array = self.array
         # np.take is the quicker, but it first copies the whole of any other array.
-        simple = array.flags.c_contiguous and array.flags.aligned
-        taken = array.take(rows, axis=0) if simple else array[rows]
-        return np.ascontiguousarray(taken, _dtypes.native(array.dtype))
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+            return np.ascontiguousarray(array[rows], self.dtype)
+        out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
+        return array.take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
 
     def spans(self, starts: Array, counts: Array, width: int) -> np.ndarray:
         if width < 32:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbatch import _dtypes
-from jaxbatch._arrays import Array
+from jaxbatch._arrays import Array, aligned_empty
 from jaxbatch._sources.base import Example, Source
 
 _PAGE = 4096  # skipping less than this costs more than reading it
@@ -153,7 +153,7 @@ def _split_axes(array: np.ndarray) -> tuple[list[int], list[int]]:
 
 def _read_pieces(file: _File, offsets: np.ndarray, piece: np.ndarray) -> np.ndarray:
     """Arrays laid out like `piece`, whose first elements are at `offsets` in the file."""
-    out = np.empty((len(offsets), *piece.shape), piece.dtype)
+    out = aligned_empty((len(offsets), *piece.shape), piece.dtype)
     order = np.argsort(offsets)
     low, high = np.lib.array_utils.byte_bounds(piece)
     before, extent = piece.ctypes.data - low, high - low
