@@ -9,11 +9,8 @@ from benchmarks.workloads import workload
 
 
 def run(options, report):
-    work, key, count = (
-        workload("images", options.scale),
-        jax.random.key(0),
-        jax.local_device_count(),
-    )
+    work = workload("images", options.scale)
+    key, count = jax.random.key(0), jax.local_device_count()
     data = jax.device_put(work.data)
 
     def eager_batches():

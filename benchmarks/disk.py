@@ -73,10 +73,8 @@ def epoch_memory(path):
 
 def files(folder, options, report):
     rows, table = max(int(54_000 * options.scale), BATCH), []
-    wide, narrow = (
-        write(folder / "wide.npy", rows, 10_000),
-        write(folder / "narrow.npy", rows * 5000, 2),
-    )
+    wide = write(folder / "wide.npy", rows, 10_000)
+    narrow = write(folder / "narrow.npy", rows * 5000, 2)
     for name, path, cold, steps, target in [
         ("rows of 40 kB, not cached", wide, True, 40, 3),
         ("rows of 40 kB, cached", wide, False, 400, 1),

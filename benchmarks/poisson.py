@@ -44,7 +44,6 @@ def bernoulli(data, steps=20):
 
 
 def jax_privacy(work, gather, limit, steps=1000):
-
     from jax_privacy import batch_selection
 
     strategy = batch_selection.CyclicPoissonSampling(EXPECTED / work.rows, iterations=10**9)

@@ -1,5 +1,6 @@
-"""Compiled epochs with a linear model's SGD step, the order alone, and the cost of a progress bar."""
+"""Compiled epochs of a linear model, the order alone, and the cost of a progress bar."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -103,7 +104,7 @@ def run(options, report):
 
     def loader(progress):
         batches = jb.Loader(KEY, data, work.batch_size, progress=progress)
-        return lambda: [jax.block_until_ready(batch) is None for batch in batches]
+        return lambda: collections.deque(map(jax.block_until_ready, batches), maxlen=0)
 
     drivers = {
         "scan": lambda progress: ours(work, model, epochs=5, progress=progress),

@@ -1,5 +1,6 @@
 """Random data in the shapes that people train on, and a model's step for it."""
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -52,10 +53,7 @@ def new_model(work, hidden=()):
     """The weights of a linear model, or of one with `hidden` layers."""
     inputs = features(jax.tree.map(lambda x: x[:1], work.data)).shape[1]
     sizes, rng = [inputs, *hidden, 1], np.random.default_rng(0)
-    return [
-        jnp.float32(rng.normal(size=shape) / shape[0])
-        for shape in zip(sizes, sizes[1:], strict=False)
-    ]
+    return [jnp.float32(rng.normal(size=shape) / shape[0]) for shape in itertools.pairwise(sizes)]
 
 
 def sgd_step(layers, batch):

@@ -1,6 +1,8 @@
 """Logistic regression on `.npy` files that stay on disk, fully shuffled in every epoch.
 
-    python examples/logistic_from_disk.py DIR   # with x_train.npy, y_train.npy, x_test.npy, y_test.npy
+    python examples/logistic_from_disk.py DIR
+
+DIR holds x_train.npy, y_train.npy, x_test.npy and y_test.npy.
 
 `x` is a matrix of features, and `y` holds class numbers from 0.
 """

@@ -73,5 +73,5 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def align(mask: Array, values: Array) -> Array:
-    """Give `mask` trailing axes of size 1, so that it lines up with the leading axes of `values`."""
+    """Give `mask` trailing axes of size 1, to line it up with the leading axes of `values`."""
     return mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))

@@ -82,8 +82,8 @@ def from_key(key: Any) -> Rng:
     if not is_array or words.dtype != np.uint32 or words.shape[-1:] not in ((2,), (4,)):
         got = f"{words.dtype}{list(words.shape)}" if is_array else type(key).__name__
         raise TypeError(
-            f"key must be a JAX key such as jax.random.key(0), or None for no shuffling; got {got}. "
-            "The key comes before the data."
+            f"key must be a JAX key such as jax.random.key(0), or None for no shuffling; "
+            f"got {got}. The key comes before the data."
         )
     if words.ndim > 1:
         raise ValueError(

@@ -61,7 +61,7 @@ def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
 
 
 class _Crew(Generic[Item, Result]):
-    """The threads of one `in_background`. They hold no reference to whoever consumes the results."""
+    """The threads of one `in_background`. They hold no reference to whoever takes the results."""
 
     def __init__(self, items: Iterator[Item], work: Callable[[Item], Result], room: int) -> None:
         self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
@@ -83,7 +83,7 @@ class _Crew(Generic[Item, Result]):
             try:
                 with self._turn:
                     self._results.put(future)
-                    item = next(self._items, _END)
+                    item: Any = next(self._items, _END)
                 if item is _END:
                     self._finished = True
                 future.set_result(_END if item is _END else self._work(item))

@@ -47,7 +47,7 @@ def thaw(carry: PyTree) -> PyTree:
 
 
 def keep_weak_types(new: PyTree, old: PyTree) -> PyTree:
-    """Scalars that began as Python numbers stay weakly typed, or the next call would compile again."""
+    """Scalars that began as Python numbers stay weakly typed, or the next call compiles again."""
 
     def restore(after: jax.Array, before: jax.Array) -> jax.Array:
         was = jax.typeof(before)

@@ -15,9 +15,9 @@ from jaxbatch import _checks
 from jaxbatch._arrays import PyTree
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.assembly import Assembler
-from jaxbatch._drivers.programs import Transform
 from jaxbatch._drivers.background import one_ahead
 from jaxbatch._drivers.feed import block_length, read_ahead
+from jaxbatch._drivers.programs import Transform
 from jaxbatch._drivers.progress import Bar, bar_class
 from jaxbatch._drivers.schedule import Schedule, epoch_of
 from jaxbatch._placement.agreement import check_agreement
@@ -218,7 +218,7 @@ class Loader:
         self._empty_epochs = epoch_of(self._schedule.sampler, self._step) - epoch
 
     def _hand_out(self, stop: int | None, empty_epochs: int) -> Generator[PyTree, None, int]:
-        """Yield batches until `stop`, or until something else takes over. Gives the step reached."""
+        """Yield batches until `stop`, or until another loop takes over. Gives the step reached."""
         self.close()
         step = self._step
         with contextlib.closing(self._batches(step, stop)) as batches:

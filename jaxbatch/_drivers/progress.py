@@ -97,10 +97,8 @@ class Reporter:
             if not done:
                 if self._bar:
                     self._bar.close()
-                self._bar, self._began = (
-                    Bar(self._sampler, start, start + self._steps),
-                    time.monotonic(),
-                )
+                self._bar = Bar(self._sampler, start, start + self._steps)
+                self._began = time.monotonic()
             if self._bar:
                 self._bar.reach(start + done)
                 if done == self._steps:

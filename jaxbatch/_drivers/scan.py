@@ -12,9 +12,9 @@ import numpy as np
 from jaxbatch import _checks
 from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced, uint32
 from jaxbatch._drivers.assembly import Assembler
-from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, assemble
 from jaxbatch._drivers.carry import freeze, keep_weak_types, thaw
 from jaxbatch._drivers.feed import block_length, read_ahead
+from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, assemble
 from jaxbatch._drivers.progress import Bar, Reporter, bar_class
 from jaxbatch._drivers.schedule import Schedule, check_steps, epoch_of, select
 from jaxbatch._placement.layout import replicated
@@ -179,7 +179,7 @@ def _whole(
         step, done = first + done, done + 1
         rows, mask, shape = select(sampler, rng, step[None])
         branches = [functools.partial(branch, recipe) for recipe in distinct]
-        if len(branches) == 1:
+        if shape is None or len(branches) == 1:
             carry, y = branches[0](carry, step, rows, mask)
         else:
             _require_same_results([jax.eval_shape(b, carry, step, rows, mask) for b in branches])
@@ -215,9 +215,8 @@ def _stream(
         bar = Bar(schedule.sampler, first, first + count) if progress else None
         if bar:
             stack.callback(bar.close)
-        for block, read in stack.enter_context(
-            contextlib.closing(read_ahead(assembler, blocks, 2))
-        ):
+        reads = stack.enter_context(contextlib.closing(read_ahead(assembler, blocks, depth=2)))
+        for block, read in reads:
             draws, running = assembler.stacked_draw(block, read), (carry, ys)
             # Launching runs ahead of the device. Unchecked, it would queue up the whole dataset.
             jax.block_until_ready(running)

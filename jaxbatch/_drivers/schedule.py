@@ -70,8 +70,8 @@ class Schedule:
         if len(self.forms) > 1:
             raise ValueError(
                 f"{what} needs batches of one shape, but {self.sampler!r} gives {len(self.forms)} "
-                "shapes. Use scan or Loader, or batch_at with a concrete step. Or ask for one shape, "
-                'with remainder="pad", Buckets(boundaries=1) or Ramp(shapes=1).'
+                "shapes. Use scan or Loader, or batch_at with a concrete step. Or ask for one "
+                'shape, with remainder="pad", Buckets(boundaries=1) or Ramp(shapes=1).'
             )
 
     def epoch_range(self, epoch: Any, epochs: int = 1) -> tuple[Array | int, int]:
@@ -169,9 +169,11 @@ def select(sampler: Sampler, rng: Rng, steps: Array) -> Selection:
     if got != wanted or rows.dtype.kind not in "iu":
         raise ValueError(
             f"{type(sampler).__name__}.select must give integer rows, a mask and shape indices of "
-            f"shapes {wanted}, to match its `shapes` and `masked`; got {got}, with {rows.dtype} rows."
+            f"shapes {wanted}, to match its `shapes` and `masked`; got {got}, with "
+            f"{rows.dtype} rows."
         )
-    return Selection(rows.astype(np.int32), mask, shape.astype(np.int32) if several else None)
+    indices = shape.astype(np.int32) if several and shape is not None else None
+    return Selection(rows.astype(np.int32), mask, indices)
 
 
 @functools.partial(jax.jit, static_argnums=3)

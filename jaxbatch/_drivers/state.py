@@ -81,12 +81,12 @@ def _settings(schedule: Schedule) -> dict[str, Any]:
 
 
 def _field(state: Mapping[str, Any], name: str) -> int:
-    value = state.get(name)
+    value: Any = state.get(name)
     if isinstance(value, np.ndarray | jax.Array) and not value.shape:  # as Orbax may restore it
         value = value.item()
     if not _is_small(value, _checks.LIMIT + 1):
         raise _damaged(name, value)
-    return int(value)  # type: ignore[arg-type]
+    return int(value)
 
 
 def _damaged(name: str, value: Any) -> ValueError:
@@ -95,9 +95,8 @@ def _damaged(name: str, value: Any) -> ValueError:
 
 
 def _is_small(value: Any, most: int = _checks.LIMIT) -> bool:
-    return (
-        isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= value <= most
-    )
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_integer and 0 <= value <= most
 
 
 def _encode(value: Any) -> bytes:

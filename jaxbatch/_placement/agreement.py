@@ -30,8 +30,9 @@ def check_agreement(values: Mapping[str, int], devices: tuple[Any, ...]) -> None
         other = devices[differs.any(axis=1).argmax()].process_index
         raise ValueError(
             f"Processes {devices[0].process_index} and {other} disagree on the "
-            f"{' and the '.join(names)}, so they would train on overlapping rows. Give every process "
-            "the same key, the whole dataset and the same sampler; each reads only its own rows."
+            f"{' and the '.join(names)}, so they would train on overlapping rows. Give every "
+            "process the same key, the whole dataset and the same sampler; each reads only its "
+            "own rows."
         )
 
 

@@ -35,7 +35,7 @@ class PerDevice:
         if listed is not None:
             if not isinstance(listed, tuple) or not all(isinstance(d, jax.Device) for d in listed):
                 raise TypeError(
-                    f"devices must be a list of devices, such as jax.devices()[:2]; got {devices!r}."
+                    f"devices must be a list of devices, like jax.devices()[:2]; got {devices!r}."
                 )
             if not listed or len(set(listed)) < len(listed):
                 raise ValueError(f"devices must list at least one device, each once; got {listed}.")

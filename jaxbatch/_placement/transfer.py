@@ -75,7 +75,7 @@ def place(batch: PyTree, layout: Layout) -> PyTree:
                 )
             layout.check_size(len(leaf), f"The leaf is {name}.")
         batch = layout.arrange(jax.tree.map(lambda x: x[layout.own(len(x))], batch))
-    elif jax.tree.structure(batch).num_leaves and len(layout.shardings) == 1:
+    elif jax.tree.leaves(batch) and len(layout.shardings) == 1:
         layout.check_size(next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 0))
     return jax.tree.map(put, batch, layout.targets(batch))
 
@@ -134,5 +134,5 @@ def own_context() -> Iterator[None]:
         stack.enter_context(jax.transfer_guard("allow"))
         mesh = jax.sharding.get_abstract_mesh()
         if not mesh.empty and not mesh.manual_axes and not is_compiling():
-            stack.enter_context(jax.set_mesh(None))  # type: ignore[arg-type]
+            stack.enter_context(jax.set_mesh(None))
         yield

@@ -50,7 +50,7 @@ def unwrap(source: Source) -> Any:
 
 
 class DeviceArray(Composite):
-    """The first `size` rows of a JAX array. The others are there to make it divide among devices."""
+    """The first `size` rows of a JAX array. The others only make it divide among devices."""
 
     children, static = ("array",), ("size",)
     in_memory = True

@@ -23,7 +23,8 @@ class Dataset:
     """The leaves of `data`, which all have `size` rows."""
 
     def __init__(self, data: PyTree, name: str = "data", *, numeric: bool = True) -> None:
-        leaves, self.structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, Source))
+        leaves, structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, Source))
+        self.structure: Any = structure
         if not leaves:
             raise ValueError(f"{name} is empty: {data!r} holds no array. Pass a pytree of arrays.")
         self.paths = [path for path, _ in leaves]

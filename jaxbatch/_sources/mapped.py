@@ -72,10 +72,8 @@ def find_mapping(array: np.ndarray) -> Mapping | None:
     name, offset = "A memory-mapped file", 0
     while base is not None and not isinstance(base, mmap.mmap):
         if isinstance(base, np.memmap) and base.filename:
-            name, offset = (
-                str(base.filename),
-                base.offset - base.offset % mmap.ALLOCATIONGRANULARITY,
-            )
+            name = str(base.filename)
+            offset = base.offset - base.offset % mmap.ALLOCATIONGRANULARITY
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     if base is None or not array.size:
         return None

@@ -66,7 +66,7 @@ def _pieces(offsets: np.ndarray, length: int, too_long: str) -> tuple[np.ndarray
     sizes = np.diff(offsets)
     if too_long == "error" and (sizes > length).any():
         raise ValueError(
-            f"Sequence {sizes.argmax()} has length {sizes.max()}, longer than the rows of {length}. "
+            f"Sequence {sizes.argmax()} has length {sizes.max()}, longer than a row of {length}. "
             'Raise length, or pass too_long="split" or too_long="truncate".'
         )
     count = -(-sizes // length) if too_long == "split" else np.minimum(sizes, 1)
@@ -80,7 +80,7 @@ def _best_fit(sizes: list[int], length: int) -> np.ndarray:
     rooms: list[int] = []  # the distinct amounts of room that rows have, sorted
     rows_with: dict[int, list[int]] = {}
     filled: list[int] = []  # segments so far in each row
-    places = []
+    places: list[int] = []
     for size in sizes:
         at = bisect.bisect_left(rooms, size)
         if at == len(rooms):

@@ -61,8 +61,9 @@ def require_map_style(dataset: Any) -> None:
     iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     if iterable_only or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
-            f"dataset must be map-style, with __len__ and __getitem__; got {type(dataset).__name__}. "
-            "An iterable dataset cannot be shuffled or resumed: read it into a list or an array."
+            "dataset must be map-style, with __len__ and __getitem__; got "
+            f"{type(dataset).__name__}. An iterable dataset cannot be shuffled or resumed: read it "
+            "into a list or an array."
         )
 
 

@@ -60,7 +60,7 @@ def _counts(sizes: Any, n: int) -> list[int]:
                 f"sizes must sum to the {n} examples, {shown}. Add a part for the rest."
             )
         return list(map(int, values))
-    if abs(sum(values) - 1) > 1e-6:
+    if abs(float(sum(values)) - 1) > 1e-6:
         raise ValueError(f"Fractional sizes must sum to 1, {shown}. Add a part for the rest.")
     ends = [min(end, n) for end in itertools.accumulate(math.floor(v * n) for v in values[:-1])]
     return np.diff([0, *ends, n]).tolist()

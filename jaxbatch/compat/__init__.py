@@ -1,4 +1,4 @@
-"""Interfaces that people bring training code for. They give NumPy, and need no PyTorch or TensorFlow."""
+"""Interfaces that people already have training code for. They need no PyTorch or TensorFlow."""
 
 from jaxbatch.compat._by_length import BySequenceLengthSampler
 from jaxbatch.compat._numpy_batcher import NumpyBatcher

@@ -117,7 +117,8 @@ def create_input_iter(
         train: Whether to shuffle, anew for each epoch.
 
     >>> batches = jb.create_input_iter(jax.random.key(0), {"image": np.ones((64, 3))}, 16)
-    >>> next(batches)["image"].shape == (jax.local_device_count(), 16 // jax.local_device_count(), 3)
+    >>> devices = jax.local_device_count()
+    >>> next(batches)["image"].shape == (devices, 16 // devices, 3)
     True
     """
     tables = IterateData(dataset, batch_size, train, key)

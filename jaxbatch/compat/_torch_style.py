@@ -132,7 +132,7 @@ class InfiniteDataLoader(NumpyLoader):
     """A `NumpyLoader` that is its own iterator, and starts a new epoch when one ends.
 
     It takes all the arguments of PyTorch's `DataLoader`. Tensors from `collate_fn` become NumPy.
-    The seed of a `generator` sets the shuffle. Arguments about processes and pinning have no effect.
+    The seed of a `generator` sets the shuffle. Options for processes and pinning have no effect.
 
     >>> loader = jb.compat.InfiniteDataLoader([0, 1, 2], batch_size=2)
     >>> [next(loader).tolist() for _ in range(3)]

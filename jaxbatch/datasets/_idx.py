@@ -88,8 +88,8 @@ def _find(directory: Path, split: str, kind: str) -> Path:
         datasets = {(path.parent, path.name.lower().rpartition(kind)[0][:-1]) for path in found}
         if len(datasets) > 1:
             raise ValueError(
-                f"{directory} holds several datasets: {', '.join(map(str, found))}. Pass the folder "
-                "of one, or read its files with load_idx."
+                f"{directory} holds several datasets: {', '.join(map(str, found))}. Pass the "
+                "folder of one, or read its files with load_idx."
             )
         if found:
             return found[0]

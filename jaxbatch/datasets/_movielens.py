@@ -80,8 +80,8 @@ def _chunks(file: io.TextIOBase) -> Iterator[str]:
 def _parse(text: str, form: RatingsFormat, line: int) -> np.ndarray:
     """Whole lines, of which the first has the number `line`.
 
-    NumPy's parser is many times quicker, and takes all that is plain. `form.parse` has the last word
-    on anything else, and names the line at fault.
+    NumPy's parser is many times quicker, and takes all that is plain. `form.parse` has the last
+    word on anything else, and names the line at fault.
     """
     plain, delimiter = text, form.delimiter
     if delimiter != ",":

@@ -100,7 +100,7 @@ def _header(fields: list[str]) -> tuple[str | None, ...]:
 
 
 def _is_rating(fields: list[str], delimiter: str) -> bool:
-    """Whether a line is meant as a rating, even a damaged one, so that it is never taken for a title."""
+    """Whether a line is meant as a rating, even a damaged one, and so is not a title."""
     numeric = [bool(_NUMBER.fullmatch(field)) for field in fields]
     return sum(numeric) >= 3 or (delimiter != " " and len(fields) >= 3 and numeric[0])
 

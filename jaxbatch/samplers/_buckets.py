@@ -127,8 +127,8 @@ class Buckets(Sampler):
             row = 0 if self._names is None else lookup(name, self._names)
             if leaf.longest > self._longest[row] and is_traced(leaf.offsets, self._lengths):
                 raise ValueError(
-                    f"The ragged leaf {name!r} has a sequence of length {leaf.longest}, longer than "
-                    f"the {self._longest[row]} given to Buckets. Pass that leaf's own .lengths."
+                    f"The ragged leaf {name!r} has a sequence of length {leaf.longest}, longer "
+                    f"than the {self._longest[row]} given to Buckets. Pass its own .lengths."
                 )
             if is_traced(leaf.offsets, self._lengths) or accepted.get(name) is leaf:
                 continue
@@ -136,8 +136,8 @@ class Buckets(Sampler):
             if (leaf.lengths > given).any():
                 at = (leaf.lengths > given).argmax()
                 raise ValueError(
-                    f"Sequence {at} of the ragged leaf {name!r} has length {leaf.lengths[at]}, longer "
-                    f"than the {given[at]} given to Buckets. Pass that leaf's own .lengths."
+                    f"Sequence {at} of the ragged leaf {name!r} has length {leaf.lengths[at]}, "
+                    f"longer than the {given[at]} given to Buckets. Pass its own .lengths."
                 )
             accepted[name] = leaf
 

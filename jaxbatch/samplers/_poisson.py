@@ -126,7 +126,7 @@ def _rank_all(rng: Rng, n: int, slot: Array, real: Array) -> Array:
 
 
 def _reject_repeats(rng: Rng, n: int, slot: Array, real: Array) -> Array:
-    """Draw rows with replacement, and draw the repeats again. By symmetry all sets are as likely."""
+    """Draw rows with replacement, and repeats again. By symmetry all sets are as likely."""
     xp = namespace(slot)
 
     def draw(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -66,7 +66,7 @@ class Ramp(Sampler):
         self._first_steps = np.minimum(first_steps, _checks.LIMIT + 1).astype(np.uint32)
         self._positions = Wide.of(positions)
         self._sizes = sizes.astype(np.int32)
-        self._shape_indices = np.searchsorted(ceilings, sizes).astype(np.int32)
+        self._shape_indices: Array = np.searchsorted(ceilings, sizes).astype(np.int32)
 
     def _runs(self) -> tuple["Run", ...]:
         return ramp_runs(self.start_size, self.end_size, self.epochs * self.num_examples)

@@ -71,8 +71,8 @@ def test_dense_ids_keep_the_originals_beside_them(tmp_path):
 
 @pytest.mark.parametrize(
     "line",
-    ["1,2,x,964982703", "1,2,3", "1,2,3,5,964982703", "1,,3,4", "1.5,2,3,4", "1,2,nan,4", "-1,2,3,4",
-     "1,2,3,9.65E+08", "1.000,2,3,4", f"{2**64},2,3,4", '1,2,"3,4', "17"],
+    ["1,2,x,964982703", "1,2,3", "1,2,3,5,964982703", "1,,3,4", "1.5,2,3,4", "1,2,nan,4",
+     "-1,2,3,4", "1,2,3,9.65E+08", "1.000,2,3,4", f"{2**64},2,3,4", '1,2,"3,4', "17"],
 )  # fmt: skip
 @pytest.mark.parametrize("before", ["", HEADER, CSV + BODY * 9000], ids=["first", "second", "late"])
 def test_a_line_that_does_not_parse_is_named(before, line, tmp_path):

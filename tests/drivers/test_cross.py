@@ -121,13 +121,10 @@ def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transfor
     if driver == "take" and isinstance(sampler, jb.Buckets):
         driver = "batch_at"  # row numbers alone do not say how far to pad
     transform = tag if transform and driver != "take" else None
-    if (
-        driver.startswith("jit")
-        and sharding is not None
-        and place in ("other-device", "replicated", "rows")
-    ):
-        if not (hasattr(sharding, "mesh") and place != "other-device"):
-            place = "device"  # jit itself refuses arguments that are committed to other devices
+    on_mesh = place in ("replicated", "rows")
+    elsewhere = place == "other-device" or (on_mesh and not hasattr(sharding, "mesh"))
+    if driver.startswith("jit") and sharding is not None and elsewhere:
+        place = "device"  # jit itself refuses arguments that are committed to other devices
     if driver.startswith("jit") and place == "disk":
         place = "host"  # as an argument of jit, a memory map is an array like any other
     data = dataset(place, sharding, tmp_path)

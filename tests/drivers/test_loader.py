@@ -51,6 +51,16 @@ def test_blocks_give_the_batches_of_the_table(place, prefetch):
         assert lists(batches) == jb.permutation_table(KEY, 2003, 3, epoch=epoch).tolist()
 
 
+@places
+@pytest.mark.parametrize("remainder", ["drop", "pad", "keep", "wrap"])
+def test_a_run_may_begin_and_end_inside_a_block(place, remainder):
+    rows = np.arange(403, dtype=np.int32)
+    loader = jb.Loader(KEY, place(rows), 4, remainder=remainder, start=45)
+    for step, batch in enumerate([*loader, *loader.stream(110)], 45):
+        assert_same(batch, jb.batch_at(KEY, rows, 4, step, remainder=remainder))
+    assert step == loader.step - 1 == jb.Epochs(rows, 4, remainder=remainder).num_steps() + 109
+
+
 def test_a_for_after_break_or_stream_skips_to_the_next_epoch():
     loader = jb.Loader(KEY, ROWS, 4)
     for _ in loader:
@@ -103,9 +113,10 @@ def test_epochs_without_steps_are_counted_and_saved():
         assert (loader.epoch, len(list(loader))) == (epoch, count)
 
 
-def test_a_stream_ends_with_an_error_after_the_last_step():
-    stream = jb.Loader(KEY, ROWS, 4, start=2**31 - 2).stream()
-    assert lists([next(stream), next(stream)]) == steps(2**31 - 2, 2**31 - 1)
+@places
+def test_a_stream_ends_with_an_error_after_the_last_step(place):
+    stream = jb.Loader(KEY, place(ROWS), 4, start=2**31 - 40).stream()
+    assert lists(itertools.islice(stream, 40)) == steps(*range(2**31 - 40, 2**31))
     with pytest.raises(ValueError, match="last step"):
         next(stream)
 
@@ -209,6 +220,7 @@ list(jb.Loader(None, jb.Records(range(4), stuck), 2))
 """
     result = run_python("-c", script, check=False, timeout=90)
     assert result.returncode == -signal.SIGINT, result.stderr
+    assert "Exception ignored" not in result.stderr
 
 
 @pytest.mark.parametrize(

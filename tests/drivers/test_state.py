@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY, assert_same, mesh, named
 from tests.reference import real_rows
 from tests.samplers.cases import LENGTHS, SAMPLERS, N
 
@@ -83,6 +83,33 @@ def test_a_newer_or_damaged_state_leaves_the_loader_as_it_was(change, message):
     assert loader.get_state() == before
 
 
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
+def test_resumed_training_ends_with_the_same_bits(place):
+    data = place(np.random.default_rng(0).normal(size=(70, 5)).astype(np.float32))
+    step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jnp.tanh(x @ w - 1).mean() ** 2)(w))
+
+    def build():
+        def noise(key, x):
+            return x + jax.random.normal(key, x.shape, x.dtype)
+
+        return jb.Loader(KEY, data, 8, transform=noise, sharding=named(mesh("A"), "data"))
+
+    def train(weights, loader, checkpoints):
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                weights = step(weights, batch)
+                checkpoints.append((np.asarray(weights), json.dumps(loader.get_state())))
+        return np.asarray(weights).tobytes()
+
+    checkpoints = []
+    whole = train(np.ones(5, np.float32), build(), checkpoints)
+    assert len({weights.tobytes() for weights, _ in checkpoints}) == 24
+    for weights, state in checkpoints[3::4]:
+        resumed = build()
+        resumed.set_state(json.loads(state))
+        assert train(weights, resumed, []) == whole
+
+
 @pytest.mark.filterwarnings("ignore:::orbax")
 @pytest.mark.parametrize("handler", ["Json", "Standard", "v1"])
 def test_orbax_saves_it_beside_a_model(handler, tmp_path):
@@ -90,9 +117,8 @@ def test_orbax_saves_it_beside_a_model(handler, tmp_path):
     model, path = {"w": jnp.ones(3)}, tmp_path / "checkpoint"
     saved, restored = (jb.Loader(KEY, ROWS, SAMPLERS["ramp"], start=step) for step in (9, 0))
     if handler == "v1":
-        v1 = pytest.importorskip("orbax.checkpoint.v1")
-        v1.save_checkpointables(path, {"model": model, "loader": saved})
-        v1.load_checkpointables(path, {"model": model, "loader": restored})
+        ocp.v1.save_checkpointables(path, {"model": model, "loader": saved})
+        ocp.v1.load_checkpointables(path, {"model": model, "loader": restored})
     else:
         save, restore = (getattr(ocp.args, handler + verb) for verb in ("Save", "Restore"))
         with ocp.CheckpointManager(path) as manager:

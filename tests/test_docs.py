@@ -1,0 +1,64 @@
+"""Every docstring example and every code block of the manual runs, and says what is true."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.manual
+
+MODULES = [module.name for module in pkgutil.walk_packages(jb.__path__, "jaxbatch.")]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def check(example):
+    report = []
+    doctest.DocTestRunner().run(example, out=report.append, clear_globs=False)
+    assert not report, "".join(report)
+
+
+def docstring_examples():
+    names = {"jb": jb, "jax": jax, "jnp": jnp, "np": np}
+    for module in map(importlib.import_module, MODULES):
+        yield from (t for t in doctest.DocTestFinder().find(module, globs=names) if t.examples)
+
+
+@pytest.mark.parametrize("example", list(docstring_examples()), ids=lambda example: example.name)
+def test_docstring(example):
+    check(example)
+
+
+@pytest.mark.filterwarnings("ignore:::orbax")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.stem
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": page.stem}
+    for block in BLOCK.finditer(text):
+        (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
+        if language == "python":
+            exec(compile("\n" * line + code, page, "exec"), names)
+        elif language == "pycon":
+            example = doctest.DocTestParser().get_doctest(code, names, page.stem, str(page), line)
+            check(example)
+            names = example.globs
+        else:
+            assert (language, page.name) == ("sh", "README.md"), "CI runs no other kind of block"
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    listed = re.findall(r"^::: jaxbatch\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    public = set(jb.__all__) - {"compat", "datasets", "samplers"}
+    for module in "compat", "datasets", "samplers":
+        public |= {f"{module}.{name}" for name in getattr(jb, module).__all__ if name not in public}
+    assert sorted(listed) == sorted(public)
