@@ -20,7 +20,9 @@ from jaxbatch._placement.layout import Layout, devices_of, layout_of, replicated
 from jaxbatch._placement.transfer import own_context, send
 from jaxbatch._rng import Rng
 from jaxbatch._sources.base import Source
-from jaxbatch._sources.dataset import Dataset, take_rows
+from jaxbatch._sources.dataset import Dataset, rebuild, take_rows
+
+_LARGE_BATCH_BYTES = 2**21
 
 
 class Assembler:
@@ -132,6 +134,10 @@ class Assembler:
     def separate(self, block: Block, read: dict[int, PyTree], length: int) -> list[PyTree]:
         """The batches of a block as a list, from the one program for blocks of `length` steps."""
         count = len(block.steps)
+        if length == 1 and self._is_better_sent_whole(read):
+            leaves, mask = jax.tree.map(lambda x: x[0], (list(read.values()), block.mask))
+            with own_context():
+                return [jax.device_put(rebuild(self.dataset.structure, leaves, mask))]
         if count < length:
             filled = np.minimum(np.arange(length), count - 1)
             arrays = jax.tree.map(lambda x: x[filled] if len(x) < length else x, (block[1:], read))
@@ -142,6 +148,12 @@ class Assembler:
             draws = self._draw(block.steps, block.rows, block.mask, read)
         with own_context():
             return self._launch(block.form, draws, 1, length)[:count]
+
+    def _is_better_sent_whole(self, read: dict[int, PyTree]) -> bool:
+        """Whether a program would only copy the batch, at more cost than it saves in dispatch."""
+        if self.transform or self.layout.lead or len(read) < len(self.dataset.sources):
+            return False
+        return sum(x.nbytes for x in jax.tree.leaves(read)) >= _LARGE_BATCH_BYTES
 
     def rehearse(self, form: Form, masked: bool) -> None:
         """Trace a batch without reading one, so that a wrong transform or sharding fails now."""

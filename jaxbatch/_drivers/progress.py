@@ -3,8 +3,8 @@
 import functools
 import threading
 import time
-from collections.abc import Generator, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,6 +15,10 @@ from jaxbatch._drivers.schedule import epoch_of
 from jaxbatch.samplers import Sampler
 
 _INTERVAL = 0.2  # seconds between reports from a compiled loop
+_LIGHT_CARRY = 2**17  # values
+_STEPS_BETWEEN_CHECKS = 128
+
+State: TypeAlias = tuple[PyTree, Array]
 
 
 @functools.cache
@@ -70,7 +74,35 @@ class Bar:
         self._bar.close()
 
 
-class Reporter:
+def scan_with_bar(
+    body: Callable[[State, None], tuple[State, PyTree]],
+    state: State,
+    sampler: Sampler,
+    start: Array,
+    steps: int,
+) -> tuple[State, PyTree]:
+    """`lax.scan(body, state, length=steps)`, for a state of `(carry, steps done)`."""
+    reporter = _Reporter(sampler, steps)
+    # XLA makes one kernel of a light loop, unless it holds a callback. So a light loop is nested in
+    # the one that reports. A heavy one is not, since what is left over compiles its step again.
+    is_light = sum(x.size for x in jax.tree.leaves(state)) < _LIGHT_CARRY
+    length = max(1, min(_STEPS_BETWEEN_CHECKS, steps // 100)) if is_light else 1
+
+    def chunk(length: int, both: tuple[State, Array], _: None) -> tuple[PyTree, PyTree]:
+        state, ys = jax.lax.scan(body, both[0], length=length)
+        return (state, reporter.report_if_due(start, state[1], both[1])), ys
+
+    chunks, left = divmod(steps, length)
+    both = state, reporter.report(start, state[1])
+    both, ys = jax.lax.scan(functools.partial(chunk, length), both, length=chunks)
+    ys = jax.tree.map(lambda y: y.reshape(steps - left, *y.shape[2:]), ys)
+    if left:
+        both, last = chunk(left, both, None)
+        ys = jax.tree.map(lambda *parts: jax.lax.concatenate(parts, 0), ys, last)
+    return both[0], ys
+
+
+class _Reporter:
     """Drives a `Bar` from a compiled loop of `steps` steps.
 
     A callback costs as much as dozens of small steps. So each one answers with the step at which
@@ -89,7 +121,7 @@ class Reporter:
 
     def report_if_due(self, start: Array, done: Array, due: Array) -> Array:
         # This loop runs once or not at all. Unlike `cond`, it may hold a callback under vmap.
-        return jax.lax.while_loop(lambda due: due == done, lambda _: self.report(start, done), due)
+        return jax.lax.while_loop(lambda due: due <= done, lambda _: self.report(start, done), due)
 
     def _receive(self, start_array: Array, done_array: Array) -> np.uint32:
         start, done = int(start_array), int(done_array)

@@ -15,7 +15,7 @@ from jaxbatch._drivers.assembly import Assembler
 from jaxbatch._drivers.carry import freeze, keep_weak_types, thaw
 from jaxbatch._drivers.feed import block_length, read_ahead
 from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, assemble
-from jaxbatch._drivers.progress import Bar, Reporter, bar_class
+from jaxbatch._drivers.progress import Bar, bar_class, scan_with_bar
 from jaxbatch._drivers.schedule import Schedule, check_steps, epoch_of, select
 from jaxbatch._placement.layout import replicated
 from jaxbatch._sources.dataset import Dataset
@@ -168,15 +168,14 @@ def _whole(
     first: Array,
 ) -> tuple[PyTree, PyTree]:
     distinct = list(dict.fromkeys(recipes))
-    reporter = Reporter(sampler, count) if progress else None
 
     def branch(recipe: Recipe, carry: PyTree, step: Array, rows: Array, mask: Array) -> PyTree:
         rows, mask = jax.tree.map(lambda x: x[0, : recipe.form.size], (rows, mask))
         return _step(f, recipe, carry, fixed, Draw(step, rows, mask, {}))
 
-    def body(state: tuple[PyTree, Array, Array], _: None) -> tuple[PyTree, PyTree]:
-        carry, done, due = state
-        step, done = first + done, done + 1
+    def body(state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
+        carry, done = state
+        step = first + done
         rows, mask, shape = select(sampler, rng, step[None])
         branches = [functools.partial(branch, recipe) for recipe in distinct]
         if shape is None or len(branches) == 1:
@@ -185,12 +184,12 @@ def _whole(
             _require_same_results([jax.eval_shape(b, carry, step, rows, mask) for b in branches])
             index = jnp.array([distinct.index(recipe) for recipe in recipes], np.int32)[shape[0]]
             carry, y = jax.lax.switch(index, branches, carry, step, rows, mask)
-        if reporter:
-            due = reporter.report_if_due(first, done, due)
-        return (carry, done, due), y
+        return (carry, done + 1), y
 
-    due = reporter.report(first, uint32(0)) if reporter else None
-    (last, _, _), ys = jax.lax.scan(body, (carry, uint32(0), due), length=count)
+    if progress:
+        (last, _), ys = scan_with_bar(body, (carry, uint32(0)), sampler, first, count)
+    else:
+        (last, _), ys = jax.lax.scan(body, (carry, uint32(0)), length=count)
     return keep_weak_types(last, carry), ys
 
 

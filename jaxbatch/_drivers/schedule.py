@@ -19,6 +19,7 @@ from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
 
 # NumPy's cost per call is shared by this many rows, whose temporaries still fit in the cache.
 _ROWS_AT_ONCE = 2**15
+_STEPS_WORTH_COMPILING = 2**10
 
 
 class Form(NamedTuple):
@@ -123,11 +124,14 @@ class Schedule:
             start, count = start + count, min(8 * count, most)
 
     def device_blocks(self, start: int, stop: int, length: int) -> Iterator[Block]:
-        """`blocks`, chosen on the default device where that is safe. All have `length` rows.
+        """`blocks`, but a long run is chosen on the default device, always `length` rows at once.
 
         Only `Epochs` is known to have no tables to transfer, and no rows that need checking.
         """
-        if type(self.sampler) is Epochs and len(self.forms) == 1:
+        is_safe = type(self.sampler) is Epochs and len(self.forms) == 1
+        if is_safe and stop - start >= _STEPS_WORTH_COMPILING:
+            yield from self.blocks(start, start + length, length)  # before waiting for the compiler
+            start += length
             with own_context():
                 rng = jax.device_put(self.rng)
             while start < stop and start + length <= _checks.LIMIT:

@@ -130,9 +130,7 @@ def _only(sharding: NamedSharding, axes: Any) -> NamedSharding:
 @contextlib.contextmanager
 def own_context() -> Iterator[None]:
     """For launching our own programs, whose transfers are all meant and whose devices are given."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.transfer_guard("allow"))
-        mesh = jax.sharding.get_abstract_mesh()
-        if not mesh.empty and not mesh.manual_axes and not is_compiling():
-            stack.enter_context(jax.set_mesh(None))
+    mesh = jax.sharding.get_abstract_mesh()
+    in_mesh = not mesh.empty and not mesh.manual_axes and not is_compiling()
+    with jax.transfer_guard("allow"), jax.set_mesh(None) if in_mesh else contextlib.nullcontext():
         yield

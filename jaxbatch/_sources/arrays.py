@@ -42,11 +42,9 @@ def as_array_source(leaf: Any, name: str) -> Source:
 
 def unwrap(source: Source) -> Any:
     """The plain array behind a source, if it is no more than that."""
-    if isinstance(source, HostArray | MappedArray | DeviceArray) and len(source.array) == len(
-        source
-    ):
-        return source.array
-    return source
+    if not isinstance(source, HostArray | MappedArray | DeviceArray):
+        return source
+    return source.array if len(source.array) == len(source) else source
 
 
 class DeviceArray(Composite):

@@ -82,17 +82,16 @@ def count_examples(data: PyTree | int) -> int:
 
 def take_rows(source: Source, rows: Array, length: int | None) -> PyTree:
     """The rows of a source, with the shape of `rows` in front. `length` is for `Ragged`."""
-    if not source.on_device and source.row_bytes() is None and rows.ndim > 1:
-        # A collate function must see the same batches, however many are asked for.
-        batches = [take_rows(source, batch, length) for batch in rows]
-        return jax.tree.map(lambda *xs: xs[0][None] if len(xs) == 1 else np.stack(xs), *batches)
-    if rows.ndim == 1 or source.on_device:
-        take = (lambda r: source.take(r, length)) if isinstance(source, Ragged) else source.take
+    take = (lambda r: source.take(r, length)) if isinstance(source, Ragged) else source.take
+    if source.on_device:
         for _ in rows.shape[1:]:
             take = jax.vmap(take)
         return take(rows) if rows.ndim else jax.tree.map(lambda x: x[0], take(rows[None]))
-    taken = take_rows(source, rows.ravel(), length)
-    return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:]), taken)
+    if math.prod(rows.shape[:-1]) > 1 and source.row_bytes() is None:
+        # A collate function must see the same batches, however many are asked for.
+        batches = [take_rows(source, batch, length) for batch in rows]
+        return jax.tree.map(lambda *xs: np.stack(xs), *batches)
+    return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:]), take(rows.ravel()))
 
 
 def rebuild(structure: Any, leaves: Sequence[PyTree], mask: Array | None) -> PyTree:

@@ -115,7 +115,7 @@ class Ragged(Composite):
         offsets = DeviceArray(self.offsets, len(self.offsets)) if xp is jnp else self.offsets
         starts = offsets.take(rows)
         counts = offsets.take(rows + 1) - starts
-        mask = xp.arange(width, dtype=counts.dtype)[None] < counts[:, None]
+        mask = xp.arange(width, dtype=np.int32)[None] < counts.astype(np.int32)[:, None]
         return Masked(self.flat.spans(starts, counts, width), mask)
 
     def row_bytes(self) -> int:

@@ -54,11 +54,13 @@ def test_blocks_give_the_batches_of_the_table(place, prefetch):
 @places
 @pytest.mark.parametrize("remainder", ["drop", "pad", "keep", "wrap"])
 def test_a_run_may_begin_and_end_inside_a_block(place, remainder):
-    rows = np.arange(403, dtype=np.int32)
-    loader = jb.Loader(KEY, place(rows), 4, remainder=remainder, start=45)
-    for step, batch in enumerate([*loader, *loader.stream(110)], 45):
-        assert_same(batch, jb.batch_at(KEY, rows, 4, step, remainder=remainder))
-    assert step == loader.step - 1 == jb.Epochs(rows, 4, remainder=remainder).num_steps() + 109
+    rows = np.arange(4403, dtype=np.int32)  # enough steps for the device to choose the rows
+    sampler = jb.Epochs(rows, 4, remainder=remainder)
+    loader = jb.Loader(KEY, place(rows), sampler, start=45)
+    batches = [*loader, *loader.stream(1110)]
+    assert 45 + len(batches) == loader.step == sampler.num_steps() + 1110
+    for i in [*range(0, len(batches), 29), *range(1050, 1060), len(batches) - 1]:
+        assert_same(batches[i], jb.batch_at(KEY, rows, sampler, 45 + i))
 
 
 def test_a_for_after_break_or_stream_skips_to_the_next_epoch():
@@ -134,13 +136,22 @@ def test_batches_never_change_and_may_be_donated(place, width):
     assert_same(data, x)
 
 
+def test_large_host_batches_keep_their_values_and_masks():
+    ragged = jb.Ragged.from_list([[i] * i for i in range(10)])
+    data = {"x": np.repeat(np.arange(10.0)[:, None], 2**18, axis=1), "tokens": ragged}
+    for step, batch in enumerate(jb.Loader(KEY, data, 4, remainder="pad")):
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch))
+        assert_same(batch, jb.batch_at(KEY, data, 4, step, remainder="pad"))
+    assert step == 2
+
+
 @places
 def test_later_epochs_and_loaders_compile_nothing(place):
-    data = place(np.arange(1001, dtype=np.int32))
+    data = place(np.arange(5001, dtype=np.int32))
     loader = jb.Loader(KEY, data, 4, remainder="pad")
     list(loader)
     with compilations() as compiled:
-        assert len([*loader, *jb.Loader(KEY, data, 4, remainder="pad", start=300)]) == 251 + 202
+        assert len([*loader, *jb.Loader(KEY, data, 4, remainder="pad", start=1300)]) == 1251 + 1202
     assert not compiled
 
 

@@ -43,6 +43,22 @@ def test_scan_shows_the_epoch_the_rate_and_the_time_left(run, capsys, threads):
     assert not threads()
 
 
+@pytest.mark.parametrize("sharding", [None, named(mesh("E"), "data")], ids=["plain", "sharded"])
+def test_a_long_scan_gives_the_same_results_and_gradients_with_a_bar(sharding, capsys):
+    def run(data, progress):
+        def add(total, batch):
+            return total + batch.sum(), batch
+
+        options = {"steps": 709, "sharding": sharding, "progress": progress}  # a prime
+        return jb.scan(add, 0.0, KEY, data, 4, **options)
+
+    data = jnp.arange(12.0)
+    assert_same(run(data, True), run(data, False))
+    assert "709/709" in last_bar(capsys)
+    if sharding is None:
+        assert jax.grad(lambda data: run(data, True)[0])(data).sum() == 4 * 709
+
+
 def test_a_second_scan_has_its_own_bar_and_compiles_nothing(capsys):
     data = jnp.asarray(ROWS)
     scan(KEY, data), last_bar(capsys)
