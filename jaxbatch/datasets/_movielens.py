@@ -6,10 +6,12 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxbatch.datasets._files import GZIP, PathLike, describe_folder, first_bytes
+from jaxbatch.datasets._published import parse_published
 from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat, detect_format
 
 _FILE_NAMES = ("u.data", "ratings.dat", "ratings.csv")
@@ -32,10 +34,11 @@ def load_movielens(path: PathLike, *, dense_ids: bool = False) -> dict[str, np.n
     path = _find(Path(path).expanduser())
     with path.open(encoding=_encoding(path), errors="replace") as file:
         form, line, first = detect_format(file, path)
-        chunks = []
+        chunks: list[Any] = []
         for text in itertools.chain([first], _chunks(file)):
-            chunks.append(_parse(text, form, line))
-            line += text.count("\n")
+            published = parse_published(text, form)
+            chunks.append(published or _parse(text, form, line))
+            line += len(published["user"]) if published else text.count("\n")
     ratings = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in COLUMNS}
     if not text.endswith("\n") and form.columns[-1] == "timestamp":
         _check_last_timestamp(ratings["timestamp"], path, line)
@@ -90,14 +93,8 @@ def _parse(text: str, form: RatingsFormat, line: int) -> np.ndarray:
         plain, delimiter = plain.replace("::", ","), ","
     try:
         with warnings.catch_warnings(action="error"):
-            table = np.loadtxt(
-                plain.split("\n"),
-                form.dtype,
-                None,
-                delimiter.strip(" ") or None,
-                ndmin=1,
-                quotechar='"',
-            )
+            lines, between = plain.split("\n"), delimiter.strip(" ") or None
+            table = np.loadtxt(lines, form.dtype, None, between, ndmin=1, quotechar='"')
         valid = np.isfinite(table["rating"]) & (table["user"] >= 0) & (table["item"] >= 0)
         if valid.all() and ('"' not in text or len(table) >= text.count("\n")):
             return table

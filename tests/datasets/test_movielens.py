@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jaxbatch.datasets import load_movielens
+from jaxbatch.datasets._published import parse_published
+from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat
 from tests.helpers import assert_same
 
 ROWS = [(7, 193609, 4.5, 964982703), (1, 3, 3.0, 881250949), (7, 50, 0.5, 1537799250)]
-EXPECTED = dict(
-    zip(
-        ["user", "item", "rating", "timestamp"], map(np.array, zip(*ROWS, strict=True)), strict=True
-    )
-)
+EXPECTED = dict(zip(COLUMNS, map(np.array, zip(*ROWS, strict=True)), strict=True))
 HEADER = "userId,movieId,rating,timestamp\n"
 
 
@@ -61,6 +61,32 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_other_encodings(encoding, tmp_path):
     assert_same(load(tmp_path, SAVED["text column"], encoding), EXPECTED)
+
+
+NUMBER = st.text("0123456789", min_size=1, max_size=16)
+RATING = st.from_regex(r"[0-9]{1,3}(\.[0-9])?", fullmatch=True)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(NUMBER, NUMBER, RATING, NUMBER), min_size=1, max_size=4),
+    st.sampled_from([",", "\t", "::", " "]),
+    st.data(),
+)
+def test_the_quick_parser_agrees_with_the_careful_one_or_stands_back(rows, delimiter, data):
+    form = RatingsFormat("ratings", delimiter, tuple(COLUMNS))
+
+    def check(text, parsed):
+        expected = np.array([form.parse(line, 1) for line in text.splitlines()], form.dtype)
+        assert_same(parsed, {name: expected[name] for name in COLUMNS})
+
+    text = "".join(delimiter.join(row) + "\n" for row in rows)
+    check(text, parse_published(text, form))
+    for at in range(len(text)):
+        typo = data.draw(st.sampled_from(["", ".", "7", ":", ",", "\n", "-", "7:"]))
+        for damaged in text[:at] + typo + text[at:], text[:at] + typo + text[at + 1 :]:
+            if parsed := parse_published(damaged, form):
+                check(damaged, parsed)
 
 
 def test_dense_ids_keep_the_originals_beside_them(tmp_path):
