@@ -2,13 +2,14 @@
 
     python examples/text_classifier.py train.csv --test test.csv --plot padding.png
 
-The files are UTF-8, with a header and two columns: a text and its label, as in Banking77.
+The files are UTF-8, with a header, a column "text" and a column of labels, as in Banking77.
 """
 
 import argparse
 import csv
 import re
 import sys
+import unicodedata
 
 import jax
 import numpy as np
@@ -17,28 +18,34 @@ from flax import nnx
 
 import jaxbatch as jb
 
+TEXT_COLUMN = re.compile(r'(^|[,;\t])[ "]*text[ "]*([,;\t]|\r?$)', re.IGNORECASE)
+
 
 def read(path):
     """The words and the label of each row."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
-            delimiter = max(",;\t", key=file.readline().count)
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter)
-            rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+            lines = [unicodedata.normalize("NFC", line) for line in file]
     except UnicodeDecodeError:
         sys.exit(f"{path} is not UTF-8. Save it as that.")
-    if len(rows) < 2:
-        sys.exit(f"{path} holds no rows.")
-    header = [name.strip().lower() for name in rows[0][1]]
-    if len(header) != 2 or "text" not in header:
-        sys.exit(f'{path}, line {rows[0][0]}: expected a header of "text" and one label column.')
-    text, examples = header.index("text"), []
-    for line, row in rows[1:]:
-        if len(row) != 2 or not row[1 - text].strip():
+    first = next((i for i, line in enumerate(lines) if TEXT_COLUMN.search(line)), None)
+    if first is None:
+        sys.exit(f'{path} has no header with a column named "text". Add one.')
+    reader = csv.reader(lines[first:], delimiter=max(",;\t", key=lines[first].count))
+    header = [name.strip().lower() for name in next(reader)]
+    others = [i for i, name in enumerate(header) if name not in ("text", "")]
+    labels = [i for i in others if header[i] in ("label", "category")] or others
+    if "text" not in header or len(labels) != 1:
+        sys.exit(f'{path}, line {first + 1}: name the two columns to use "text" and "label".')
+
+    examples = []
+    for row in filter(lambda row: "".join(row).strip(), reader):
+        if len(row) < len(header) or any(row[len(header) :]) or not row[labels[0]].strip():
+            line = first + reader.line_num
             sys.exit(f"{path}, line {line}: expected a text and a label. Quote texts with commas.")
-        examples.append((re.findall(r"\w+", row[text].lower()), row[1 - text].strip()))
-    return examples
+        words = re.findall(r"\w+", row[header.index("text")].lower())
+        examples.append((words, row[labels[0]].strip()))
+    return examples or sys.exit(f"{path} holds no rows.")
 
 
 def encode(examples, words, labels):

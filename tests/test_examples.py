@@ -79,7 +79,7 @@ def test_text_classifier(tmp_path):
         rows = [
             (t, f"my {t},\n" + "please " * rng.integers(9)) for t in ["card", "loan", "fee"] * 150
         ]
-        csv.writer(file).writerows([("Label", "Text"), *rows])
+        csv.writer(file).writerows([("Support tickets",), ("Label", "Text"), *rows])
     output = run(
         "text_classifier", tmp_path / "texts.csv", "--buckets", 2, "--plot", tmp_path / "p.png"
     )

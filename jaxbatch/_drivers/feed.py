@@ -8,7 +8,8 @@ from jaxbatch._drivers.assembly import Assembler
 from jaxbatch._drivers.background import in_background
 from jaxbatch._drivers.schedule import Block, Schedule
 
-_BLOCK_BYTES = 4 * 2**20  # larger blocks fall out of the cache before they are used
+# Larger blocks fall out of the cache before they are used. One from the host is there twice.
+_BLOCK_BYTES = 8 * 2**20
 
 Read = tuple[Block, dict[int, PyTree]]
 
@@ -18,7 +19,8 @@ def block_length(schedule: Schedule, assembler: Assembler, most: int, steps: int
     row_bytes = assembler.row_bytes()
     if row_bytes is None or len(schedule.forms) > 2:  # each length is a program for every form
         return 1
-    length = max(1, min(most, steps, _BLOCK_BYTES // max(1, row_bytes * schedule.width)))
+    batch_bytes = max(1, row_bytes * schedule.width) * (2 if assembler.host else 1)
+    length = max(1, min(most, steps, _BLOCK_BYTES // batch_bytes))
     # A length that divides the run needs no second program for what is left over.
     return next((n for n in range(length, length * 2 // 3, -1) if steps % n == 0), length)
 

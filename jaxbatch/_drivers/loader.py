@@ -43,7 +43,7 @@ class Loader:
         sharding: Where batches go, as for `shard`.
         transform: `transform(key, example) -> example`, mapped over each batch on the device.
         start: The step to begin at.
-        prefetch: How many blocks to read ahead. A block is one batch, or up to 4 MiB of small
+        prefetch: How many blocks to read ahead. A block is one batch, or a few MiB of small
             ones. With 0 there is no thread, and nothing is read before it is needed.
         workers: How many threads read; one by default. It does not change the order.
         progress: Whether to show a bar. It needs the `progress` extra.

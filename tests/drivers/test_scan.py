@@ -104,11 +104,8 @@ class Tied(nnx.Module):
 
 def nnx_carry():
     model = Tied()
-    return {
-        "model": model,
-        "optimizer": nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param),
-        "n": 0,
-    }
+    optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
+    return {"model": model, "optimizer": optimizer, "n": 0}
 
 
 def nnx_step(carry, x):
