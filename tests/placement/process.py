@@ -50,7 +50,7 @@ def report(key):
     list(jb.Loader(key, records, 4, sharding=jax.NamedSharding(mesh, jax.P("data"))))
     seen["reads"] = reads
 
-    total = jax.pmap(lambda b: jax.lax.psum((b.data["row"] * b.mask).sum(), "i"), "i")
+    total = jax.pmap(lambda b: jax.lax.psum(b.data["row"].sum(where=b.mask), "i"), "i")
     for name, layout in ("pmap", jb.PerDevice()), ("pmap-local", jb.PerDevice(jax.local_devices())):
         batches = list(jb.Loader(key, rows, 4, sharding=layout, **options))
         seen[name] = [[x.tolist() for x in jax.tree.leaves(jb.unshard(b))] for b in batches]
