@@ -1,5 +1,6 @@
 """Checks of plain arguments. Each error gives the argument, the value received and the fix."""
 
+import inspect
 import math
 import numbers
 import operator
@@ -67,6 +68,20 @@ def choice(name: str, value: Any, options: Sequence[str | None]) -> None:
         raise error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 
+def function(name: str, value: Any, *parameters: str) -> None:
+    wanted = f"{name} must be a function of ({', '.join(parameters)})"
+    if not callable(value):
+        raise TypeError(f"{wanted}, got {_brief(value)}.")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # compiled functions may not have one
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise TypeError(f"{wanted}, but its arguments are {signature}.") from None
+
+
 def concrete(name: str, value: Any) -> np.ndarray:
     if is_traced(value):
         raise TypeError(f"{name} must be concrete, but is traced. Build this outside jit.")
@@ -114,6 +129,8 @@ def indices(name: str, value: Any, size: int) -> Array:
 
 
 def _vector(name: str, value: Any, kinds: str, what: str) -> np.ndarray:
+    if hasattr(value, "offsets") and hasattr(value, "longest"):
+        raise TypeError(f"{name} must be {what}, got a Ragged. Pass its .lengths.")
     array = concrete(name, value)
     if array.size and array.dtype.kind not in kinds and not _is_small_float(array, kinds):
         raise TypeError(f"{name} must be {what}, got {array.dtype}: {_brief(value)}.")
@@ -129,4 +146,4 @@ def _is_small_float(array: np.ndarray, kinds: str) -> bool:
 
 def _brief(value: Any) -> str:
     text = repr(value)
-    return text if len(text) <= 60 else f"a {type(value).__name__}"
+    return text if len(text) <= 60 else f"a value of type {type(value).__name__}"

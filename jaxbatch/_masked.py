@@ -1,6 +1,6 @@
 """Batches with empty slots, and averages that ignore them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ class Masked(NamedTuple):
 
     data: PyTree
     mask: Array
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            raise TypeError(
+                f"This is a Masked(data, mask), since it may hold padding, so it has no {index!r}. "
+                "Unpack it first: batch, mask = padded."
+            )
+        return tuple.__getitem__(self, index)
 
 
 def is_masked(node: PyTree) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbatch import _dtypes, _rng
+from jaxbatch import _checks, _dtypes, _rng
 from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced
 from jaxbatch._drivers import programs
 from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, gather
@@ -35,8 +35,8 @@ class Assembler:
         transform: Transform | None = None,
         key: Rng | None = None,
     ) -> None:
-        if not (transform is None or callable(transform)):
-            raise TypeError(f"transform must be a function of (key, example), got {transform!r}.")
+        if transform is not None:
+            _checks.function("transform", transform, "key", "example")
         self.dataset, self.transform = dataset, transform
         self.layout = _with_home(layout_of(sharding), dataset)
         self.host: dict[int, Source] = {}

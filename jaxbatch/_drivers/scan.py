@@ -73,8 +73,7 @@ def scan(
     >>> int(total), firsts.tolist()
     (90, [0, 5, 0, 5])
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function of (carry, batch), got {type(f).__name__}.")
+    _checks.function("f", f, "carry", "batch")
     dataset = Dataset(data)
     schedule = Schedule(key, dataset, sampler, remainder)
     assembler = Assembler(dataset, sharding, transform, schedule.key)
@@ -148,8 +147,9 @@ def _step(
     """Jitted, so that all the programs that contain a step share one trace of `f`."""
     result = f(thaw(carry), assemble(recipe, fixed, draw))
     if not (isinstance(result, tuple | list) and len(result) == 2):
+        got = "one array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
         raise TypeError(
-            f"f must return a pair (carry, y), but returned a {type(result).__name__}. "
+            f"f must return a pair (carry, y), but returned {got}. "
             "With nothing to record, return (carry, None)."
         )
     return freeze(result[0]), result[1]

@@ -205,6 +205,11 @@ def epoch_of(sampler: Sampler, step: int) -> int:
 
 
 def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
+    if isinstance(sampler, np.ndarray | jax.Array) and sampler.ndim:
+        raise TypeError(
+            f"sampler must be a batch size or a sampler, got an array of shape {sampler.shape}. "
+            "Pass all the data as one pytree, such as (x, y), and then the batch size."
+        )
     if isinstance(sampler, numbers.Number | np.ndarray | jax.Array):
         return Epochs(size, sampler, remainder=remainder)  # type: ignore[arg-type]
     if not isinstance(sampler, Sampler):

@@ -100,7 +100,8 @@ class Layout:
         except ValueError as error:
             raise ValueError(
                 f"sharding has the structure {self.structure}, which is not a prefix of the "
-                f"batch's, {jax.tree.structure(batch)}. Give a sharding per entry, or one for all."
+                f"batch's, {jax.tree.structure(batch)}. Give a sharding per entry, or one for "
+                "all. To divide a batch among devices, that is a NamedSharding or PerDevice."
             ) from error
         return jax.tree.map_with_path(functools.partial(_fit, axis=axis), batch, full)
 

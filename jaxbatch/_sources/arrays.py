@@ -167,12 +167,16 @@ def _refuse_unless_array(leaf: Any, name: str) -> None:
         fix = "Pass dict(...) of its arrays."
     elif hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__"):
         fix = "Wrap it in jaxbatch.Records(...), or convert it with np.asarray."
+    elif hasattr(leaf, "__iter__"):
+        fix = "Read it into arrays. Or, if it gives batches, pass it to prefetch_to_device."
     else:
         fix = "Every leaf has to be an array, a Ragged or a source."
     raise TypeError(f"{name} is a {kind}, not an array. {fix}")
 
 
-def _scalar_error(name: str, value: Any) -> ValueError:
+def _scalar_error(name: str, value: Any) -> Exception:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return TypeError(f"{name} is a JAX key, not an array. The key comes before the data.")
     return ValueError(
         f"{name} is a scalar ({value}), but every leaf needs a first axis of examples. Leave it "
         "out; or, if it is an item of a list, pass np.asarray(the_list) or Records(the_list)."

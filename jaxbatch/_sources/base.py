@@ -87,7 +87,8 @@ class Source(abc.ABC):
         return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:]), taken)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self._require_example()
+        if self.example is None:
+            raise TypeError(f"{self!r} is not one array. Use jaxbatch.take to read rows of it.")
         return np.asarray(self[:], dtype)
 
     def _require_example(self) -> Example:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,13 +17,15 @@ from jaxbatch._sources.ragged import Ragged
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
 _CHECKED_AHEAD = 2**24
+_LEAVES = Source, Iterator
 
 
 class Dataset:
     """The leaves of `data`, which all have `size` rows."""
 
     def __init__(self, data: PyTree, name: str = "data", *, numeric: bool = True) -> None:
-        leaves, structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, Source))
+        # JAX deprecates iterators as leaves unless they are named. They are refused below.
+        leaves, structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, _LEAVES))
         self.structure: Any = structure
         if not leaves:
             raise ValueError(f"{name} is empty: {data!r} holds no array. Pass a pytree of arrays.")

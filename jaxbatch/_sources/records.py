@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbatch import _dtypes
+from jaxbatch import _checks, _dtypes
 from jaxbatch._arrays import Array, PyTree
 from jaxbatch._sources.base import Source
 
@@ -30,8 +30,8 @@ class Records(Source):
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], PyTree] | None = None) -> None:
         require_map_style(dataset)
-        if not (collate is None or callable(collate)):
-            raise TypeError(f"collate must be a function of a list of records, got {collate!r}.")
+        if collate is not None:
+            _checks.function("collate", collate, "records")
         self.dataset, self.collate = dataset, collate
 
     def __len__(self) -> int:
