@@ -7,6 +7,7 @@ theme:
   font: false
   palette: {primary: teal}
   features: [content.code.copy, navigation.sections, navigation.footer]
+extra_css: [style.css]
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 markdown_extensions:
   - pymdownx.highlight

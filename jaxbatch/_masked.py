@@ -11,9 +11,10 @@ from jaxbatch._arrays import Array, PyTree, align, namespace
 class Masked(NamedTuple):
     """Data with padding. `mask` is true where `data` is real, and lines up with its leading axes.
 
-    >>> data, mask = jb.batch_at(None, np.arange(10), 4, step=2, remainder="pad")
-    >>> data[mask]
-    array([8, 9])
+    Examples:
+        >>> data, mask = jb.batch_at(None, np.arange(10), 4, step=2, remainder="pad")
+        >>> data[mask]
+        array([8, 9])
     """
 
     data: PyTree
@@ -52,8 +53,9 @@ def masked_mean(values: Array, mask: Array, axis: int | tuple[int, ...] | None =
         mask: Booleans, shaped like the leading axes of `values`.
         axis: The axes to average over; all of them by default.
 
-    >>> float(jb.masked_mean(np.array([1.0, 3.0, np.nan]), np.array([True, True, False])))
-    2.0
+    Examples:
+        >>> float(jb.masked_mean(np.array([1.0, 3.0, np.nan]), np.array([True, True, False])))
+        2.0
     """
     xp = namespace(values, mask)
     values, mask = xp.asarray(values), xp.asarray(mask)

@@ -106,11 +106,12 @@ def permutation(key: jax.Array | None, n: int, positions: Array | None = None) -
     Returns:
         int32 values shaped like `positions`: NumPy for NumPy positions, and otherwise JAX.
 
-    >>> order = jb.permutation(jax.random.key(0), 5)
-    >>> sorted(order.tolist())
-    [0, 1, 2, 3, 4]
-    >>> jb.permutation(jax.random.key(0), 2_000_000_000, np.arange(8)).shape
-    (8,)
+    Examples:
+        >>> order = jb.permutation(jax.random.key(0), 5)
+        >>> sorted(order.tolist())
+        [0, 1, 2, 3, 4]
+        >>> jb.permutation(jax.random.key(0), 2_000_000_000, np.arange(8)).shape
+        (8,)
     """
     n = _checks.integer("n", n)
     rng = from_key(key).fold(SAMPLING).fold(0)

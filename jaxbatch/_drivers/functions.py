@@ -30,8 +30,9 @@ def permutation_table(
 
     `data` may be the number of examples. `epoch` may be traced where epochs are of equal length.
 
-    >>> jb.permutation_table(None, 7, 3, remainder="drop").tolist()
-    [[0, 1, 2], [3, 4, 5]]
+    Examples:
+        >>> jb.permutation_table(None, 7, 3, remainder="drop").tolist()
+        [[0, 1, 2], [3, 4, 5]]
     """
     schedule = Schedule(key, data, sampler, remainder)
     return _row_numbers(_epoch(schedule, epoch, "permutation_table"))
@@ -49,8 +50,9 @@ def indices_at(
 
     `data` may be the number of examples. `step` counts across epochs, and may be traced.
 
-    >>> jb.indices_at(None, 10, 4, step=2, remainder="wrap").tolist()
-    [8, 9, 0, 1]
+    Examples:
+        >>> jb.indices_at(None, 10, 4, step=2, remainder="wrap").tolist()
+        [8, 9, 0, 1]
     """
     return _row_numbers(_step(Schedule(key, data, sampler, remainder), step))
 
@@ -62,8 +64,9 @@ def take(data: PyTree, indices: Array | Masked, *, sharding: Any = None) -> PyTr
     applies to the last axis of `indices`. `Masked` indices give a `Masked` batch. A row number out
     of range is an error, but a traced one can only be clipped.
 
-    >>> jb.take({"x": np.arange(10) * 10}, [3, 1])
-    {'x': array([30, 10])}
+    Examples:
+        >>> jb.take({"x": np.arange(10) * 10}, [3, 1])
+        {'x': array([30, 10])}
     """
     return take_from(Dataset(data), indices, sharding)
 
@@ -83,8 +86,9 @@ def batch_at(
     `step` counts across epochs. It may be traced if the data is on a device and all batches have
     one shape.
 
-    >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
-    array([50, 60, 70, 80, 90])
+    Examples:
+        >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
+        array([50, 60, 70, 80, 90])
     """
     dataset = Dataset(data)
     schedule = Schedule(key, dataset, sampler, remainder)
@@ -105,8 +109,9 @@ def epoch_batches(
 
     This is a shuffled copy of the data; `scan` holds one batch at a time.
 
-    >>> jb.epoch_batches(jax.random.key(0), np.ones((10, 3)), 4).shape
-    (2, 4, 3)
+    Examples:
+        >>> jb.epoch_batches(jax.random.key(0), np.ones((10, 3)), 4).shape
+        (2, 4, 3)
     """
     dataset = Dataset(data)
     schedule = Schedule(key, dataset, sampler, remainder)

@@ -48,11 +48,12 @@ class Loader:
         workers: How many threads read; one by default. It does not change the order.
         progress: Whether to show a bar. It needs the `progress` extra.
 
-    >>> loader = jb.Loader(None, np.arange(6), 3)
-    >>> [batch.tolist() for batch in loader]
-    [[0, 1, 2], [3, 4, 5]]
-    >>> loader.step, loader.epoch
-    (2, 1)
+    Examples:
+        >>> loader = jb.Loader(None, np.arange(6), 3)
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1, 2], [3, 4, 5]]
+        >>> loader.step, loader.epoch
+        (2, 1)
     """
 
     def __init__(

@@ -33,9 +33,10 @@ def prefetch_to_device(
         devices: The devices, in order; all the local ones by default.
         sharding: Place each batch as `shard` does, in place of `devices`.
 
-    >>> batches = (np.full((2, 4), i) for i in range(3))
-    >>> [int(x.sum()) for x in jb.prefetch_to_device(batches, devices=jax.devices()[:2])]
-    [0, 8, 16]
+    Examples:
+        >>> batches = (np.full((2, 4), i) for i in range(3))
+        >>> [int(x.sum()) for x in jb.prefetch_to_device(batches, devices=jax.devices()[:2])]
+        [0, 8, 16]
     """
     size = _checks.integer("size", size, low=0)
     if devices is not None and sharding is not None:

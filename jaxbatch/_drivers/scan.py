@@ -67,11 +67,12 @@ def scan(
     Returns:
         The last carry, and every `y` stacked.
 
-    >>> def add(total, batch):
-    ...     return total + batch.sum(), batch[0]
-    >>> total, firsts = jb.scan(add, 0, None, jnp.arange(10), 5, epochs=2)
-    >>> int(total), firsts.tolist()
-    (90, [0, 5, 0, 5])
+    Examples:
+        >>> def add(total, batch):
+        ...     return total + batch.sum(), batch[0]
+        >>> total, firsts = jb.scan(add, 0, None, jnp.arange(10), 5, epochs=2)
+        >>> int(total), firsts.tolist()
+        (90, [0, 5, 0, 5])
     """
     _checks.function("f", f, "carry", "batch")
     dataset = Dataset(data)

@@ -27,10 +27,11 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
         data: A dataset of arrays, `Ragged` and `Windows`.
         sharding: A device, a `Sharding`, or a pytree prefix of those.
 
-    >>> rows = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
-    >>> data = jb.shard_data(np.arange(10), rows)
-    >>> len(data), jb.take(data, [9, 0]).tolist()
-    (10, [9, 0])
+    Examples:
+        >>> rows = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+        >>> data = jb.shard_data(np.arange(10), rows)
+        >>> len(data), jb.take(data, [9, 0]).tolist()
+        (10, [9, 0])
     """
     dataset, layout = Dataset(data), layout_of(sharding)
     if layout.lead is None or layout.per_device:
@@ -58,7 +59,7 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
 def _stored(source: Source, name: str) -> Source:
     """The array that holds a leaf's values."""
     if isinstance(source, Ragged):
-        return source.flat
+        return source._flat
     if source.example is None:
         raise TypeError(f"{name} is read record by record. Make arrays of it first, with take.")
     return as_source(source.tokens) if isinstance(source, Windows) else source

@@ -24,8 +24,9 @@ class PerDevice:
     Args:
         devices: The devices, in the order that `pmap` uses; all of them by default.
 
-    >>> jb.shard(np.arange(8), jb.PerDevice(jax.devices()[:2])).shape
-    (2, 4)
+    Examples:
+        >>> jb.shard(np.arange(8), jb.PerDevice(jax.devices()[:2])).shape
+        (2, 4)
     """
 
     devices: tuple[Any, ...] | None

@@ -22,10 +22,11 @@ def shard(batch: PyTree, sharding: Any) -> PyTree:
         sharding: `None` for the default device, a device, a `Sharding`, a pytree prefix of those,
             or `PerDevice()`. Axes of a `PartitionSpec` that a leaf does not have are left out.
 
-    >>> mesh = jax.make_mesh((2,), ("data",))
-    >>> batch = jb.shard({"x": np.ones((8, 3))}, jax.NamedSharding(mesh, jax.P("data")))
-    >>> batch["x"].addressable_shards[0].data.shape
-    (4, 3)
+    Examples:
+        >>> mesh = jax.make_mesh((2,), ("data",))
+        >>> batch = jb.shard({"x": np.ones((8, 3))}, jax.NamedSharding(mesh, jax.P("data")))
+        >>> batch["x"].addressable_shards[0].data.shape
+        (4, 3)
     """
     return place(detach(batch, _dtypes.x64_enabled()), layout_of(sharding))
 
@@ -33,8 +34,9 @@ def shard(batch: PyTree, sharding: Any) -> PyTree:
 def unshard(batch: PyTree) -> PyTree:
     """Undo `PerDevice`, by merging the first two axes of every leaf.
 
-    >>> jb.unshard(np.ones((2, 4, 3))).shape
-    (8, 3)
+    Examples:
+        >>> jb.unshard(np.ones((2, 4, 3))).shape
+        (8, 3)
     """
 
     def merge(path: Any, leaf: Array) -> Array:

@@ -21,8 +21,9 @@ def concat(datasets: Iterable[PyTree]) -> PyTree:
     Arrays in memory or on a device are copied into one. Data on disk, `Records` and `Windows` are
     not: they become one lazy view.
 
-    >>> jb.concat([{"x": np.arange(2)}, {"x": np.arange(3)}])
-    {'x': array([0, 1, 0, 1, 2])}
+    Examples:
+        >>> jb.concat([{"x": np.arange(2)}, {"x": np.arange(3)}])
+        {'x': array([0, 1, 0, 1, 2])}
     """
     if isinstance(datasets, Mapping | Source | np.ndarray | jax.Array):
         raise TypeError(f"datasets must be a list of datasets, got one {type(datasets).__name__}.")
@@ -51,7 +52,7 @@ def _join(sources: list[Source], names: list[str]) -> Any:
                 f"{name} has {kind}, but {names[0]} has {kinds[0]}. Cast or reshape them to match."
             )
     if ragged := [source for source in sources if isinstance(source, Ragged)]:
-        values = _join([source.flat for source in ragged], names)
+        values = _join([source._flat for source in ragged], names)
         return Ragged(values, offsets_of(np.concatenate([source.lengths for source in ragged])))
     if all(source.in_memory for source in sources):
         arrays = [source[:] if unwrap(source) is source else unwrap(source) for source in sources]
@@ -75,7 +76,7 @@ def _join(sources: list[Source], names: list[str]) -> Any:
 
 def _describe(source: Source, on_device: bool) -> str:
     if isinstance(source, Ragged):
-        return f"ragged {_describe(source.flat, on_device)}"
+        return f"ragged {_describe(source._flat, on_device)}"
     if source.example is None:
         return "records"
     dtype = jax.dtypes.canonicalize_dtype(source.dtype) if on_device else source.dtype

@@ -28,9 +28,10 @@ def pack(
         feature axes behind. Segments count from 1 in each row, and 0 is padding. Positions count
         from 0 in each segment. They are on a device if `ragged` is.
 
-    >>> packed = jb.pack(jb.Ragged.from_list([[1, 2], [3, 4, 5], [6]]), 4)
-    >>> packed["tokens"].tolist(), packed["segment_ids"].tolist()
-    ([[3, 4, 5, 6], [1, 2, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
+    Examples:
+        >>> packed = jb.pack(jb.Ragged.from_list([[1, 2], [3, 4, 5], [6]]), 4)
+        >>> packed["tokens"].tolist(), packed["segment_ids"].tolist()
+        ([[3, 4, 5, 6], [1, 2, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
     """
     if not isinstance(ragged, Ragged):
         raise TypeError(
@@ -43,7 +44,7 @@ def pack(
     starts, sizes = starts[order], sizes[order]
     rows, columns, segments = _best_fit(sizes.tolist(), length)
 
-    flat = jax.device_get(ragged).flat if ragged.on_device else ragged.flat
+    flat = jax.device_get(ragged)._flat if ragged.on_device else ragged._flat
     shape = (rows.max(initial=-1) + 1, length)
     tokens = np.zeros((shape[0] * length, *flat.shape[1:]), flat.dtype)
     segment_ids, positions = np.zeros((2, len(tokens)), np.int32)

@@ -28,12 +28,13 @@ class Ragged(Composite):
         longest: The length to pad to; that of the longest sequence by default. It is static, so
             traced offsets need it.
 
-    >>> tokens = jb.Ragged.from_list([[5, 6, 7], [], [8]])
-    >>> tokens.lengths
-    array([3, 0, 1])
-    >>> jb.take(tokens, [2, 0]).data
-    array([[8, 0, 0],
-           [5, 6, 7]])
+    Examples:
+        >>> tokens = jb.Ragged.from_list([[5, 6, 7], [], [8]])
+        >>> tokens.lengths
+        array([3, 0, 1])
+        >>> jb.take(tokens, [2, 0]).data
+        array([[8, 0, 0],
+               [5, 6, 7]])
     """
 
     children, static = ("values", "offsets"), ("longest",)
@@ -95,17 +96,17 @@ class Ragged(Composite):
         return lengths
 
     @property
-    def flat(self) -> Source:
+    def _flat(self) -> Source:
         """The values, as a source."""
         return as_source(self.values, "values")
 
     @property
     def on_device(self) -> bool:
-        return self.flat.on_device
+        return self._flat.on_device
 
     @property
     def in_memory(self) -> bool:
-        return self.flat.in_memory
+        return self._flat.in_memory
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -116,13 +117,13 @@ class Ragged(Composite):
         starts = offsets.take(rows)
         counts = offsets.take(rows + 1) - starts
         mask = xp.arange(width, dtype=np.int32)[None] < counts.astype(np.int32)[:, None]
-        return Masked(self.flat.spans(starts, counts, width), mask)
+        return Masked(self._flat.spans(starts, counts, width), mask)
 
     def row_bytes(self) -> int:
-        return self.longest * ((self.flat.row_bytes() or 0) + 1)
+        return self.longest * ((self._flat.row_bytes() or 0) + 1)
 
     def host_arrays(self) -> list[np.ndarray]:
-        return self.flat.host_arrays()
+        return self._flat.host_arrays()
 
     def __getitem__(self, index: Any) -> Any:
         """One sequence without padding, or several as a `Masked`."""

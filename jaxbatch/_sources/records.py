@@ -23,9 +23,10 @@ class Records(Source):
             stacks numbers, arrays, tensors, images and lists of numbers, and keeps the structure
             of dicts and tuples.
 
-    >>> records = jb.Records([{"x": [i, i], "y": i % 2} for i in range(5)])
-    >>> jb.take(records, [3, 4])["y"]
-    array([1, 0])
+    Examples:
+        >>> records = jb.Records([{"x": [i, i], "y": i % 2} for i in range(5)])
+        >>> jb.take(records, [3, 4])["y"]
+        array([1, 0])
     """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], PyTree] | None = None) -> None:

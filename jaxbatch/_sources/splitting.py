@@ -31,9 +31,10 @@ def split(key: jax.Array | None, data: PyTree, sizes: Sequence[float]) -> tuple[
         sizes: Counts that sum to the number of examples, or fractions that sum to 1. Each part but
             the last gets the floor of its fraction.
 
-    >>> train, test = jb.split(jax.random.key(0), {"x": np.arange(100)}, [0.29, 0.71])
-    >>> len(train["x"]), len(test["x"])
-    (29, 71)
+    Examples:
+        >>> train, test = jb.split(jax.random.key(0), {"x": np.arange(100)}, [0.29, 0.71])
+        >>> len(train["x"]), len(test["x"])
+        (29, 71)
     """
     rng = _rng.from_key(key).fold(_rng.SPLIT)
     dataset = Dataset(data, numeric=False)
@@ -85,10 +86,10 @@ def _ragged_part(source: Ragged, part: "Part") -> Ragged:
         raise ValueError("The sizes of a Ragged's parts depend on the key. Split it outside jit.")
     rows = part.rows(np.arange(len(part)))
     offsets = offsets_of(source.lengths[rows])
-    spliced = Spliced(source.flat, np.asarray(source.offsets)[rows], offsets)
+    spliced = Spliced(source._flat, np.asarray(source.offsets)[rows], offsets)
     if not source.in_memory:
         return Ragged(spliced, offsets)
-    return Ragged(source.flat[spliced.locate(np.arange(offsets[-1]))], offsets)
+    return Ragged(source._flat[spliced.locate(np.arange(offsets[-1]))], offsets)
 
 
 class Part(Composite):

@@ -19,9 +19,10 @@ class Windows(Composite):
         length: The length of a window.
         stride: The distance between the starts of windows; `length` by default.
 
-    >>> jb.take(jb.Windows(np.arange(10), 4, stride=3), [0, 2])
-    array([[0, 1, 2, 3],
-           [6, 7, 8, 9]])
+    Examples:
+        >>> jb.take(jb.Windows(np.arange(10), 4, stride=3), [0, 2])
+        array([[0, 1, 2, 3],
+               [6, 7, 8, 9]])
     """
 
     children, static = ("tokens",), ("length", "stride")

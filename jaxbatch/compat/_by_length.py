@@ -24,9 +24,10 @@ class BySequenceLengthSampler:
         batch_size: The size of a batch.
         drop_last: Whether to drop each bucket's last batch if it is short.
 
-    >>> sampler = jb.compat.BySequenceLengthSampler([np.ones(n) for n in (1, 9, 2, 8)], [5], 2)
-    >>> sorted(map(sorted, sampler))
-    [[0, 2], [1, 3]]
+    Examples:
+        >>> sampler = jb.compat.BySequenceLengthSampler([np.ones(n) for n in (1, 9, 2, 8)], [5], 2)
+        >>> sorted(map(sorted, sampler))
+        [[0, 2], [1, 3]]
     """
 
     def __init__(

@@ -21,8 +21,9 @@ class NumpyBatcher:
         num_batches: The number of batches in an epoch.
         generator: The stream.
 
-    >>> next(jb.compat.NumpyBatcher(np.arange(5), np.arange(5) % 2, 3).generator)
-    (array([0, 1, 2]), array([0, 1, 0]))
+    Examples:
+        >>> next(jb.compat.NumpyBatcher(np.arange(5), np.arange(5) % 2, 3).generator)
+        (array([0, 1, 2]), array([0, 1, 0]))
     """
 
     def __init__(self, X: Array, y: Array, batch_size: int, shuffle: bool = False) -> None:

@@ -38,8 +38,9 @@ class IterateData:
         perms: The current table of row numbers, `(steps_per_epoch, batch_size)`.
         ns: How many batches have been taken from it. It can be assigned.
 
-    >>> next(jb.IterateData({"image": np.arange(10)}, 5))
-    {'image': array([0, 3, 9, 5, 1])}
+    Examples:
+        >>> next(jb.IterateData({"image": np.arange(10)}, 5))
+        {'image': array([0, 3, 9, 5, 1])}
     """
 
     def __init__(
@@ -88,8 +89,9 @@ class IterateData:
 def prepare_data(xs: PyTree) -> PyTree:
     """Reshape every leaf to `(jax.local_device_count(), -1, ...)`, and transfer nothing.
 
-    >>> jb.prepare_data(np.ones((16, 3))).shape[0] == jax.local_device_count()
-    True
+    Examples:
+        >>> jb.prepare_data(np.ones((16, 3))).shape[0] == jax.local_device_count()
+        True
     """
     layout = layout_of(PerLocalDevice())
     for path, leaf in jax.tree.leaves_with_path(xs):
@@ -116,10 +118,11 @@ def create_input_iter(
         dtype: What to cast the floating leaves to, if anything.
         train: Whether to shuffle, anew for each epoch.
 
-    >>> batches = jb.create_input_iter(jax.random.key(0), {"image": np.ones((64, 3))}, 16)
-    >>> devices = jax.local_device_count()
-    >>> next(batches)["image"].shape == (devices, 16 // devices, 3)
-    True
+    Examples:
+        >>> batches = jb.create_input_iter(jax.random.key(0), {"image": np.ones((64, 3))}, 16)
+        >>> devices = jax.local_device_count()
+        >>> next(batches)["image"].shape == (devices, 16 // devices, 3)
+        True
     """
     tables = IterateData(dataset, batch_size, train, key)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):

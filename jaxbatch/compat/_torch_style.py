@@ -18,8 +18,9 @@ def numpy_collate(examples: Sequence[Any]) -> PyTree:
 
     Tuples and lists become a list of stacked fields. Dicts and named tuples keep their structure.
 
-    >>> jb.compat.numpy_collate([(np.zeros(2), 1), (np.ones(2), 0)])[1]
-    array([1, 0])
+    Examples:
+        >>> jb.compat.numpy_collate([(np.zeros(2), 1), (np.ones(2), 0)])[1]
+        array([1, 0])
     """
     if not len(examples):
         raise ValueError("examples is empty. There must be at least one to collate.")
@@ -29,8 +30,9 @@ def numpy_collate(examples: Sequence[Any]) -> PyTree:
 class FlattenAndCast:
     """A transform that turns an image into a flat float32 array.
 
-    >>> jb.compat.FlattenAndCast()([[1, 2], [3, 4]])
-    array([1., 2., 3., 4.], dtype=float32)
+    Examples:
+        >>> jb.compat.FlattenAndCast()([[1, 2], [3, 4]])
+        array([1., 2., 3., 4.], dtype=float32)
     """
 
     def __call__(self, pic: Any) -> np.ndarray:
@@ -44,8 +46,9 @@ class NumpyLoader:
     `worker_init_fn` runs in this process. NumPy's global random state is put back after it, or a
     function that seeds NumPy would make every epoch's shuffle the same.
 
-    >>> [y.tolist() for x, y in jb.compat.NumpyLoader([(0.5, i) for i in range(3)], 2)]
-    [[0, 1], [2]]
+    Examples:
+        >>> [y.tolist() for x, y in jb.compat.NumpyLoader([(0.5, i) for i in range(3)], 2)]
+        [[0, 1], [2]]
     """
 
     def __init__(
@@ -134,9 +137,10 @@ class InfiniteDataLoader(NumpyLoader):
     It takes all the arguments of PyTorch's `DataLoader`. Tensors from `collate_fn` become NumPy.
     The seed of a `generator` sets the shuffle. Options for processes and pinning have no effect.
 
-    >>> loader = jb.compat.InfiniteDataLoader([0, 1, 2], batch_size=2)
-    >>> [next(loader).tolist() for _ in range(3)]
-    [[0, 1], [2], [0, 1]]
+    Examples:
+        >>> loader = jb.compat.InfiniteDataLoader([0, 1, 2], batch_size=2)
+        >>> [next(loader).tolist() for _ in range(3)]
+        [[0, 1], [2], [0, 1]]
     """
 
     def __init__(

@@ -21,9 +21,10 @@ class BatchSizeVaryingDataLoader:
         last_iter: The latest iterator that reads the dataset. It has `position` and
             `last_batch_size`.
 
-    >>> loader = jb.compat.BatchSizeVaryingDataLoader([(0.5, 1)] * 10, 1, 8, epochs=2)
-    >>> [len(labels) for _, labels in loader]
-    [1, 1, 1, 2, 2, 3, 4]
+    Examples:
+        >>> loader = jb.compat.BatchSizeVaryingDataLoader([(0.5, 1)] * 10, 1, 8, epochs=2)
+        >>> [len(labels) for _, labels in loader]
+        [1, 1, 1, 2, 2, 3, 4]
     """
 
     def __init__(

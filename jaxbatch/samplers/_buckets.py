@@ -45,11 +45,12 @@ class Buckets(Sampler):
         padding_share: The share of the tokens delivered that is padding, empty slots included.
             Under `"drop"` it is the average over epochs.
 
-    >>> sampler = jb.Buckets([1, 2, 2, 2, 7, 8], 2, boundaries=2)
-    >>> sampler.shapes
-    (Shape(size=2, length=2), Shape(size=2, length=8))
-    >>> round(sampler.padding_share, 3)
-    0.083
+    Examples:
+        >>> sampler = jb.Buckets([1, 2, 2, 2, 7, 8], 2, boundaries=2)
+        >>> sampler.shapes
+        (Shape(size=2, length=2), Shape(size=2, length=8))
+        >>> round(sampler.padding_share, 3)
+        0.083
     """
 
     tables = ("_lengths", "_members", "_buckets")

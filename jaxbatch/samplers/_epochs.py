@@ -26,10 +26,11 @@ class Epochs(Sampler):
             `"pad"` and mask it, `"keep"` it short, or `"wrap"` into the next epoch's order.
             Unset, it is dropped with a key, and is an error with `key=None`.
 
-    >>> jb.Epochs(10, 4, remainder="pad").num_steps(epochs=2)
-    6
-    >>> jb.permutation_table(None, 10, jb.Epochs(10, 4, remainder="wrap")).tolist()
-    [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 0, 1]]
+    Examples:
+        >>> jb.Epochs(10, 4, remainder="pad").num_steps(epochs=2)
+        6
+        >>> jb.permutation_table(None, 10, jb.Epochs(10, 4, remainder="wrap")).tolist()
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 0, 1]]
     """
 
     def __init__(

@@ -27,9 +27,10 @@ class Mixture(Sampler):
         weights: Each part's share of the examples drawn. They need not sum to 1.
         batch_size: The size over all devices and hosts.
 
-    >>> sampler = jb.Mixture([100, 2], [3, 1], 8)
-    >>> jb.indices_at(None, 102, sampler, step=0).tolist()
-    [0, 1, 100, 2, 3, 4, 101, 5]
+    Examples:
+        >>> sampler = jb.Mixture([100, 2], [3, 1], 8)
+        >>> jb.indices_at(None, 102, sampler, step=0).tolist()
+        [0, 1, 100, 2, 3, 4, 101, 5]
     """
 
     tables = ("_left_shares", "_starts", "_sizes")

@@ -41,9 +41,10 @@ class Poisson(Sampler):
         truncation_probability: The chance that a step draws more than `max_size` examples. It
             then keeps a uniformly random `max_size` of them.
 
-    >>> sampler = jb.Poisson(60_000, 256)
-    >>> sampler.max_size, sampler.num_steps(), sampler.truncation_probability < 1e-12
-    (376, 235, True)
+    Examples:
+        >>> sampler = jb.Poisson(60_000, 256)
+        >>> sampler.max_size, sampler.num_steps(), sampler.truncation_probability < 1e-12
+        (376, 235, True)
     """
 
     tables = ("_thresholds",)

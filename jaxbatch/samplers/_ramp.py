@@ -31,9 +31,10 @@ class Ramp(Sampler):
         shapes: The most sizes that batches are padded to. They are chosen to minimise padding.
         multiple_of: Rounds the padded sizes up, to divide among devices.
 
-    >>> ramp = jb.Ramp(100, 4, 32, epochs=2, shapes=3)
-    >>> [ramp.size_at(step) for step in (0, 5, 10, 1000)]
-    [4, 7, 13, 32]
+    Examples:
+        >>> ramp = jb.Ramp(100, 4, 32, epochs=2, shapes=3)
+        >>> [ramp.size_at(step) for step in (0, 5, 10, 1000)]
+        [4, 7, 13, 32]
     """
 
     tables = ("_first_steps", "_positions", "_sizes", "_shape_indices")

@@ -25,9 +25,10 @@ class Weighted(Sampler):
         weights: One finite number of at least 0 per example. They need not sum to 1.
         batch_size: The size over all devices and hosts.
 
-    >>> sampler = jb.Weighted([0, 1, 0], 4)
-    >>> jb.indices_at(jax.random.key(0), 3, sampler, step=0).tolist()
-    [1, 1, 1, 1]
+    Examples:
+        >>> sampler = jb.Weighted([0, 1, 0], 4)
+        >>> jb.indices_at(jax.random.key(0), 3, sampler, step=0).tolist()
+        [1, 1, 1, 1]
     """
 
     tables = ("_starts", "_total")
