@@ -33,6 +33,20 @@ def by_hand(work, model):
     return functools.partial(epoch, model, KEY, jax.device_put(work.data))
 
 
+def order_for_free(work, model):
+    """The limit: the same loop over a table of row numbers that was made beforehand."""
+
+    @jax.jit
+    def epoch(model, table, data):
+        def gather(rows):
+            return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), data)
+
+        return jax.lax.scan(lambda m, rows: sgd_step(m, gather(rows)), model, table)
+
+    table = jb.permutation_table(KEY, work.rows, work.batch_size)
+    return functools.partial(epoch, model, table, jax.device_put(work.data))
+
+
 def datarax(work, model):
     return functools.partial(
         peers.datarax_pipeline(work).scan, sgd_step, length=work.steps, init_carry=model
@@ -66,6 +80,7 @@ def quietly(function):
 
 def run(options, report):
     costs, rivals = {}, {"hand-written": by_hand, "datarax": datarax, "cyreal": cyreal}
+    rivals["a table made beforehand"] = order_for_free
     for name in NAMES:
         work = workload(name, options.scale)
         model = new_model(work)

@@ -191,8 +191,7 @@ class Assembler:
                 if count:
                     shapes = jax.eval_shape(lambda x: jax.tree.map(lambda x: x[0], x), shapes)
                 targets = self.layout.targets(shapes, 0 if count else axes)
-            leaves, structure = jax.tree.flatten(targets)
-            self._programs[key] = programs.program(recipe, axes, count, structure, *leaves)
+            self._programs[key] = programs.program(recipe, axes, count, targets)
         return self._programs[key](self.fixed, draws)
 
 

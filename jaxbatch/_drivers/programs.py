@@ -102,14 +102,29 @@ def stack(recipe: Recipe, fixed: Fixed, draws: Draw, axes: int) -> PyTree:
     return function(draws)
 
 
-@functools.lru_cache(maxsize=256)
 def program(
-    recipe: Recipe, axes: int, count: int | None, structure: Any, *shardings: Any
+    recipe: Recipe, axes: int, count: int | None, targets: PyTree
 ) -> Callable[[Fixed, Draw], PyTree]:
     """`stack`, with exactly the shardings that the user gave.
 
     With a `count`, the first axis of the draws has that length, and becomes a list of batches.
     """
+    # As arguments, and not constants, these let all the batches share one compiled kernel.
+    positions = None
+    if count is not None:
+        targets, positions = [targets] * count, list(np.arange(count, dtype=np.uint32))
+    if (lead := recipe.layout.lead) is None:
+        positions = jax.device_put(positions)
+    else:
+        positions = jax.tree.map(lambda x: put(np.asarray(x), replicated(lead)), positions)
+    shardings, structure = jax.tree.flatten(targets)
+    run = _cached_program(recipe, axes, structure, *shardings)
+    return lambda fixed, draws: run(fixed, draws, positions)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_program(recipe: Recipe, axes: int, structure: Any, *shardings: Any) -> Any:
+    """It holds no array, since users free memory by deleting all of `jax.live_arrays()`."""
     lead, targets = recipe.layout.lead, jax.tree.unflatten(structure, shardings)
 
     def batches(fixed: Fixed, draws: Draw, positions: list[Array] | None) -> PyTree:
@@ -117,20 +132,15 @@ def program(
             return stack(recipe, fixed, draws, axes)
         return [assemble(recipe, fixed, _pick(draws, position)) for position in positions]
 
-    # As arguments, and not constants, they let all the batches share one compiled kernel.
-    positions: list[Any] | None = None
-    if count is not None:
-        targets, positions = [targets] * count, list(np.arange(count, dtype=np.uint32))
     if lead is None:
-        return functools.partial(jax.jit(batches), positions=jax.device_put(positions))
-    positions = jax.tree.map(lambda x: put(np.asarray(x), replicated(lead)), positions)
+        return jax.jit(batches)
     outputs = _reachable(recipe.layout, targets) if shardings else None
     # With this, NumPy arguments go straight to their devices, far quicker than by device_put.
     inputs: Any = None, Draw(None, None, None, along(lead, axes)), None  # type: ignore[arg-type]
     run = jax.jit(batches, in_shardings=inputs, out_shardings=outputs)
     if outputs in (None, targets):
-        return lambda fixed, draws: run(fixed, draws, positions)
-    return lambda fixed, draws: jax.tree.map(put, run(fixed, draws, positions), targets)
+        return run
+    return lambda *arguments: jax.tree.map(put, run(*arguments), targets)
 
 
 @jax.jit

@@ -155,6 +155,14 @@ def test_later_epochs_and_loaders_compile_nothing(place):
     assert not compiled
 
 
+@places
+def test_no_array_outlives_its_loader(place):
+    before = jax.live_arrays()
+    assert len(list(jb.Loader(KEY, place(np.arange(77, dtype=np.int32)), 7))) == 11
+    gc.collect()
+    assert {id(x) for x in jax.live_arrays()} <= {id(x) for x in before}
+
+
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {}, {"workers": 3}])
 def test_an_error_arrives_after_the_batches_before_it(options, threads):
     loader, seen = jb.Loader(None, jb.Records(Logged(fails_at=21)), 4, **options), []
