@@ -25,6 +25,10 @@ def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
+def is_typed_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_compiling() -> bool:
     """Whether operations are being recorded into a program, even those on constants."""
     return is_traced(jax.lax.iota(np.int32, 0))

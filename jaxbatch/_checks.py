@@ -129,8 +129,6 @@ def indices(name: str, value: Any, size: int) -> Array:
 
 
 def _vector(name: str, value: Any, kinds: str, what: str) -> np.ndarray:
-    if hasattr(value, "offsets") and hasattr(value, "longest"):
-        raise TypeError(f"{name} must be {what}, got a Ragged. Pass its .lengths.")
     array = concrete(name, value)
     if array.size and array.dtype.kind not in kinds and not _is_small_float(array, kinds):
         raise TypeError(f"{name} must be {what}, got {array.dtype}: {_brief(value)}.")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch import _checks, _order
-from jaxbatch._arrays import Array, is_traced, namespace, tie, uint32
+from jaxbatch._arrays import Array, is_traced, is_typed_key, namespace, tie, uint32
 from jaxbatch._wide import Wide
 
 # Folded into the user's key before anything else. They are above every valid step, so that
@@ -75,7 +75,7 @@ def from_key(key: Any) -> Rng:
             f"key must be a JAX key, got the integer {key}. Pass jax.random.key({key})."
         )
     words = key
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if is_typed_key(key):
         with jax.ensure_compile_time_eval():
             words = jax.random.key_data(key)
     is_array = isinstance(words, jax.Array | np.ndarray)

@@ -84,9 +84,7 @@ class Loader:
             )
         self._progress = progress and bar_class()
 
-        if not all(
-            device.process_index == jax.process_index() for device in assembler.layout.devices
-        ):
+        if len({device.process_index for device in assembler.layout.devices}) > 1:
             shared = {
                 "key": self._identity["key"],
                 "size of the data": dataset.size,

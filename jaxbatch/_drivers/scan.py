@@ -93,9 +93,9 @@ def scan(
             dataset.check_values()
             carry, ys = _stream(f, carry, schedule, assembler, first, count, progress)
         else:
-            recipes = tuple(assembler.recipe(schedule.forms[i]) for i in schedule.form_of_shape)
+            recipes, bar = tuple(map(assembler.recipe, schedule.forms)), bool(progress and count)
             arrays = carry, assembler.fixed, schedule.sampler, schedule.rng, uint32(first)
-            carry, ys = _whole(f, recipes, count, bool(progress and count), *arrays)
+            carry, ys = _whole(f, recipes, schedule.form_of_shape, count, bar, *arrays)
             if progress:  # so that the bar is finished before anything else is printed
                 jax.block_until_ready((carry, ys))
     return thaw(carry), ys
@@ -156,10 +156,11 @@ def _step(
     return freeze(result[0]), result[1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _whole(
     f: Step,
     recipes: tuple[Recipe, ...],
+    recipe_of_shape: tuple[int, ...],
     count: int,
     progress: bool,
     carry: PyTree,
@@ -168,8 +169,6 @@ def _whole(
     rng: Rng,
     first: Array,
 ) -> tuple[PyTree, PyTree]:
-    distinct = list(dict.fromkeys(recipes))
-
     def branch(recipe: Recipe, carry: PyTree, step: Array, rows: Array, mask: Array) -> PyTree:
         rows, mask = jax.tree.map(lambda x: x[0, : recipe.form.size], (rows, mask))
         return _step(f, recipe, carry, fixed, Draw(step, rows, mask, {}))
@@ -178,12 +177,12 @@ def _whole(
         carry, done = state
         step = first + done
         rows, mask, shape = select(sampler, rng, step[None])
-        branches = [functools.partial(branch, recipe) for recipe in distinct]
+        branches = [functools.partial(branch, recipe) for recipe in recipes]
         if shape is None or len(branches) == 1:
             carry, y = branches[0](carry, step, rows, mask)
         else:
             _require_same_results([jax.eval_shape(b, carry, step, rows, mask) for b in branches])
-            index = jnp.array([distinct.index(recipe) for recipe in recipes], np.int32)[shape[0]]
+            index = jnp.array(recipe_of_shape, np.int32)[shape[0]]
             carry, y = jax.lax.switch(index, branches, carry, step, rows, mask)
         return (carry, done + 1), y
 

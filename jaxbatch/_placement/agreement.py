@@ -12,8 +12,6 @@ from jaxbatch._placement.transfer import own_context
 
 def check_agreement(values: Mapping[str, int], devices: tuple[Any, ...]) -> None:
     """Raise on every process with one of `devices`, unless all have the same int32 `values`."""
-    if len({device.process_index for device in devices}) < 2:
-        return
     mesh = Mesh(np.array(devices), ("devices",))
     row = np.array([list(values.values())], np.int32)
     with own_context():

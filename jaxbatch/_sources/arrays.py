@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import _dtypes
-from jaxbatch._arrays import Array, aligned_empty
-from jaxbatch._sources.base import Composite, Example, Source
+from jaxbatch._arrays import Array, aligned_empty, is_typed_key
+from jaxbatch._sources.base import Composite, Example, NumpyArray, Source
 from jaxbatch._sources.mapped import MappedArray, find_mapping
 
 
@@ -42,7 +42,7 @@ def as_array_source(leaf: Any, name: str) -> Source:
 
 def unwrap(source: Source) -> Any:
     """The plain array behind a source, if it is no more than that."""
-    if not isinstance(source, HostArray | MappedArray | DeviceArray):
+    if not isinstance(source, NumpyArray | DeviceArray):
         return source
     return source.array if len(source.array) == len(source) else source
 
@@ -89,24 +89,14 @@ def _gathered_sharding(array: jax.Array, rows: Array) -> NamedSharding | None:
     return NamedSharding(mesh, PartitionSpec(*leading, *trailing[1:]))
 
 
-class HostArray(Source):
+class HostArray(NumpyArray):
     in_memory = True
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    @property
-    def example(self) -> Example:
-        return Example(self.array.shape[1:], _dtypes.native(self.array.dtype))
 
     def take(self, rows: Array) -> np.ndarray:
         array = self.array
         # np.take is the quicker, but it first copies the whole of any other array.
         if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-            return np.ascontiguousarray(array[rows], self.dtype)
+            return super().take(rows)
         out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
         return array.take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
 
@@ -175,7 +165,7 @@ def _refuse_unless_array(leaf: Any, name: str) -> None:
 
 
 def _scalar_error(name: str, value: Any) -> Exception:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_typed_key(value):
         return TypeError(f"{name} is a JAX key, not an array. The key comes before the data.")
     return ValueError(
         f"{name} is a scalar ({value}), but every leaf needs a first axis of examples. Leave it "

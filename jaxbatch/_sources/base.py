@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxbatch import _checks
+from jaxbatch import _checks, _dtypes
 from jaxbatch._arrays import Array, PyTree, align, namespace
 
 
@@ -98,6 +98,23 @@ class Source(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} rows>"
+
+
+class NumpyArray(Source):
+    """Any NumPy array, read by plain indexing. Its subclasses have quicker ways for most."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @property
+    def example(self) -> Example:
+        return Example(self.array.shape[1:], _dtypes.native(self.array.dtype))
+
+    def take(self, rows: Array) -> np.ndarray:
+        return np.ascontiguousarray(self.array[rows], self.dtype)
 
 
 class Composite(Source):

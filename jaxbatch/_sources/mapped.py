@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch import _dtypes
 from jaxbatch._arrays import Array, aligned_empty
-from jaxbatch._sources.base import Example, Source
+from jaxbatch._sources.base import NumpyArray
 
 _PAGE = 4096  # skipping less than this costs more than reading it
 _PIECES = 2048  # small pieces read at a time, which bounds the bytes read between them
@@ -101,22 +100,16 @@ def _cut_short(name: str, size: int) -> ValueError:
     )
 
 
-class MappedArray(Source):
+class MappedArray(NumpyArray):
     def __init__(self, array: np.ndarray, mapping: Mapping) -> None:
-        self.array, self._mapping = array, mapping
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    @property
-    def example(self) -> Example:
-        return Example(self.array.shape[1:], _dtypes.native(self.array.dtype))
+        super().__init__(array)
+        self._mapping = mapping
 
     def take(self, rows: Array) -> np.ndarray:
         array, file = self.array, self._mapping.file
         if file is None:
             self._mapping.check_size()
-            return np.ascontiguousarray(array[rows], self.dtype)
+            return super().take(rows)
         # A row is made of pieces. Its near axes lie within one piece, and its far axes count them.
         near, far = _split_axes(array)
         offsets = array.ctypes.data - file.address + rows.astype(np.int64) * array.strides[0]

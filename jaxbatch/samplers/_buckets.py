@@ -156,14 +156,20 @@ def _read_lengths(lengths: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
     if isinstance(lengths, Mapping):
         leaves = jax.tree.leaves_with_path(dict(lengths), lambda x: not isinstance(x, Mapping))
         names = tuple(short_name(path) for path, _ in leaves)
-        rows = [_checks.counts(f"lengths[{short_name(path)!r}]", x) for path, x in leaves]
+        rows = [_lengths(f"lengths[{short_name(path)!r}]", x) for path, x in leaves]
     else:
-        names, rows = None, [_checks.counts("lengths", lengths)]
+        names, rows = None, [_lengths("lengths", lengths)]
     if len({len(row) for row in rows}) != 1:
         sizes = dict(zip(names or (), map(len, rows), strict=True))
         raise ValueError(f"lengths must have one entry per example for each leaf, got {sizes}.")
     count_examples(len(rows[0]))
     return names, np.array(rows, np.int32)
+
+
+def _lengths(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, Ragged):
+        raise TypeError(f"{name} must be integers, got a Ragged. Pass its .lengths.")
+    return _checks.counts(name, value)
 
 
 def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:
