@@ -9,7 +9,8 @@ from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat
 from tests.helpers import assert_same
 
 ROWS = [(7, 193609, 4.5, 964982703), (1, 3, 3.0, 881250949), (7, 50, 0.5, 1537799250)]
-EXPECTED = dict(zip(COLUMNS, map(np.array, zip(*ROWS, strict=True)), strict=True))
+NAMES = ("user", "item", "rating", "timestamp")
+EXPECTED = dict(zip(NAMES, map(np.array, zip(*ROWS, strict=True)), strict=True))
 HEADER = "userId,movieId,rating,timestamp\n"
 
 
