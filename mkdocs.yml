@@ -36,12 +36,17 @@ nav:
       - guides/devices.md
       - guides/checkpoints.md
       - guides/disk.md
+      - guides/images.md
+      - guides/chunks.md
+      - guides/splits.md
       - guides/sequences.md
+      - guides/language-models.md
       - guides/ramps.md
       - guides/weights.md
       - guides/private-training.md
   - Reference:
       - migration.md
+      - upgrading.md
       - api.md
       - limits.md
       - faq.md

@@ -2,7 +2,8 @@
 
     python examples/text_classifier.py train.csv --test test.csv --plot padding.png
 
-The files are UTF-8, with a header, a column "text" and a column of labels, as in Banking77.
+The files are UTF-8, with a header, a column "text" and a column "label" or
+"category", as in Banking77.
 """
 
 import argparse
@@ -18,33 +19,40 @@ from flax import nnx
 
 import jaxbatch as jb
 
-TEXT_COLUMN = re.compile(r'(^|[,;\t])[ "]*text[ "]*([,;\t]|\r?$)', re.IGNORECASE)
-
 
 def read(path):
     """The words and the label of each row."""
-    try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            lines = [unicodedata.normalize("NFC", line) for line in file]
-    except UnicodeDecodeError:
-        sys.exit(f"{path} is not UTF-8. Save it as that.")
-    first = next((i for i, line in enumerate(lines) if TEXT_COLUMN.search(line)), None)
-    if first is None:
-        sys.exit(f'{path} has no header with a column named "text". Add one.')
-    reader = csv.reader(lines[first:], delimiter=max(",;\t", key=lines[first].count))
-    header = [name.strip().lower() for name in next(reader)]
-    others = [i for i, name in enumerate(header) if name not in ("text", "")]
-    labels = [i for i in others if header[i] in ("label", "category")] or others
-    if "text" not in header or len(labels) != 1:
-        sys.exit(f'{path}, line {first + 1}: name the two columns to use "text" and "label".')
-
-    examples = []
-    for row in filter(lambda row: "".join(row).strip(), reader):
-        if len(row) < len(header) or any(row[len(header) :]) or not row[labels[0]].strip():
-            line = first + reader.line_num
-            sys.exit(f"{path}, line {line}: expected a text and a label. Quote texts with commas.")
-        words = re.findall(r"\w+", row[header.index("text")].lower())
-        examples.append((words, row[labels[0]].strip()))
+    examples, line = [], 1
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        try:
+            delimiter = csv.Sniffer().sniff(file.readline(), ",;\t").delimiter
+            file.seek(0)
+            reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
+            header = [name.strip().lower() for name in next(reader, [])]
+            label = "label" if "label" in header else "category"
+            if not {"text", label} <= set(header):
+                raise csv.Error('expected a header such as "text,label"')
+            line = reader.line_num + 1
+            for row in reader:
+                fields = dict(
+                    zip(header, (unicodedata.normalize("NFC", x) for x in row), strict=False)
+                )
+                if "".join(row).strip():
+                    if len(row) != len(header) or not fields[label].strip():
+                        raise csv.Error("expected a text and a label")
+                    examples.append(
+                        (re.findall(r"\w+", fields["text"].lower()), fields[label].strip())
+                    )
+                line = reader.line_num + 1
+        except csv.Error as error:
+            fix = (
+                "Quote texts with commas, and close each quote"
+                if line > 1
+                else "Put a header first"
+            )
+            sys.exit(f"{path}, line {line}: {error}. {fix}.")
+        except UnicodeDecodeError:
+            sys.exit(f"{path} is not UTF-8. Save it as that.")
     return examples or sys.exit(f"{path} holds no rows.")
 
 

@@ -1,34 +1,36 @@
 """Pure-functional batching for JAX. A batch is a function of `(key, data, sampler, step)`."""
 
-from jaxbatch import compat, datasets, samplers
+from jaxbatch import compat, datasets, images, samplers
+from jaxbatch._core.masked import Masked, masked_mean
+from jaxbatch._core.rng import permutation
 from jaxbatch._drivers.functions import (
     batch_at,
     epoch_batches,
     indices_at,
     permutation_table,
+    step_of,
     take,
 )
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._drivers.prefetch import prefetch_to_device
 from jaxbatch._drivers.scan import scan
 from jaxbatch._drivers.shard_data import shard_data
-from jaxbatch._masked import Masked, masked_mean
 from jaxbatch._placement.layout import PerDevice
 from jaxbatch._placement.transfer import shard, unshard
-from jaxbatch._rng import permutation
 from jaxbatch._sources.joining import concat
 from jaxbatch._sources.packing import pack
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.records import Records
-from jaxbatch._sources.splitting import split
+from jaxbatch._sources.splitting import split, subset
 from jaxbatch._sources.windows import Windows
 from jaxbatch.compat._scico import IterateData, create_input_iter, prepare_data
-from jaxbatch.samplers import Buckets, Epochs, Mixture, Poisson, Ramp, Weighted
+from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Buckets",
+    "Chunks",
     "Epochs",
     "IterateData",
     "Loader",
@@ -47,6 +49,7 @@ __all__ = [
     "create_input_iter",
     "datasets",
     "epoch_batches",
+    "images",
     "indices_at",
     "masked_mean",
     "pack",
@@ -59,6 +62,8 @@ __all__ = [
     "shard",
     "shard_data",
     "split",
+    "step_of",
+    "subset",
     "take",
     "unshard",
 ]

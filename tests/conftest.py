@@ -6,7 +6,11 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import hypothesis
+import jax.experimental
 import pytest
+
+if not hasattr(jax, "enable_x64"):  # JAX 0.7
+    jax.enable_x64 = jax.experimental.enable_x64
 
 hypothesis.settings.register_profile(
     "seeded",

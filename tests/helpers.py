@@ -41,20 +41,25 @@ def memmap(directory, array, name="array"):
     return np.load(directory / f"{name}.npy", mmap_mode="r")
 
 
+_collecting = []
+
+
+def _listen(event, duration, **details):
+    for seen in _collecting if event.endswith("backend_compile_duration") else ():
+        seen.append(details)
+
+
+jax.monitoring.register_event_duration_secs_listener(_listen)
+
+
 @contextlib.contextmanager
 def compilations():
     """Collects an entry for every program that XLA compiles."""
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    _collecting.append(seen := [])
     try:
         yield seen
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        _collecting.pop()
 
 
 def run_python(*arguments, timeout=180, check=True, cwd=ROOT, **environment):

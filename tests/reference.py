@@ -1,6 +1,7 @@
 """Slow and obvious versions, in Python integers. They share no code with the package."""
 
 import functools
+import itertools
 import math
 from fractions import Fraction
 
@@ -52,6 +53,41 @@ def epochs_step(key, n, size, remainder, step):
         return [row(p) for p in range(step * size, (step + 1) * size)]
     epoch, index = divmod(step, n // size if remainder == "drop" else math.ceil(n / size))
     return [row(epoch * n + p) for p in range(index * size, min((index + 1) * size, n))]
+
+
+def size_at(stages, step):
+    return stages[max(first for first in stages if first <= step)]
+
+
+def batches(n, sizes, remainder):
+    """The example positions of each step, counted through all epochs."""
+    position = 0
+    for step in itertools.count():
+        size, left = size_at(sizes, step), n - position % n
+        if remainder == "drop" and left < size:
+            position += left
+        elif remainder != "wrap":
+            size = min(size, left)
+        yield range(position, position + size)
+        position += size
+
+
+def lanes(key, folds, sizes, count):
+    """The lane and the row at each example position of `Chunks`."""
+    sizes = [size for size in sizes if size]
+    n, count = sum(sizes), min(count, sum(sizes))
+    ranked = sorted(range(count), key=lambda turn: f"{turn:020b}"[::-1])
+    lane_of = [ranked.index(position % count) for position in range(n)]
+
+    @functools.cache
+    def epoch(number):
+        laid, order = [], words(key, *folds, number, 0)
+        for chunk in (permute(order, len(sizes), i) for i in range(len(sizes))):
+            own, size = words(key, *folds, number, chunk + 1), sizes[chunk]
+            laid += [sum(sizes[:chunk]) + permute(own, size, i) for i in range(size)]
+        return dict(zip(sorted(range(n), key=lane_of.__getitem__), laid, strict=True))
+
+    return lambda position: (lane_of[position % n], epoch(position // n)[position % n])
 
 
 def ramp_sizes(start, end, total):

@@ -58,7 +58,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_the_reference_lists_exactly_the_public_names():
     listed = re.findall(r"^::: jaxbatch\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    public = set(jb.__all__) - {"compat", "datasets", "samplers"}
-    for module in "compat", "datasets", "samplers":
+    public = set(jb.__all__) - {"compat", "datasets", "images", "samplers"}
+    for module in "compat", "datasets", "images", "samplers":
         public |= {f"{module}.{name}" for name in getattr(jb, module).__all__ if name not in public}
     assert sorted(listed) == sorted(public)

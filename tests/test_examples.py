@@ -12,9 +12,9 @@ from tests.helpers import ROOT, run_python
 pytestmark = pytest.mark.manual
 
 
-def run(name, *arguments, devices=1):
+def run(name, *arguments, devices=1, check=True):
     script = ROOT / "examples" / f"{name}.py"
-    return run_python(script, *arguments, JAX_NUM_CPU_DEVICES=str(devices)).stdout
+    return run_python(script, *arguments, check=check, JAX_NUM_CPU_DEVICES=str(devices)).stdout
 
 
 def figure(output, label):
@@ -36,6 +36,10 @@ def digits():
         ("pmap_training", 4, 0.93),
         ("data_parallel", 4, 0.93),
         ("many_seeds", 1, 0.93),
+        ("conv_net", 1, 0.95),
+        ("frozen_backbone", 1, 0.95),
+        ("equinox_head", 1, 0.93),
+        ("semi_supervised", 1, 0.85),
     ],
 )
 def test_learns_the_digits(name, devices, least):
@@ -79,12 +83,21 @@ def test_text_classifier(tmp_path):
         rows = [
             (t, f"my {t},\n" + "please " * rng.integers(9)) for t in ["card", "loan", "fee"] * 150
         ]
-        csv.writer(file).writerows([("Support tickets",), ("Label", "Text"), *rows])
+        csv.writer(file, delimiter=";").writerows([("Label", "Text"), *rows])
     output = run(
         "text_classifier", tmp_path / "texts.csv", "--buckets", 2, "--plot", tmp_path / "p.png"
     )
     assert figure(output, "accuracy") > 0.95
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("later", ["plain,b", '"quoted, too",b'])
+def test_text_classifier_names_the_line_of_an_unclosed_quote(later, tmp_path):
+    rows = ["text,label", *["fine,a"] * 10, '"unclosed,a', *[later] * 50]
+    (tmp_path / "texts.csv").write_text("\n".join(rows))
+    result = run_python(ROOT / "examples/text_classifier.py", tmp_path / "texts.csv", check=False)
+    assert result.returncode
+    assert "texts.csv, line 12:" in result.stderr
 
 
 def test_ramp(tmp_path):
@@ -96,3 +109,39 @@ def test_private_training():
     output = run("private_training")
     assert figure(output, "accuracy") > 0.75  # its keys are secret, so leave room for chance
     assert 2 < figure(output, "epsilon") < 4
+
+
+def killed_and_resumed(name, folder, first=(), last=()):
+    """The output of a whole run, and of one that is killed and goes on with other devices."""
+    whole = run(name, folder, "--make", *first)
+    saving = folder, "--checkpoint", folder.with_name("run")
+    killed = run(name, *saving, "--kill-at", 25, devices=4, check=False)
+    resumed = run(name, *saving, *last, devices=2)
+    assert "resumed at step 20 on 2 devices" in resumed
+    batches = [re.findall(r"step \d+: batch \w+", text) for text in (whole, killed + resumed)]
+    assert (len(batches[0]), batches[0]) == (6, batches[1])
+    return resumed
+
+
+def test_images_resume_on_the_same_pixels(tmp_path):
+    options = ("--picture", tmp_path / "p.png"), ("--workers", 2, "--processes")
+    assert (
+        figure(killed_and_resumed("image_classifier", tmp_path / "images", *options), "accuracy")
+        > 0.9
+    )
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_pretraining_resumes_on_another_mesh(tmp_path):
+    assert float(killed_and_resumed("pretraining", tmp_path / "shards").split()[-1]) < 0.1
+
+
+@pytest.mark.parametrize("name", ["parquet_classifier", "fine_tuning"])
+def test_learns_from_parquet(name, tmp_path):
+    assert figure(run(name, tmp_path / "data", "--make"), "accuracy") > 0.93
+
+
+def test_forecasting(tmp_path):
+    output = run("forecasting", "--plot", tmp_path / "p.png")
+    assert figure(output, "RMSE") < figure(output, "repeating the last value") / 4
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

@@ -34,3 +34,19 @@ def test_masks_that_do_not_line_up_are_refused():
         jb.masked_mean(jnp.float32(1), MASK)
     with pytest.raises(TypeError, match="boolean"):
         jb.masked_mean(VALUES, MASK * 0.5)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["numpy", "jit"])
+def test_filling_and_padding_on_the_left(run):
+    data = np.arange(12, dtype=np.int32).reshape(2, 3, 2)
+    padded = jb.Masked({"x": data}, np.array([[True, True, False], [True, False, False]]))
+    filled = run(lambda padded: padded.filled(-100))(padded)["x"]
+    assert (filled[..., 0].tolist(), filled.dtype) == ([[0, 2, -100], [6, -100, -100]], np.int32)
+    left = run(jb.Masked.left_padded)(padded)
+    assert left.mask.tolist() == [[False, True, True], [False, False, True]]
+    assert left.data["x"][left.mask].tolist() == data[padded.mask].tolist()
+
+
+def test_a_fill_that_the_dtype_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="-100, which is not one value that uint16 can hold"):
+        jb.Masked(np.ones(2, np.uint16), np.array([True, False])).filled(-100)

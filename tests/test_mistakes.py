@@ -20,6 +20,11 @@ MISTAKES = {
     r"\(key, example\), but .* \(x\)": lambda: jb.batch_at(KEY, X, 4, 0, transform=lambda x: x),
     r"\(carry, batch\), but .* \(x\)": lambda: jb.scan(lambda x: x, 0, KEY, X, 4),
     r"one array.*\(carry, None\)": lambda: jb.scan(lambda carry, x: carry, 0, KEY, X, 4),
+    "workers=4, processes=True": lambda: jb.Loader(KEY, X, 4, processes=4),
+    "each part's length": lambda: jb.Mixture([TOKENS, {"x": X}], [1, 1], 4),
+    "concat of its parts": lambda: jb.Loader(KEY, [X, X], jb.Mixture([8, 8], [1, 1], 4)),
+    "the column itself": lambda: jb.split(KEY, {"x": X}, [4, 4], stratify="x"),
+    "integer type": lambda: jb.datasets.load_tokens("tokens.bin", np.float32),
 }
 
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxbatch as jb
-from jaxbatch import _rng
+from jaxbatch._core.rng import bits, from_key
 from tests import reference
 from tests.helpers import KEY, assert_same
 
 
 def many_orders(n, positions, keys):
     """`positions` of the orders of as many epochs, as (keys, positions)."""
-    rng = _rng.from_key(KEY)
+    rng = from_key(KEY)
     orders = jax.jit(lambda epochs: rng.fold(epochs).permute(n, jnp.array([positions])))
     return np.asarray(orders(np.arange(keys, dtype=np.uint32)[:, None])).astype(np.int64)
 
@@ -105,7 +105,7 @@ def test_four_word_keys_agree_under_vmap():
 @given(st.integers(0, 2**31 - 1), st.integers(0, 2**32 - 1))
 def test_numpy_threefry_equals_fold_in(seed, data):
     key = jax.random.key(seed)
-    assert tuple(_rng.bits(_rng.from_key(key).fold(data))) == reference.words(key, data)
+    assert tuple(bits(from_key(key).fold(data))) == reference.words(key, data)
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,29 @@
 import re
+import sys
 import tomllib
 
+import pytest
+
+import jaxbatch as jb
 from tests.helpers import ROOT, run_python
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {"tqdm", "optax", "orbax", "sklearn", "torch", "tensorflow", "pandas", "h5py", "zarr"}
+EXTRAS |= {"chex", "cloudpickle", "cv2", "equinox", "fsspec", "loky", "PIL", "psutil", "pyarrow"}
 
 
 def test_importing_starts_no_backend_and_training_needs_no_extra():
     script = """
-import sys, threading, jax, numpy as np, jaxbatch as jb
+import sys, threading, jax, numpy as np
+by_jax = set(sys.modules)
+import jaxbatch as jb
 assert threading.active_count() == 1
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 assert jax.device_count("cpu") == 3
 key, data = jax.random.key(0), np.arange(8)
 assert jb.scan(lambda total, x: (total + x.sum(), None), 0, key, data, 4)[0] == 28
 assert len(list(jb.Loader(key, data, 4))) == 2
-print(*sys.modules)
+print(*set(sys.modules) - by_jax)
 """
     imported = set(run_python("-c", script).stdout.split())
     assert "jaxbatch" in imported
@@ -24,9 +32,25 @@ print(*sys.modules)
 
 def test_only_public_jax_is_used():
     for path in (ROOT / "jaxbatch").rglob("*.py"):
-        assert not re.search(r"\b(jax|jaxlib|flax|nnx|lax)\._\w", path.read_text()), path
+        assert not re.search(r"\b(jax|jaxlib|flax|nnx|lax)\._[a-zA-Z]", path.read_text()), path
 
 
 def test_the_runtime_dependencies():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = PROJECT["dependencies"]
     assert {name.split(">=")[0] for name in declared} == {"jax", "jaxlib", "numpy", "chex", "flax"}
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("cv2", "images", lambda: jb.images.decode(b"\x89PNG\r\n\x1a\n" + bytes(16))),
+        ("pyarrow", "parquet", lambda: jb.datasets.load_parquet(".")),
+        ("pyarrow", "parquet", lambda: jb.datasets.from_arrow({})),
+        ("loky", "processes", lambda: jb.Loader(None, jb.Records([1]), 1, processes=True)),
+    ],
+)
+def test_a_missing_extra_is_named(module, extra, use, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"jaxbatch\[{extra}\]"):
+        use()
+    assert extra in PROJECT["optional-dependencies"]

@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import itertools
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -11,11 +12,15 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from jaxbatch._core.turns import Worker, stepping_out, wake_waiters
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A thread inside a read that never returns cannot be stopped. It is left to end by itself.
 _PATIENCE = 2.0
+# HDF5 cannot shut down if a thread is cut off inside it, so then exit waits for longer.
+_PATIENCE_WITH_HDF5 = 120.0
 _END: Any = object()
 
 
@@ -31,7 +36,8 @@ def in_background(
     Results and exceptions arrive in order. Closing or dropping the generator stops the threads.
     """
     if not depth:
-        yield from map(work, items)
+        for item in items:  # `map` would take a StopIteration from `work` for the end
+            yield work(item)
         return
     crew = _Crew(items, work, max(depth, threads))
     try:
@@ -40,6 +46,10 @@ def in_background(
             yield result
     finally:
         crew.stop()
+
+
+def timed_out(seconds: float | None) -> RuntimeError:
+    return RuntimeError(f"Reading a batch timed out after {seconds} seconds. Raise timeout.")
 
 
 def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
@@ -68,14 +78,15 @@ class _Crew(Generic[Item, Result]):
         self._room = threading.Semaphore(room)
         self._items, self._work = items, work
         self._turn = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Worker] = []
         self._finished = False
 
     def start(self, threads: int) -> None:
         _crews.add(self)
         for _ in range(threads):
-            self._threads.append(threading.Thread(target=self._run, name="jaxbatch", daemon=True))
-            self._threads[-1].start()
+            self._threads.append(thread := Worker(target=self._run, name="jaxbatch", daemon=True))
+            thread.takes_turns = threads == 1
+            thread.start()
 
     def _run(self) -> None:
         while self._room.acquire() and not self._finished:
@@ -92,22 +103,28 @@ class _Crew(Generic[Item, Result]):
                 future.set_exception(error)
 
     def next_result(self, timeout: float | None) -> Result:
-        future = self._results.get()
-        if timeout and not concurrent.futures.wait([future], timeout).done:
-            raise RuntimeError(f"Reading a batch timed out after {timeout} seconds. Raise timeout.")
-        result = future.result()
+        with stepping_out():
+            future = self._results.get()
+            if timeout and not concurrent.futures.wait([future], timeout).done:
+                raise timed_out(timeout)
+            result = future.result()
         self._room.release()
         return result
 
-    def stop(self) -> None:
+    def stop(self, patience: float = _PATIENCE) -> None:
         self._finished = True
         self._room.release(len(self._threads) + 1)
-        deadline = time.monotonic() + _PATIENCE
+        for thread in self._threads:
+            thread.stopped = True
+        wake_waiters()
+        deadline = time.monotonic() + patience
         for thread in self._threads:
             # The garbage collector can run this on one of the threads themselves.
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
-        self._threads.clear()
+                thread.abandoned = True
+        wake_waiters()
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
 
 
 _crews: weakref.WeakSet[_Crew[Any, Any]] = weakref.WeakSet()
@@ -115,5 +132,6 @@ _crews: weakref.WeakSet[_Crew[Any, Any]] = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
+    uses_hdf5 = {"h5py", "netCDF4", "tables"} & set(sys.modules)
     for crew in list(_crews):
-        crew.stop()
+        crew.stop(_PATIENCE_WITH_HDF5 if uses_hdf5 else _PATIENCE)

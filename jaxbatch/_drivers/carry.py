@@ -1,49 +1,113 @@
-"""Carries that hold NNX objects, as plain pytrees that a loop can carry."""
+"""Carries and `args` as plain pytrees of arrays, whatever models and settings they hold."""
 
 import dataclasses
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import jax
 
-from jaxbatch._arrays import PyTree
+from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.extras import is_instance
+
+
+class Replaced(Exception):
+    """The step gave new values to settings, which therefore have to be arrays."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Setting:
+    """A leaf that stays as it is. Programs are cached by it, whether or not it has a hash."""
+
+    value: Any
+
+    def __eq__(self, other: Any) -> bool:
+        a, b = self.value, other.value
+        return a is b or (type(a) is type(b) and type(a).__hash__ is not None and bool(a == b))
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outline:
+    structure: Any
+    settings: tuple[tuple[int, _Setting], ...]
+    objects: tuple[int, ...]
+    """Like the settings, NNX objects are known by their positions among the leaves."""
+    graph: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Split:
-    leaves: list[Any]
+class _Frozen:
+    arrays: list[Any]
     state: Any
-    graph: Any = dataclasses.field(metadata={"static": True})
-    structure: Any = dataclasses.field(metadata={"static": True})
-    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    outline: _Outline = dataclasses.field(metadata={"static": True})
 
 
-def freeze(carry: PyTree) -> PyTree:
-    """Split all NNX objects in one go, so that weights stay tied within and between them."""
-    nnx = sys.modules.get("flax.nnx")  # if it was never imported, the carry has none
-    if nnx is None:
-        return carry
-
-    def is_object(node: Any) -> bool:
-        return isinstance(node, nnx.Pytree | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten(carry, is_object)
-    positions = tuple(i for i, leaf in enumerate(leaves) if is_object(leaf))
-    if not positions:
-        return carry
-    graph, state = nnx.split([leaves[i] for i in positions])
-    return _Split([x for x in leaves if not is_object(x)], state, graph, structure, positions)
+def _is_nnx(node: Any) -> bool:
+    """Whether it has to be split. `hijax` variables are leaves that JAX carries as they are."""
+    if not is_instance(node, "flax.nnx", "Pytree", "Variable"):
+        return False
+    return not any(is_instance(leaf, "flax.nnx", "Variable") for leaf in jax.tree.leaves(node))
 
 
-def thaw(carry: PyTree) -> PyTree:
-    if not isinstance(carry, _Split):
-        return carry
-    objects = sys.modules["flax.nnx"].merge(carry.graph, carry.state, copy=True)
-    leaves = list(carry.leaves)
-    for position, node in zip(carry.positions, objects, strict=True):
-        leaves.insert(position, node)
-    return jax.tree.unflatten(carry.structure, leaves)
+def freeze(tree: PyTree, replaced: Collection[int] = ()) -> PyTree:
+    """`tree`, with only arrays as leaves. Numbers at the positions `replaced` are no settings."""
+    leaves, structure = jax.tree.flatten(tree, _is_nnx)
+    in_module = []
+    for node in jax.tree.leaves(tree, lambda x: _is_nnx(x) or is_instance(x, "equinox", "Module")):
+        in_module += [is_instance(node, "equinox", "Module")] * len(jax.tree.leaves(node, _is_nnx))
+    settings = [
+        i
+        for i, leaf in enumerate(leaves)
+        if not (_is_nnx(leaf) or _can_be_array(leaf))
+        or (in_module[i] and _is_number(leaf) and i not in replaced)
+    ]
+    return _freeze(tree, leaves, structure, settings)
+
+
+def refreeze(tree: PyTree, before: PyTree) -> PyTree:
+    """`freeze`, for the carry that a step returned when it was given `thaw(before)`."""
+    leaves, structure = jax.tree.flatten(tree, _is_nnx)
+    if not isinstance(before, _Frozen):
+        return _freeze(tree, leaves, structure, [])
+    if structure != before.outline.structure:
+        raise TypeError(
+            f"f must return a carry of the structure that it got, {before.outline.structure}; but "
+            f"it returned {structure}."
+        )
+    changed = [(i, was.value) for i, was in before.outline.settings if was != _Setting(leaves[i])]
+    for i, was in changed:
+        if not _is_number(was):
+            path = jax.tree_util.keystr(jax.tree.leaves_with_path(tree, _is_nnx)[i][0])
+            raise TypeError(
+                f"f changed carry{path} from {was!r:.60} to {leaves[i]!r:.60}, but only arrays and "
+                "numbers can change between steps. Return it as it was."
+            )
+    if changed:
+        raise Replaced(*(i for i, _ in changed))
+    return _freeze(tree, leaves, structure, [i for i, _ in before.outline.settings])
+
+
+def numeric_settings(frozen: PyTree) -> list[int]:
+    settings = frozen.outline.settings if isinstance(frozen, _Frozen) else ()
+    return [i for i, setting in settings if _is_number(setting.value)]
+
+
+def thaw(frozen: PyTree) -> PyTree:
+    if not isinstance(frozen, _Frozen):
+        return frozen
+    outline = frozen.outline
+    others = {i: setting.value for i, setting in outline.settings}
+    if outline.objects:
+        objects = sys.modules["flax.nnx"].merge(outline.graph, frozen.state, copy=True)
+        others |= zip(outline.objects, objects, strict=True)
+    arrays, count = iter(frozen.arrays), outline.structure.num_leaves
+    return outline.structure.unflatten(
+        [others[i] if i in others else next(arrays) for i in range(count)]
+    )
 
 
 def keep_weak_types(new: PyTree, old: PyTree) -> PyTree:
@@ -51,8 +115,33 @@ def keep_weak_types(new: PyTree, old: PyTree) -> PyTree:
 
     def restore(after: jax.Array, before: jax.Array) -> jax.Array:
         was = jax.typeof(before)
-        if was.weak_type and not was.shape and was.dtype == after.dtype:
+        is_scalar = isinstance(was, jax.core.ShapedArray) and not was.shape
+        if is_scalar and was.weak_type and was.dtype == after.dtype:
             return jax.lax.full_like(before, after)
         return after
 
     return jax.tree.map(restore, new, old)
+
+
+def _freeze(tree: PyTree, leaves: list[Any], structure: Any, settings: list[int]) -> PyTree:
+    objects = tuple(i for i, leaf in enumerate(leaves) if _is_nnx(leaf))
+    if not (objects or settings):
+        return tree
+    graph = state = None
+    if objects:  # split in one go, so that weights stay tied within and between them
+        graph, state = sys.modules["flax.nnx"].split([leaves[i] for i in objects])
+    others = {*objects, *settings}
+    outline = _Outline(structure, tuple((i, _Setting(leaves[i])) for i in settings), objects, graph)
+    return _Frozen([leaf for i, leaf in enumerate(leaves) if i not in others], state, outline)
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in (bool, int, float, complex)
+
+
+def _can_be_array(leaf: Any) -> bool:
+    try:
+        jax.typeof(leaf)
+    except TypeError:
+        return False
+    return True

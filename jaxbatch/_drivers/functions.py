@@ -6,16 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array, PyTree, is_traced
-from jaxbatch._drivers.assembly import Assembler
-from jaxbatch._drivers.programs import Transform, gather
-from jaxbatch._drivers.schedule import Block, Form, Schedule
-from jaxbatch._masked import Masked
-from jaxbatch._placement.transfer import own_context
-from jaxbatch._sources.dataset import Dataset, rebuild, take_rows
-from jaxbatch.samplers import Sampler
-from jaxbatch.samplers._epochs import Remainder
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, is_traced
+from jaxbatch._core.masked import Masked
+from jaxbatch._placement.transfer import our_launches
+from jaxbatch._sources.dataset import Dataset
+from jaxbatch._stages.block import Block
+from jaxbatch._stages.finish import Transform, gather_in_place, join
+from jaxbatch._stages.launch import Launcher
+from jaxbatch._stages.pipeline import Pipeline
+from jaxbatch._stages.plan import Plan
+from jaxbatch._stages.read import Reader
+from jaxbatch.samplers import Sampler, Shape
+from jaxbatch.samplers._passes import Remainder
 
 
 def permutation_table(
@@ -34,8 +37,8 @@ def permutation_table(
         >>> jb.permutation_table(None, 7, 3, remainder="drop").tolist()
         [[0, 1, 2], [3, 4, 5]]
     """
-    schedule = Schedule(key, data, sampler, remainder)
-    return _row_numbers(_epoch(schedule, epoch, "permutation_table"))
+    plan = Plan(key, data, sampler, remainder)
+    return _row_numbers(_epoch(plan, epoch, "permutation_table"))
 
 
 def indices_at(
@@ -54,7 +57,36 @@ def indices_at(
         >>> jb.indices_at(None, 10, 4, step=2, remainder="wrap").tolist()
         [8, 9, 0, 1]
     """
-    return _row_numbers(_step(Schedule(key, data, sampler, remainder), step))
+    return _row_numbers(_step(Plan(key, data, sampler, remainder), step))
+
+
+def step_of(
+    key: jax.Array | None,
+    data: PyTree | int,
+    sampler: Sampler | int,
+    rows: Any,
+    *,
+    epoch: int = 0,
+    remainder: Remainder | None = None,
+) -> np.ndarray:
+    """The step at which each of `rows` comes in the order of `epoch`, or -1 if it never does.
+
+    It is the inverse of `indices_at`, for `Epochs`, `Chunks` and `Mixture`, and its time does not
+    depend on the size of the data. For a `Mixture`, `epoch` counts the passes through the row's own
+    part. It works on the host, and gives int32 in the shape of `rows`.
+
+    Examples:
+        >>> key = jax.random.key(0)
+        >>> jb.step_of(key, 1000, 8, jb.indices_at(key, 1000, 8, step=40)).tolist()
+        [40, 40, 40, 40, 40, 40, 40, 40]
+    """
+    plan = Plan(key, data, sampler, remainder)
+    if plan.is_traced() or is_traced(rows, epoch):
+        raise TypeError("step_of works on the host, so nothing can be traced. Call it outside jit.")
+    checked = np.asarray(checks.indices("rows", rows, plan.sampler.num_examples), np.int64)
+    with np.errstate(over="ignore"):
+        steps = plan.sampler._steps_of(plan.rng, checks.integer("epoch", epoch, 0), checked.ravel())
+    return steps.astype(np.int32).reshape(checked.shape)
 
 
 def take(data: PyTree, indices: Array | Masked, *, sharding: Any = None) -> PyTree:
@@ -91,8 +123,8 @@ def batch_at(
         array([50, 60, 70, 80, 90])
     """
     dataset = Dataset(data)
-    schedule = Schedule(key, dataset, sampler, remainder)
-    return _batches(dataset, _step(schedule, step), sharding, transform, schedule)
+    plan = Plan(key, dataset, sampler, remainder)
+    return _batches(dataset, _step(plan, step), sharding, transform, plan)
 
 
 def epoch_batches(
@@ -114,17 +146,15 @@ def epoch_batches(
         (2, 4, 3)
     """
     dataset = Dataset(data)
-    schedule = Schedule(key, dataset, sampler, remainder)
-    return _batches(
-        dataset, _epoch(schedule, epoch, "epoch_batches"), sharding, transform, schedule
-    )
+    plan = Plan(key, dataset, sampler, remainder)
+    return _batches(dataset, _epoch(plan, epoch, "epoch_batches"), sharding, transform, plan)
 
 
 def take_from(dataset: Dataset, indices: Array | Masked, sharding: Any = None) -> PyTree:
     rows, mask = indices if isinstance(indices, Masked) else (indices, None)
-    rows = _checks.indices("indices", rows, dataset.size)
+    rows = checks.indices("indices", rows, dataset.size)
     if mask is not None:
-        mask = mask if is_traced(mask) else _checks.concrete("mask", mask)
+        mask = mask if is_traced(mask) else checks.concrete("mask", mask)
         if mask.shape != rows.shape or mask.dtype != bool:
             raise ValueError(
                 f"The mask of indices must be booleans of shape {rows.shape}, like the indices; "
@@ -133,21 +163,20 @@ def take_from(dataset: Dataset, indices: Array | Masked, sharding: Any = None) -
     if sharding is not None and not rows.ndim:
         raise ValueError("One example has no batch axis to shard. Pass a vector of indices.")
     return _batches(
-        dataset, Block(Form(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
+        dataset, Block(Shape(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
     )
 
 
-def _step(schedule: Schedule, step: Any) -> Block:
-    step = _checks.counter("step", step)
-    if schedule.is_traced() or is_traced(step):
-        schedule.require_one_form("A traced key, sampler or step")
-    block = schedule.block(step, 1)
-    return Block(block.form, *jax.tree.map(lambda x: x[0], block[1:]))
+def _step(plan: Plan, step: Any) -> Block:
+    step = checks.counter("step", step)
+    if plan.is_traced() or is_traced(step):
+        plan.require_one_shape("A traced key, sampler or step")
+    return plan.block(step, 1)[0]
 
 
-def _epoch(schedule: Schedule, epoch: Any, name: str) -> Block:
-    schedule.require_one_form(name)
-    return schedule.block(*schedule.epoch_range(epoch))
+def _epoch(plan: Plan, epoch: Any, name: str) -> Block:
+    plan.require_one_shape(name)
+    return plan.block(*plan.epoch_range(epoch))
 
 
 def _row_numbers(block: Block) -> jax.Array | Masked:
@@ -160,30 +189,31 @@ def _batches(
     block: Block,
     sharding: Any,
     transform: Transform | None = None,
-    schedule: Schedule | None = None,
+    plan: Plan | None = None,
 ) -> PyTree:
-    traced, reason = is_traced(block.rows), "the key, the step or the indices are traced"
-    on_host = not any(source.on_device for source in dataset.sources)
+    traced = "the key, the step or the indices are traced" if is_traced(block.rows) else None
+    key = plan.key if plan else None
+    on_device = {i: x for i, x in enumerate(dataset.sources) if x.spec.place == "device"}
+    dataset.check_device_values()
     if sharding is not None or transform is not None:
-        assembler = Assembler(dataset, sharding, transform, schedule.key if schedule else None)
-        if schedule:
-            assembler.check_sizes(schedule)
-        assembler.layout.check_size(block.form.size)
-        if traced:
-            assembler.make_resident(reason)
-        batch = assembler.stacked(block)
-        back = on_host and sharding is None and not is_traced(batch)
+        pipeline = Pipeline(dataset, sharding, transform, key, traced=traced)
+        if plan:
+            pipeline.check_sizes(plan)
+        pipeline.layout.check_size(block.shape.size)
+        block = pipeline.read(block)
+        if not pipeline.layout.per_device:
+            pipeline.check_shares(block)
+        batch = Launcher(pipeline).stacked(block)
+        back = not on_device and sharding is None and not is_traced(batch)
         return jax.tree.map(np.array, batch) if back else batch
 
     # Nothing has to meet in one program, so every leaf stays where it is.
     if traced:
-        dataset.require_on_device(reason)
-    leaves = []
-    for i, source in enumerate(dataset.sources):
-        if source.on_device:
-            with own_context():
-                leaves.append(gather(source, block.rows, length=block.form.length(i)))
-        else:
-            leaves.append(take_rows(source, block.rows, block.form.length(i)))
-    mask = block.mask if on_host or block.mask is None else jnp.asarray(block.mask)
-    return rebuild(dataset.structure, leaves, mask)
+        dataset.require_on_device(traced)
+    leaves, mask = dict(Reader(dataset, key).read(block).leaves), block.mask
+    if on_device:
+        rows = Block(block.shape, None, block.rows, None)
+        with our_launches():
+            leaves |= {i: gather_in_place(source, rows, i) for i, source in on_device.items()}
+            mask = None if mask is None else jnp.asarray(mask)
+    return join(dataset.structure, leaves, mask)

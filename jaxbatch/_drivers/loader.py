@@ -1,8 +1,8 @@
 """The stateful wrapper. Its only state is a position."""
 
+import bisect
 import contextlib
 import copy
-import functools
 import itertools
 import json
 import weakref
@@ -11,19 +11,24 @@ from typing import Any, Self
 
 import jax
 
-from jaxbatch import _checks
-from jaxbatch._arrays import PyTree
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.extras import require
 from jaxbatch._drivers import state as saved
-from jaxbatch._drivers.assembly import Assembler
 from jaxbatch._drivers.background import one_ahead
-from jaxbatch._drivers.feed import block_length, read_ahead
-from jaxbatch._drivers.programs import Transform
+from jaxbatch._drivers.feed import Feed
 from jaxbatch._drivers.progress import Bar, bar_class
-from jaxbatch._drivers.schedule import Schedule, epoch_of
 from jaxbatch._placement.agreement import check_agreement
 from jaxbatch._sources.dataset import Dataset
+from jaxbatch._stages.block import Block
+from jaxbatch._stages.closures import warning_of_stale_models
+from jaxbatch._stages.finish import Transform
+from jaxbatch._stages.launch import MOST_ARRAYS, Launcher
+from jaxbatch._stages.pipeline import Pipeline
+from jaxbatch._stages.plan import Plan, epoch_of
 from jaxbatch.samplers import Sampler
-from jaxbatch.samplers._epochs import Remainder
+from jaxbatch.samplers._passes import Remainder
+from jaxbatch.samplers._stages import NEVER
 
 _MOST_BATCHES_IN_A_BLOCK = 32
 _STATE_FILE = "loader.json"
@@ -33,7 +38,7 @@ class Loader:
     """Batches for a Python loop, as JAX arrays, prepared ahead of use.
 
     `for batch in loader` is one epoch, in a new order each time. A `for` that begins mid-epoch
-    skips to the next one, unless the position was just set by `start=` or `set_state`.
+    skips to the next one, unless the position was just set by `start=`, `seek` or `set_state`.
 
     Args:
         key: A JAX key, or `None` for the rows in order.
@@ -45,8 +50,11 @@ class Loader:
         start: The step to begin at.
         prefetch: How many blocks to read ahead. A block is one batch, or a few MiB of small
             ones. With 0 there is no thread, and nothing is read before it is needed.
-        workers: How many threads read; one by default. It does not change the order.
+        workers: How many threads read; one by default. It does not change the order. With more
+            than one, your dataset and its functions are entered from several threads at once.
         progress: Whether to show a bar. It needs the `progress` extra.
+        processes: Run the workers in processes, for reading that Python itself is busy with. Each
+            gets a pickled copy of the data once. It needs the `processes` extra.
 
     Examples:
         >>> loader = jb.Loader(None, np.arange(6), 3)
@@ -69,37 +77,36 @@ class Loader:
         prefetch: int = 2,
         workers: int | None = None,
         progress: bool = False,
+        processes: bool = False,
     ) -> None:
         dataset = Dataset(data)
-        self._schedule = schedule = Schedule(key, dataset, sampler, remainder)
-        if schedule.is_traced() or dataset.is_traced():
+        self._plan = plan = Plan(key, dataset, sampler, remainder)
+        if plan.is_traced() or dataset.is_traced():
             raise TypeError("A Loader has state, so it cannot be traced. Use scan or batch_at.")
-        self._assembler = assembler = Assembler(dataset, sharding, transform, schedule.key)
-        self._step = _checks.integer("start", start, low=0)
-        self._prefetch = _checks.integer("prefetch", prefetch, low=0)
-        self._workers = 1 if workers is None else _checks.integer("workers", workers, 0, 1024) or 1
-        if self._workers > 1 and not self._prefetch:
-            raise ValueError(
-                f"prefetch=0 starts no thread, so workers={workers} needs prefetch=1 or more."
-            )
+        self._pipeline = pipeline = Pipeline(dataset, sharding, transform, plan.key)
+        self._step = checks.integer("start", start, low=0)
+        self._feed = Feed(plan, pipeline, prefetch, workers, processes)
+        self._launcher = Launcher(pipeline)
         self._progress = progress and bar_class()
 
-        if len({device.process_index for device in assembler.layout.devices}) > 1:
+        if pipeline.layout.spans_processes:
             shared = {
-                "key": self._identity["key"],
+                "key": (identity := saved.identity(plan, NEVER))["key"],
                 "size of the data": dataset.size,
-                "sampler": saved.digest([*self._identity["sampler"].values(), schedule.forms]),
+                "sampler": saved.digest([*identity["sampler"].values(), plan.shapes]),
                 "start": self._step,
             }
-            check_agreement(shared, assembler.layout.devices)
-        assembler.check_sizes(schedule)
-        assembler.rehearse(schedule.forms[0], schedule.sampler.masked)
+            check_agreement(shared, pipeline.layout.devices)
+        pipeline.check_sizes(plan)
+        with warning_of_stale_models(transform=pipeline.finisher.transform):
+            pipeline.check_by_tracing(plan)
         dataset.check_values()
 
         self._empty_epochs = 0  # before the next batch, and still to be iterated over
         self._just_set = True
         self._reading: weakref.ref[Generator[PyTree, None, None]] | None = None
         self._restores = 0
+        self._identities: dict[int, dict[str, Any]] = {}
 
     @property
     def step(self) -> int:
@@ -109,17 +116,19 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that comes next, or that is under way."""
-        return epoch_of(self._schedule.sampler, self._step) - self._empty_epochs
+        return epoch_of(self._plan.sampler, self._step) - self._empty_epochs
 
     def __len__(self) -> int:
         """The number of steps in the whole of `epoch`."""
-        num_steps, epoch = self._schedule.sampler.num_steps, self.epoch
+        num_steps, epoch = self._plan.sampler.num_steps, self.epoch
         return num_steps(epoch + 1) - num_steps(epoch)
 
     def __iter__(self) -> Iterator[PyTree]:
-        sampler = self._schedule.sampler
+        sampler = self._plan.sampler
         if not self._just_set and self._step != sampler.num_steps(self.epoch):
             self._move_to(self.epoch + 1)
+        if not self._just_set:
+            self._feed.forget_chunks()  # so that each epoch sees the data as it is
         while True:
             epoch, restores = self.epoch, self._restores
             stop = sampler.num_steps(epoch + 1)
@@ -140,7 +149,7 @@ class Loader:
 
     def stream(self, steps: int | None = None) -> Iterator[PyTree]:
         """Batches from the current step on, across epochs: `steps` of them, or for ever."""
-        return self._stream(None if steps is None else _checks.integer("steps", steps, low=0))
+        return self._stream(None if steps is None else checks.integer("steps", steps, low=0))
 
     def _stream(self, left: int | None) -> Iterator[PyTree]:
         while left is None or left:
@@ -150,8 +159,11 @@ class Loader:
 
     def peek(self) -> PyTree:
         """The next batch, without moving on. It is for initialising a model."""
-        block = self._schedule.block(self._step, 1)
-        return self._assembler.separate(block, self._assembler.read(block), 1)[0]
+        return self._launcher.separate(self._feed.peek(self._step), 1)[0]
+
+    def seek(self, step: int) -> None:
+        """Go to `step`, forwards or back, as `start=` does. Open loops go on from there."""
+        self._jump(checks.integer("step", step, low=0), 0)
 
     def get_state(self) -> dict[str, Any]:
         """The position, as a small JSON-able dict. It has a digest of the key, never the key."""
@@ -160,27 +172,27 @@ class Loader:
             "step": self._step,
             "empty_epochs": self._empty_epochs,
         }
-        return position | copy.deepcopy(self._identity)
+        return position | copy.deepcopy(self._identity(self._step))
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go to a saved position. Loops that are open continue from there.
 
         A state that is damaged, newer than this release, or saved with another key, size of data
-        or sampler is refused, and the loader stays as it was.
+        or sampler is refused, and the loader stays as it was. Stages from the saved step on may
+        differ.
         """
-        position = saved.position(state, self._schedule, self._identity)
-        self.close()
-        self._step, self._empty_epochs = position
-        self._just_set = True
-        self._restores += 1
+        self._jump(*saved.position(state, self._plan))
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """Lets `orbax.checkpoint.v1` save the loader beside a model."""
+        """Lets `orbax.checkpoint.v1` save the loader beside a model, on its primary host."""
         text = json.dumps(self.get_state())
+        # Orbax exports no way to read the options in force.
+        context = require("orbax.checkpoint.experimental.v1._src.context.context", "save", "orbax")
+        primary = context.get_context().multiprocessing_options.primary_host
 
         async def write() -> None:
             path = await directory.await_creation()
-            if jax.process_index() == 0:
+            if primary in (None, jax.process_index()):
                 (path / _STATE_FILE).write_text(text)
 
         return write()
@@ -194,10 +206,9 @@ class Loader:
         return read()
 
     def close(self) -> None:
-        """Stop background work. Asking for another batch starts it again."""
-        reading, self._reading = self._reading and self._reading(), None
-        if reading:
-            reading.close()
+        """Stop background work, and any processes. Asking for another batch starts them again."""
+        self._stop_reading()
+        self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -206,19 +217,32 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Loader({self._schedule.sampler!r}, step={self._step})"
+        return f"Loader({self._plan.sampler!r}, step={self._step})"
 
-    @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
-        return saved.identity(self._schedule)
+    def _identity(self, step: int) -> dict[str, Any]:
+        stage = bisect.bisect_left(self._plan.sampler._changes, step)
+        if stage not in self._identities:  # digests of large tables take time
+            self._identities[stage] = saved.identity(self._plan, step)
+        return self._identities[stage]
+
+    def _stop_reading(self) -> None:
+        reading, self._reading = self._reading and self._reading(), None
+        if reading:
+            reading.close()
+
+    def _jump(self, step: int, empty_epochs: int) -> None:
+        self._stop_reading()
+        self._step, self._empty_epochs = step, empty_epochs
+        self._just_set = True
+        self._restores += 1
 
     def _move_to(self, epoch: int) -> None:
-        self._step = self._schedule.sampler.num_steps(epoch)
-        self._empty_epochs = epoch_of(self._schedule.sampler, self._step) - epoch
+        self._step = self._plan.sampler.num_steps(epoch)
+        self._empty_epochs = epoch_of(self._plan.sampler, self._step) - epoch
 
     def _hand_out(self, stop: int | None, empty_epochs: int) -> Generator[PyTree, None, int]:
         """Yield batches until `stop`, or until another loop takes over. Gives the step reached."""
-        self.close()
+        self._stop_reading()
         step = self._step
         with contextlib.closing(self._batches(step, stop)) as batches:
             self._reading = mine = weakref.ref(batches)
@@ -232,20 +256,33 @@ class Loader:
         return step
 
     def _batches(self, start: int, stop: int | None) -> Generator[PyTree, None, None]:
-        schedule, assembler = self._schedule, self._assembler
+        plan, pipeline, feed = self._plan, self._pipeline, self._feed
         # A transform is compiled once per batch in a block. One program also rounds it one way.
-        most = 1 if assembler.transform else _MOST_BATCHES_IN_A_BLOCK
-        per_run = schedule.sampler.steps_per_epoch if stop else None
-        length = block_length(schedule, assembler, most, per_run or 2**62)
+        most = 1 if pipeline.finisher.transform else _MOST_BATCHES_IN_A_BLOCK
+        rows = [source.spec.row for source in pipeline.dataset.sources]
+        most = min(
+            most, max(1, MOST_ARRAYS // (len(jax.tree.leaves(rows)) + plan.sampler.masked or 1))
+        )
+        per_run = plan.sampler.steps_per_epoch if stop else None
+        length = feed.block_length(most, per_run or 2**62)
         # With many small batches to a dispatch, choosing their rows in NumPy is most of the cost.
-        on_device = length > most // 2 > 0 and assembler.is_all_on_one_device()
-        choose = schedule.device_blocks if on_device else schedule.blocks
-        depth = self._prefetch if assembler.host else 0
-        reads = read_ahead(assembler, choose(start, stop or 2**62, length), depth, self._workers)
-        launched = (assembler.separate(block, read, length) for block, read in reads)
-        batches = itertools.chain.from_iterable(one_ahead(launched) if self._prefetch else launched)
+        is_near = pipeline.is_resident or (
+            pipeline.on_cpu and not (feed.depth or pipeline.collated)
+        )
+        on_device = length > 16 and is_near and len(pipeline.layout.devices) <= 1
+        choose = plan.device_blocks if on_device else plan.blocks
+        reads = feed.read(choose(start, stop or 2**62, length))
+
+        def launch(block: Block) -> list[PyTree]:
+            feed.warn_of_new_dtypes(block)
+            return self._launcher.separate(block, length)
+
+        # On a CPU there is no transfer to hide, and batches made early fall out of the cache.
+        is_early = feed.prefetch and not pipeline.on_cpu
+        launched = (launch(block) for block in reads)
+        batches = itertools.chain.from_iterable(one_ahead(launched) if is_early else launched)
         with contextlib.closing(reads):
             if self._progress:
-                yield from Bar(schedule.sampler, start, stop).count(batches)
+                yield from Bar(plan.sampler, start, stop).count(batches)
             else:
                 yield from batches

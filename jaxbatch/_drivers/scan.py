@@ -1,34 +1,43 @@
 """Whole epochs as one compiled loop."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import numbers
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced, uint32
-from jaxbatch._drivers.assembly import Assembler
-from jaxbatch._drivers.carry import freeze, keep_weak_types, thaw
-from jaxbatch._drivers.feed import block_length, read_ahead
-from jaxbatch._drivers.programs import Draw, Fixed, Recipe, Transform, assemble
-from jaxbatch._drivers.progress import Bar, bar_class, scan_with_bar
-from jaxbatch._drivers.schedule import Schedule, check_steps, epoch_of, select
-from jaxbatch._placement.layout import replicated
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, is_compiling, is_traced, uint32
+from jaxbatch._drivers.carry import Replaced, freeze, numeric_settings, thaw
+from jaxbatch._drivers.feed import ONE_TYPE, Feed
+from jaxbatch._drivers.loops import Run, Step, read_block, require_same_results, whole_run
+from jaxbatch._drivers.progress import Bar, bar_class, can_report
+from jaxbatch._placement.layout import Layout, replicated
+from jaxbatch._placement.transfer import mesh_of
 from jaxbatch._sources.dataset import Dataset
-from jaxbatch.samplers import Rng, Sampler
-from jaxbatch.samplers._epochs import Remainder
-
-Step: TypeAlias = Callable[[Any, PyTree], tuple[Any, PyTree]]
+from jaxbatch._stages.block import Block
+from jaxbatch._stages.closures import warning_of_stale_models
+from jaxbatch._stages.finish import Transform
+from jaxbatch._stages.pipeline import Pipeline
+from jaxbatch._stages.plan import Plan, check_steps, epoch_of
+from jaxbatch._stages.programs import user_function
+from jaxbatch.samplers import Sampler, Shape
+from jaxbatch.samplers._passes import Remainder
 
 _MOST_STEPS_IN_A_BLOCK = 128
+_BLOCKS_ON_DEVICE = 2  # one that runs, and one that is queued behind it
+
+# By `f` and the structure of its carry, the numbers in Equinox modules that it replaces.
+_replaced: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def scan(
-    f: Step,
+    f: Callable[..., tuple[Any, PyTree]],
     carry: Any,
     key: jax.Array | None,
     data: PyTree,
@@ -42,6 +51,12 @@ def scan(
     sharding: Any = None,
     transform: Transform | None = None,
     progress: bool = False,
+    args: Sequence[Any] = (),
+    with_step: bool = False,
+    donate: bool = False,
+    prefetch: int = 2,
+    workers: int | None = None,
+    processes: bool = False,
 ) -> tuple[Any, PyTree]:
     """Run `carry, y = f(carry, batch)` over the batches, compiled, holding one batch at a time.
 
@@ -50,8 +65,11 @@ def scan(
     shape of batch. Another call with the same `f`, shapes and length compiles nothing.
 
     Args:
-        f: The step. The carry and `y` keep one shape throughout.
-        carry: Any pytree, such as a Linen `TrainState` or NNX modules. Use the returned one.
+        f: The step. The carry and `y` keep one shape throughout. Values that it closes over are
+            fixed at its first trace.
+        carry: Any pytree, such as a Linen `TrainState`, or NNX or Equinox modules. Use the
+            returned one. Leaves that cannot be arrays pass through. A Python number in an Equinox
+            module stays a setting unless `f` replaces it; other numbers become arrays.
         key: A JAX key, or `None` for the rows in order.
         data: The dataset.
         sampler: A sampler, or a batch size.
@@ -63,6 +81,13 @@ def scan(
         sharding: Where batches go, as for `shard`.
         transform: `transform(key, example) -> example`, mapped over each batch.
         progress: Whether to show a bar. It needs the `progress` extra.
+        args: What the step reads and does not change, for `f(carry, batch, *args)`. They may hold
+            whatever a carry may. They are never copied, and new values compile nothing.
+        with_step: Call `f(carry, batch, step, *args)`, with the global step as an int32.
+        donate: Give up the carry's buffers, so that only one copy of it exists.
+        prefetch: For streamed data, as for `Loader`.
+        workers: Likewise.
+        processes: Likewise.
 
     Returns:
         The last carry, and every `y` stacked.
@@ -74,169 +99,200 @@ def scan(
         >>> int(total), firsts.tolist()
         (90, [0, 5, 0, 5])
     """
-    _checks.function("f", f, "carry", "batch")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, got a {type(args).__name__}. Pass args=(value,).")
+    names = ["step"] * bool(with_step) + [f"args[{i}]" for i in range(len(args))]
+    checks.function("f", f, "carry", "batch", *names)
     dataset = Dataset(data)
-    schedule = Schedule(key, dataset, sampler, remainder)
-    assembler = Assembler(dataset, sharding, transform, schedule.key)
-    assembler.check_sizes(schedule)
-    first, count = _extent(schedule, epochs, epoch, steps, start)
+    plan = Plan(key, dataset, sampler, remainder)
+    first, count = _extent(plan, epochs, epoch, steps, start)
+    traced = None
+    if plan.is_traced() or is_traced(first):
+        traced = "the key, the sampler or the first step is traced"
+    elif is_compiling():
+        traced = "scan was called under jit"
+    pipeline = Pipeline(dataset, sharding, transform, plan.key, traced=traced)
+    pipeline.check_sizes(plan)
+    feed = Feed(plan, pipeline, prefetch, workers, processes)
+    dataset.check_values()
+    dataset.check_device_values()
     if progress:
         bar_class()
-    if schedule.is_traced() or is_traced(first):
-        assembler.make_resident("the key, the sampler or the first step is traced")
-    elif (assembler.host or assembler.elsewhere) and is_compiling():
-        assembler.make_resident("scan was called under jit")
 
-    f, carry = _hashable(f), _near_batches(freeze(carry), assembler)
-    with jax.transfer_guard_host_to_device("allow"):
-        if assembler.host or assembler.elsewhere:
-            dataset.check_values()
-            carry, ys = _stream(f, carry, schedule, assembler, first, count, progress)
+    step = Step(user_function(f), bool(with_step), pipeline.finisher.transform)
+    with (
+        jax.transfer_guard_host_to_device("allow"),
+        warning_of_stale_models(f=step.f, transform=step.transform),
+        contextlib.closing(feed),
+    ):
+        state = _State(step, carry, tuple(args), pipeline, bool(donate))
+        if not pipeline.is_resident:
+            if len(plan.shapes) > 1:
+                pipeline.check_by_tracing(plan)
+            ys = _stream(state, plan, pipeline, feed, int(first), count, progress)
         else:
-            recipes, bar = tuple(map(assembler.recipe, schedule.forms)), bool(progress and count)
-            arrays = carry, assembler.fixed, schedule.sampler, schedule.rng, uint32(first)
-            carry, ys = _whole(f, recipes, schedule.form_of_shape, count, bar, *arrays)
+            run = Run(
+                plan.shapes, plan.shape_numbers, count, bool(progress and count and can_report())
+            )
+            (ys,) = state.advance(whole_run, run, plan.sampler, plan.rng, uint32(first))
             if progress:  # so that the bar is finished before anything else is printed
-                jax.block_until_ready((carry, ys))
-    return thaw(carry), ys
+                jax.block_until_ready((state.carry, ys))
+    return thaw(state.carry), ys
 
 
-def _extent(
-    schedule: Schedule, epochs: Any, epoch: Any, steps: Any, start: Any
-) -> tuple[Array | int, int]:
+def _extent(plan: Plan, epochs: Any, epoch: Any, steps: Any, start: Any) -> tuple[Array | int, int]:
     """The first step, and the number of steps."""
-    epochs = _checks.integer("epochs", epochs, low=0)
+    epochs = checks.integer("epochs", epochs, low=0)
     if start is None:
-        first, count = schedule.epoch_range(epoch, epochs)
+        first, count = plan.epoch_range(epoch, epochs)
     elif is_traced(epoch) or epoch != 0:
         raise ValueError(f"Give epoch or start, not both; got epoch={epoch} and start={start}.")
-    elif not is_traced(first := _checks.counter("start", start)):
-        stop = schedule.sampler.num_steps(epoch_of(schedule.sampler, first) + epochs)
-        count = max(0, stop - first)
+    elif not is_traced(first := checks.counter("start", start)):
+        stop = plan.sampler.num_steps(epoch_of(plan.sampler, int(first)) + epochs)
+        count = max(0, stop - int(first))
     elif steps is None:
         raise ValueError("The length of a scan is static, so a traced start needs steps=.")
     if steps is not None:
-        count = _checks.integer("steps", steps, low=0)
+        count = checks.integer("steps", steps, low=0)
     check_steps(first, count)
     return first, count
 
 
-def _hashable(f: Step) -> Step:
-    """Programs are cached by `f`. One that has no hash is compiled for this call alone."""
-    try:
-        hash(f)
-    except TypeError:
-        return functools.partial(f)
-    return f
+class _State:
+    """The carry and `args` of one call, frozen and on the batch's devices."""
 
-
-def _near_batches(carry: PyTree, assembler: Assembler) -> PyTree:
-    """Put a new carry where the returned one will be, so that one program serves both."""
-    lead = assembler.layout.lead
-    if lead is None or not lead.is_fully_addressable or is_traced(carry) or is_compiling():
-        return carry
-    home = replicated(lead)
-    return jax.tree.map(
-        lambda x: x if getattr(x, "committed", 0) else jax.device_put(x, home), carry
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(
-    f: Step, recipe: Recipe, carry: PyTree, fixed: Fixed, draw: Draw
-) -> tuple[PyTree, PyTree]:
-    """Jitted, so that all the programs that contain a step share one trace of `f`."""
-    result = f(thaw(carry), assemble(recipe, fixed, draw))
-    if not (isinstance(result, tuple | list) and len(result) == 2):
-        got = "one array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
-        raise TypeError(
-            f"f must return a pair (carry, y), but returned {got}. "
-            "With nothing to record, return (carry, None)."
+    def __init__(self, step: Step, carry: Any, args: Any, pipeline: Pipeline, donate: bool) -> None:
+        self._step, self._finisher, self._layout = step, pipeline.finisher, pipeline.layout
+        known = _replaced.setdefault(step.f, collections.defaultdict(set))
+        self._positions = known[jax.tree.structure(freeze(carry))]
+        self.carry = _near_batches(freeze(carry, self._positions), self._layout)
+        self._args = _near_batches(freeze(args), self._layout)
+        # A stream always donates, so that its blocks share one carry and one program.
+        self._donate = (donate or not pipeline.is_resident) and not is_traced(
+            self.carry, self._args
         )
-    return freeze(result[0]), result[1]
+        if self._donate:
+            kept = self._args, self._finisher, None if donate else self.carry
+            self.carry = _sole_owner(self.carry, kept)
+
+    def advance(self, loop: Callable[..., Any], static: Any, *arguments: Any) -> list[PyTree]:
+        """Run a loop of `loops.py`, keep its carry, and give its other results."""
+        failure = None
+        while True:
+            program = self._step.jit(
+                loop, static=1, donate=self._donate and not is_traced(self.carry)
+            )
+            try:
+                with mesh_of(self._layout.lead):
+                    self.carry, *rest = program(
+                        static, self.carry, self._args, self._finisher, *arguments
+                    )
+                return rest
+            except Replaced as replaced:
+                positions = replaced.args
+            except (AttributeError, TypeError) as error:
+                # `f` may use a number in an Equinox module as only an array can be used.
+                if not (positions := tuple(numeric_settings(self.carry))):
+                    if failure:
+                        self._positions.clear()
+                        raise failure from None
+                    raise
+                failure = error
+            self._positions.update(positions)
+            self.carry = _near_batches(freeze(thaw(self.carry), self._positions), self._layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def _whole(
-    f: Step,
-    recipes: tuple[Recipe, ...],
-    recipe_of_shape: tuple[int, ...],
-    count: int,
-    progress: bool,
-    carry: PyTree,
-    fixed: Fixed,
-    sampler: Sampler,
-    rng: Rng,
-    first: Array,
-) -> tuple[PyTree, PyTree]:
-    def branch(recipe: Recipe, carry: PyTree, step: Array, rows: Array, mask: Array) -> PyTree:
-        rows, mask = jax.tree.map(lambda x: x[0, : recipe.form.size], (rows, mask))
-        return _step(f, recipe, carry, fixed, Draw(step, rows, mask, {}))
+def _near_batches(tree: PyTree, layout: Layout) -> PyTree:
+    """Put new arrays where a program returns them, so that one program serves both."""
+    lead = layout.lead
+    if (lead is not None and not lead.is_fully_addressable) or is_traced(tree) or is_compiling():
+        return tree
 
-    def body(state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
-        carry, done = state
-        step = first + done
-        rows, mask, shape = select(sampler, rng, step[None])
-        branches = [functools.partial(branch, recipe) for recipe in recipes]
-        if shape is None or len(branches) == 1:
-            carry, y = branches[0](carry, step, rows, mask)
-        else:
-            _require_same_results([jax.eval_shape(b, carry, step, rows, mask) for b in branches])
-            index = jnp.array(recipe_of_shape, np.int32)[shape[0]]
-            carry, y = jax.lax.switch(index, branches, carry, step, rows, mask)
-        return (carry, done + 1), y
+    def move(leaf: Any) -> Any:
+        if lead is None or not isinstance(leaf, jax.Array | np.ndarray | numbers.Number):
+            return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
+        return leaf if getattr(leaf, "committed", False) else jax.device_put(leaf, replicated(lead))
 
-    if progress:
-        (last, _), ys = scan_with_bar(body, (carry, uint32(0)), sampler, first, count)
-    else:
-        (last, _), ys = jax.lax.scan(body, (carry, uint32(0)), length=count)
-    return keep_weak_types(last, carry), ys
+    return jax.tree.map(move, tree)
+
+
+def _sole_owner(carry: PyTree, kept: PyTree) -> PyTree:
+    """Copy the arrays that cannot be donated: those that are `kept`, or in the carry twice."""
+
+    def buffer(array: jax.Array) -> int:
+        shards = array.addressable_shards
+        return shards[0].data.unsafe_buffer_pointer() if shards else id(array)
+
+    arrays = [x for x in jax.tree.leaves(kept) if isinstance(x, jax.Array) and not is_traced(x)]
+    taken = set(map(buffer, arrays))
+
+    def own(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if buffer(leaf) in taken:
+            return jax.device_put(leaf, may_alias=False)
+        taken.add(buffer(leaf))
+        return leaf
+
+    return jax.tree.map(own, carry)
 
 
 def _stream(
-    f: Step,
-    carry: PyTree,
-    schedule: Schedule,
-    assembler: Assembler,
+    state: _State,
+    plan: Plan,
+    pipeline: Pipeline,
+    feed: Feed,
     first: int,
     count: int,
     progress: bool,
-) -> tuple[PyTree, PyTree]:
-    if not count:
-        block = schedule.block(0, 1)
-        draws = jax.tree.map(lambda x: x[:0], assembler.stacked_draw(block, assembler.read(block)))
-        return _block(f, assembler.recipe(block.form), 0, carry, assembler.fixed, draws)
+) -> PyTree:
+    def run(block: Block) -> list[PyTree]:
+        return state.advance(read_block, len(block), pipeline.send(block, with_steps=True))
 
-    length = block_length(schedule, assembler, _MOST_STEPS_IN_A_BLOCK, count)
-    blocks = schedule.blocks(first, first + count, length, even=True)
-    done, ys, forms = 0, None, {}
+    if not count:
+        return run(feed.peek(0)[:0])[0]
+
+    length = feed.block_length(_MOST_STEPS_IN_A_BLOCK, count)
+    done, ys = 0, None
+    results: dict[Shape, PyTree] = {}
+    running: collections.deque[tuple[Array, int]] = collections.deque()
     with contextlib.ExitStack() as stack:
-        bar = Bar(schedule.sampler, first, first + count) if progress else None
+        bar = Bar(plan.sampler, first, first + count) if progress else None
         if bar:
             stack.callback(bar.close)
-        reads = stack.enter_context(contextlib.closing(read_ahead(assembler, blocks, depth=2)))
-        for block, read in reads:
-            draws, running = assembler.stacked_draw(block, read), (carry, ys)
+
+        def wait_for_all_but(blocks: int) -> None:
+            while len(running) > blocks:
+                finished, step = running.popleft()
+                jax.block_until_ready(finished)
+                if bar:
+                    bar.reach(step)
+
+        blocks = feed.read(plan.blocks(first, first + count, length, even=True))
+        for block in stack.enter_context(contextlib.closing(blocks)):
             # Launching runs ahead of the device. Unchecked, it would queue up the whole dataset.
-            jax.block_until_ready(running)
-            size = len(block.steps)
-            carry, y = _block(f, assembler.recipe(block.form), size, carry, assembler.fixed, draws)
-            if block.form not in forms:
-                forms[block.form] = jax.eval_shape(lambda y: jax.tree.map(lambda x: x[0], y), y)
-                _require_same_results(list(forms.values()))
+            wait_for_all_but(_BLOCKS_ON_DEVICE - 1)
+            changes = [change for _, change, _ in feed.changes(block)]
+            try:
+                y, finished = run(block)
+                if changes or block.shape not in results:
+                    row = jax.eval_shape(lambda y: jax.tree.map(lambda x: x[0], y), y)
+                    require_same_results(
+                        [*results.values(), results.setdefault(block.shape, row), row]
+                    )
+            except (TypeError, ValueError) as error:
+                if not changes:
+                    raise
+                raise ValueError(
+                    f"{changes[0]}, which changes what f returns. {ONE_TYPE}"
+                ) from error
+            feed.warn_of_new_dtypes(block)
             ys = _write(ys if done else _allocate(y, count), y, np.int32(done))
-            done += size
-            if bar:
-                bar.reach(first + done)
-    return carry, ys
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _block(
-    f: Step, recipe: Recipe, count: int, carry: PyTree, fixed: Fixed, draws: Draw
-) -> tuple[PyTree, PyTree]:
-    last, ys = jax.lax.scan(lambda c, draw: _step(f, recipe, c, fixed, draw), carry, draws, count)
-    return keep_weak_types(last, carry), ys
+            done += len(block)
+            running.append((finished, first + done))
+        if bar:
+            wait_for_all_but(0)
+    return ys
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -247,15 +303,3 @@ def _allocate(ys: PyTree, count: int) -> PyTree:
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(ys: PyTree, new: PyTree, at: Array) -> PyTree:
     return jax.tree.map(lambda y, x: jax.lax.dynamic_update_slice_in_dim(y, x, at, 0), ys, new)
-
-
-def _require_same_results(results: list[PyTree]) -> None:
-    shapes = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", result) for result in results]
-    for other in shapes[1:]:
-        pairs = zip(jax.tree.leaves(shapes[0]), jax.tree.leaves(other), strict=False)
-        if differing := next(((a, b) for a, b in pairs if a != b), None):
-            raise ValueError(
-                "Batches differ in shape, but the carry and y must keep one shape; f returned "
-                f"{differing[0]} for one batch and {differing[1]} for another. Reduce over the "
-                'batch in f, or use batches of one shape (remainder="pad"), or a Loader.'
-            )

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxbatch import _dtypes
-from jaxbatch._arrays import PyTree
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import PyTree
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.transfer import put
-from jaxbatch._sources.arrays import DeviceArray, as_source, unwrap
+from jaxbatch._sources.arrays import Dense
 from jaxbatch._sources.base import Source
 from jaxbatch._sources.dataset import Dataset
+from jaxbatch._sources.leaves import unwrap
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.windows import Windows
 
@@ -42,35 +43,44 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     # The first axis is padded below. A size of 0 lets only the others be checked.
     shapes = [jax.ShapeDtypeStruct((0, *array.shape[1:]), array.dtype) for array in arrays]
     targets = jax.tree.leaves(layout.targets(jax.tree.unflatten(dataset.structure, shapes)))
-    leaves = []
-    for source, array, target, name in zip(
-        dataset.sources, arrays, targets, dataset.names, strict=True
-    ):
-        placed = _place(array, target, name)
-        if isinstance(source, Ragged):
-            placed = Ragged(placed, source.offsets, longest=source.longest)
-            placed.offsets = put(np.asarray(placed.offsets), replicated(target))
-        elif isinstance(source, Windows):
-            placed = Windows(placed, source.length, source.stride)
-        leaves.append(placed)
+    leaves = [
+        _around(source, _place(array, target, name), replicated(target))
+        for source, array, target, name in zip(
+            dataset.sources, arrays, targets, dataset.names, strict=True
+        )
+    ]
     return jax.tree.unflatten(dataset.structure, leaves)
 
 
 def _stored(source: Source, name: str) -> Source:
     """The array that holds a leaf's values."""
-    if isinstance(source, Ragged):
-        return source._flat
-    if source.example is None:
-        raise TypeError(f"{name} is read record by record. Make arrays of it first, with take.")
-    return as_source(source.tokens) if isinstance(source, Windows) else source
+    if isinstance(source, Ragged | Windows):
+        return source.store
+    if not source.spec.is_array:
+        raise TypeError(f"{name} is not stored as one array. Make arrays of it first, with take.")
+    return source
+
+
+def _around(source: Any, values: Any, everywhere: Sharding) -> Any:
+    """`source` over other `values`, with its tables on all their devices."""
+    if not isinstance(source, Ragged | Windows):
+        return values
+    inner = source.values if isinstance(source, Ragged) else source.tokens
+
+    def place(leaf: Any) -> Any:
+        if leaf is inner:
+            return _around(inner, values, everywhere) if isinstance(inner, Ragged) else values
+        return put(dtypes.narrow(np.asarray(leaf), "offsets", x64=False), everywhere)
+
+    return jax.tree.map(place, source, is_leaf=lambda node: node is inner)
 
 
 def _place(source: Source, sharding: Sharding, name: str) -> Any:
-    size, parts, x64 = len(source), count_parts(sharding, 0), _dtypes.x64_enabled()
+    size, parts, x64 = len(source), count_parts(sharding, 0), dtypes.x64_enabled()
     shape = (-(-size // parts) * parts, *source.shape[1:])
 
     def piece(index: Any) -> np.ndarray:
         rows = np.minimum(np.arange(*index[0].indices(shape[0])), size - 1)
-        return _dtypes.narrow(np.asarray(source[rows])[:, *index[1:]], name, x64)
+        return dtypes.narrow(np.asarray(source[rows])[:, *index[1:]], name, x64, rows)
 
-    return unwrap(DeviceArray(jax.make_array_from_callback(shape, sharding, piece), size))
+    return unwrap(Dense(jax.make_array_from_callback(shape, sharding, piece), size))

@@ -5,24 +5,27 @@ It holds only integers below 2**31, so that JSON and every Orbax handler store i
 
 import hashlib
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._drivers.schedule import Schedule, epoch_of
+from jaxbatch._core import checks
+from jaxbatch._stages.plan import Plan, epoch_of
 
 VERSION = 1
+_LIKELY_DIGEST = 2**20  # a saved number is a setting or a digest of one, and does not say which
+_POSITION = "version", "step", "empty_epochs"
 
 
-def identity(schedule: Schedule) -> dict[str, Any]:
-    """Everything that decides the batches, apart from the step."""
-    settings = _settings(schedule)
+def identity(plan: Plan, step: int) -> dict[str, Any]:
+    """Everything that decides the batches before `step`."""
+    settings = _settings(plan, step)
     return {
-        "key": digest(("key", *jax.tree.leaves(schedule.key))),
-        "num_examples": schedule.sampler.num_examples,
+        "key": digest(("key", *jax.tree.leaves(plan.key))),
+        "num_examples": plan.sampler.num_examples,
         "sampler": {name: int(x) if _is_small(x) else digest(x) for name, x in settings.items()},
     }
 
@@ -32,8 +35,8 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.sha256(_encode(value)).digest()[:4], "big") >> 1
 
 
-def position(state: Any, schedule: Schedule, expected: dict[str, Any]) -> tuple[int, int]:
-    """The `step` and `empty_epochs` of a state, if it belongs to this schedule."""
+def position(state: Any, plan: Plan) -> tuple[int, int]:
+    """The `step` and `empty_epochs` of a state, if it belongs to this plan."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state must be the dict that get_state() gave, got {type(state).__name__}."
@@ -47,44 +50,82 @@ def position(state: Any, schedule: Schedule, expected: dict[str, Any]) -> tuple[
     if not isinstance(saved := state.get("sampler"), Mapping):
         raise _damaged("sampler", saved)
 
-    differences = []
+    expected, differences = identity(plan, step), {}
     if _field(state, "key") != expected["key"]:
-        differences.append("another key")
+        differences["key"] = "another key"
     if (size := _field(state, "num_examples")) != expected["num_examples"]:
-        differences.append(
+        differences["size"] = (
             f"another size of data ({size} examples, not {expected['num_examples']})"
         )
-    for name, setting in _settings(schedule).items():
-        if (was := _field(saved, name)) != expected["sampler"][name]:
-            if _is_small(setting):
-                detail = f"was {was}, not {setting}"
-            else:
-                detail = f"was not {setting!r}" if isinstance(setting, str) else "differed"
-            differences.append(f"another sampler (its {name} {detail})")
-            if name == "kind":
-                break
+    differences |= _sampler_differences(saved, expected["sampler"], _settings(plan, step))
     if differences:
         raise ValueError(
-            f"The state was saved with {' and '.join(differences)}. Build the Loader with the same "
-            "arguments as then. To go on with these instead, pass start=state['step']."
+            f"The state was saved with {' and '.join(differences.values())}. "
+            + _advice(list(differences), saved, plan.sampler._staged(step), step)
         )
 
-    sampler = schedule.sampler
+    sampler = plan.sampler
     epoch = epoch_of(sampler, step) - empty_epochs
     if empty_epochs and (epoch < 0 or sampler.num_steps(epoch) != step):
         raise _damaged("empty_epochs", empty_epochs)
+    if added := [name for name in state if name not in (*_POSITION, *expected)]:
+        warnings.warn(f"The state has the entries {added}, which are not a Loader's.", stacklevel=3)
     return step, empty_epochs
 
 
-def _settings(schedule: Schedule) -> dict[str, Any]:
-    return {"kind": type(schedule.sampler).__name__} | schedule.sampler.fingerprint()
+def _settings(plan: Plan, step: int) -> dict[str, Any]:
+    sampler = plan.sampler
+    staged = sampler._staged(step) if sampler._changes else {}
+    return {"kind": type(sampler).__name__} | sampler.fingerprint() | staged
+
+
+def _sampler_differences(
+    saved: Mapping[str, Any], expected: dict[str, int], settings: dict[str, Any]
+) -> dict[str, str]:
+    """By setting, and in both directions."""
+    differences = {}
+    for name, setting in settings.items():
+        if name != "kind" and name not in saved:
+            differences[name] = f"another sampler (it had no {name})"
+        elif (was := _field(saved, name)) != expected[name]:
+            if _is_small(setting) and was < _LIKELY_DIGEST:
+                detail = f"was {was}, not {setting}"
+            else:
+                detail = f"was not {setting!r}" if isinstance(setting, str) else "differed"
+            differences[name] = f"another sampler (its {name} {detail})"
+            if name == "kind":
+                return differences
+    if unknown := ", ".join(str(name) for name in saved if name not in expected):
+        differences["unknown"] = f"sampler settings that this one lacks ({unknown})"
+    return differences
+
+
+def _advice(
+    differing: list[str], saved: Mapping[str, Any], staged: dict[str, Any], step: int
+) -> str:
+    if not set(differing) <= set(staged):
+        return (
+            "Build the Loader with the same arguments as then. With these it has to start afresh, "
+            "from step 0 and best with a new key, and rows that the run has seen will come again."
+        )
+    if not step:
+        return "It was saved before the first batch, so there is nothing to restore: leave it out."
+    spellings = []
+    for name in differing:
+        was, now = _field(saved, name), staged[name]
+        before = was if name == "batch_size" and was < _LIKELY_DIGEST else "<as before>"
+        spellings.append(f"{name}={{0: {before}, {step}: {now if _is_small(now) else '<new>'}}}")
+    return (
+        f"To change course, keep every stage before step {step} as it was, and add one there: "
+        f"{', '.join(spellings)}."
+    )
 
 
 def _field(state: Mapping[str, Any], name: str) -> int:
     value: Any = state.get(name)
     if isinstance(value, np.ndarray | jax.Array) and not value.shape:  # as Orbax may restore it
         value = value.item()
-    if not _is_small(value, _checks.LIMIT + 1):
+    if not _is_small(value, checks.LIMIT + 1):
         raise _damaged(name, value)
     return int(value)
 
@@ -94,7 +135,7 @@ def _damaged(name: str, value: Any) -> ValueError:
     return ValueError(f"The state is damaged: {name!r} is {found}. Pass what get_state() returned.")
 
 
-def _is_small(value: Any, most: int = _checks.LIMIT) -> bool:
+def _is_small(value: Any, most: int = checks.LIMIT) -> bool:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return is_integer and 0 <= value <= most
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxbatch._arrays import Array, PyTree
-from jaxbatch._masked import Masked, is_masked
+from jaxbatch._core.arrays import Array, PyTree
+from jaxbatch._core.masked import Masked, is_masked
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -61,6 +61,10 @@ class Layout:
     devices: tuple[Any, ...] = ()
     """Every device that gets some of the batch, in any process."""
 
+    @functools.cached_property
+    def spans_processes(self) -> bool:
+        return len({device.process_index for device in self.devices}) > 1
+
     def check_size(self, size: int, fix: str = "") -> None:
         for sharding in filter(None, self.shardings):
             parts = count_parts(sharding, 0) * self.share[1]
@@ -95,7 +99,7 @@ class Layout:
         """The sharding of each leaf of an arranged batch, whose slots lie along `axis`."""
         prefix = jax.tree.unflatten(self.structure, [s or self.lead for s in self.shardings])
         if is_masked(batch) and not isinstance(prefix, Masked | Sharding):
-            prefix = Masked(prefix, self.lead)
+            prefix = Masked._make([prefix, self.lead])
         try:
             full = jax.tree.broadcast(prefix, batch)
         except ValueError as error:
@@ -105,6 +109,18 @@ class Layout:
                 "all. To divide a batch among devices, that is a NamedSharding or PerDevice."
             ) from error
         return jax.tree.map_with_path(functools.partial(_fit, axis=axis), batch, full)
+
+    def reachable(self, targets: PyTree) -> PyTree:
+        """One program has one set of devices. Leaves for other devices are moved after it."""
+        lead = self.lead
+        assert lead is not None
+        return jax.tree.map(lambda s: s if same_place(s, lead) else replicated(lead), targets)
+
+
+# Older JAX has only the class.
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 
 def layout_of(sharding: Any) -> Layout:
@@ -125,7 +141,7 @@ def layout_of(sharding: Any) -> Layout:
 
 def _as_sharding(leaf: Any) -> Sharding | None:
     if isinstance(leaf, jax.Device):
-        return jax.sharding.make_single_device_sharding(leaf)
+        return _on_one_device(leaf)
     if leaf is None or isinstance(leaf, Sharding):
         return leaf
     fix = ""
@@ -193,13 +209,17 @@ def _fit(path: Any, leaf: Array, sharding: Sharding, axis: int) -> Sharding:
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > leaf.ndim:
         sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: leaf.ndim]))
     for i, size in enumerate(leaf.shape):
-        if size % (parts := count_parts(sharding, i)):
-            raise ValueError(
-                f"Axis {i} of batch{jax.tree_util.keystr(path)} has size {size}, which does not "
-                f"divide among {parts} devices. Pad it to {-(-size // parts) * parts}, or give "
-                "this leaf its own sharding."
-            )
+        check_axis(f"Axis {i} of batch{jax.tree_util.keystr(path)}", size, count_parts(sharding, i))
     return sharding
+
+
+def check_axis(name: str, size: int, parts: int) -> None:
+    if size % parts:
+        raise ValueError(
+            f"{name} has size {size}, which does not divide among {parts} devices. Pad it to "
+            f"{-(-size // parts) * parts}, as Buckets(length_multiple_of={parts}) does for "
+            "sequences, or give this leaf its own sharding."
+        )
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxbatch import _dtypes
-from jaxbatch._arrays import Array, PyTree, is_compiling, is_traced
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import Array, PyTree, is_compiling, is_traced
 from jaxbatch._placement.layout import Layout, along, layout_of, replicated
+
+_IS_OLDER = jax.__version_info__ < (0, 10)
 
 
 def shard(batch: PyTree, sharding: Any) -> PyTree:
@@ -28,7 +30,7 @@ def shard(batch: PyTree, sharding: Any) -> PyTree:
         >>> batch["x"].addressable_shards[0].data.shape
         (4, 3)
     """
-    return place(detach(batch, _dtypes.x64_enabled()), layout_of(sharding))
+    return place(detach(batch, dtypes.x64_enabled()), layout_of(sharding))
 
 
 def unshard(batch: PyTree) -> PyTree:
@@ -57,8 +59,8 @@ def detach(batch: PyTree, x64: bool) -> PyTree:
         if isinstance(leaf, jax.Array):
             return leaf
         name = f"batch{jax.tree_util.keystr(path)}"
-        array = _dtypes.to_numpy(leaf, name)
-        narrowed = _dtypes.narrow(array, name, x64)
+        array = dtypes.to_numpy(leaf, name)
+        narrowed = dtypes.narrow(array, name, x64)
         return narrowed.copy() if narrowed is array else narrowed
 
     return jax.tree.map_with_path(copy, batch)
@@ -82,7 +84,7 @@ def place(batch: PyTree, layout: Layout) -> PyTree:
     return jax.tree.map(put, batch, layout.targets(batch))
 
 
-def put(array: Array, sharding: Sharding) -> jax.Array:
+def put(array: Array, sharding: Sharding) -> Array:
     if is_traced(array):
         return constrain(array, sharding)
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
@@ -91,7 +93,7 @@ def put(array: Array, sharding: Sharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def send(local: Array, layout: Layout, size: int, axis: int) -> jax.Array:
+def send(local: Array, layout: Layout, size: int, axis: int) -> Array:
     """Build an array of `size` slots along `axis` from those that this process has read."""
     if layout.lead is None:
         return jax.device_put(local)
@@ -108,7 +110,7 @@ def send(local: Array, layout: Layout, size: int, axis: int) -> jax.Array:
     return jax.make_array_from_callback(shape, sharding, piece)
 
 
-def constrain(array: Array, sharding: Sharding) -> jax.Array:
+def constrain(array: Array, sharding: Sharding) -> Array:
     """Shard a traced array. Explicit axes are set by `reshard`, and Auto axes by a constraint."""
     if not isinstance(sharding, NamedSharding):
         return jax.device_put(array, sharding)
@@ -130,9 +132,35 @@ def _only(sharding: NamedSharding, axes: Any) -> NamedSharding:
 
 
 @contextlib.contextmanager
-def own_context() -> Iterator[None]:
+def our_launches() -> Iterator[None]:
     """For launching our own programs, whose transfers are all meant and whose devices are given."""
     mesh = jax.sharding.get_abstract_mesh()
     in_mesh = not mesh.empty and not mesh.manual_axes and not is_compiling()
-    with jax.transfer_guard("allow"), jax.set_mesh(None) if in_mesh else contextlib.nullcontext():
+    with (
+        jax.transfer_guard("allow"),
+        jax.set_mesh(_no_mesh()) if in_mesh else contextlib.nullcontext(),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def mesh_of(sharding: Sharding | None) -> Iterator[None]:
+    """Around programs with the user's code. On Explicit axes, older JAX needs their mesh set."""
+    mesh = getattr(sharding, "mesh", None)
+    if not (_IS_OLDER and mesh and mesh.explicit_axes) or is_compiling():
+        yield
+        return
+    try:
+        with jax.set_mesh(mesh):
+            yield
+    except ValueError as error:
+        if mesh.auto_axes and "not found in mesh" in str(error):
+            error.add_note(
+                "A random transform on a mesh with both Explicit and Auto axes needs JAX 0.10 or "
+                "newer. Upgrade, or give all the axes one type."
+            )
+        raise
+
+
+def _no_mesh() -> Any:
+    return jax.sharding.Mesh(np.empty((), object), ()) if _IS_OLDER else None

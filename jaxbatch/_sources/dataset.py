@@ -1,5 +1,6 @@
-"""A user's pytree as a checked list of sources, and a list of their rows as a batch again."""
+"""A user's pytree as a checked list of sources."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -8,16 +9,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbatch import _checks, _dtypes
-from jaxbatch._arrays import Array, PyTree, is_traced
-from jaxbatch._masked import Masked, restrict
-from jaxbatch._sources.arrays import as_source
-from jaxbatch._sources.base import Source
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import PyTree, is_traced
+from jaxbatch._sources.base import Chunking, Source
+from jaxbatch._sources.leaves import as_source
 from jaxbatch._sources.ragged import Ragged
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
 _CHECKED_AHEAD = 2**24
-_LEAVES = Source, Iterator
+
+
+class NotData:
+    """The base of samplers, which are pytrees of arrays too, and so could pass for a dataset."""
+
+
+_LEAVES = Source, Iterator, NotData
 
 
 class Dataset:
@@ -31,46 +37,69 @@ class Dataset:
             raise ValueError(f"{name} is empty: {data!r} holds no array. Pass a pytree of arrays.")
         self.paths = [path for path, _ in leaves]
         self.names = [name + jax.tree_util.keystr(path) for path in self.paths]
-        self.sources = [as_source(x, name) for (_, x), name in zip(leaves, self.names, strict=True)]
+        self.sources = [_source(x, name) for (_, x), name in zip(leaves, self.names, strict=True)]
         self.size = len(self.sources[0])
         for name, source in zip(self.names, self.sources, strict=True):
-            if numeric and source.example is not None and not source.on_device:
-                _dtypes.check_numeric(source.dtype, name)
+            if source.spec.place != "device" and numeric:
+                for row in jax.tree.leaves(source.spec.row):
+                    dtypes.check_numeric(row.dtype, name)
             if len(source) != self.size:
                 raise ValueError(
                     f"{name} has {len(source)} rows, but {self.names[0]} has {self.size}. All "
                     "leaves must have the same length; for uneven sequences use Ragged.from_list."
                 )
 
-    def ragged(self) -> dict[int, tuple[str, Ragged]]:
-        """The ragged leaves and their short names, by position."""
-        return {
-            i: (short_name(self.paths[i]), source)
-            for i, source in enumerate(self.sources)
-            if isinstance(source, Ragged)
-        }
+    def ragged(self) -> dict[str, Ragged]:
+        """The `Ragged` leaves by their short names, as `Sampler.check` takes them."""
+        pairs = zip(self.paths, self.sources, strict=True)
+        return {short_name(path): source for path, source in pairs if isinstance(source, Ragged)}
+
+    def chunked(self) -> dict[str, Chunking]:
+        pairs = zip(self.names, self.sources, strict=True)
+        return {name: source.spec.chunks for name, source in pairs if source.spec.chunks}
 
     def require_on_device(self, reason: str) -> None:
         for name, source in zip(self.names, self.sources, strict=True):
-            if not source.on_device:
+            if source.spec.place != "device":
                 raise ValueError(
                     f"{name} is on the host, but {reason}, so it would become a constant of the "
                     "compiled program. Pass the data as an argument of the function, after "
-                    "jax.device_put(data). For Records or data too large for the device, call scan "
-                    "or Loader outside jit and vmap."
+                    "jax.device_put(data), or jaxbatch.shard_data(data, device) if it is on disk. "
+                    "For Records or data too large for the device, call scan or Loader outside jit "
+                    "and vmap."
                 )
 
     def check_values(self) -> None:
         """Refuse now what would not survive the transfer to a device."""
-        x64 = _dtypes.x64_enabled()
+        x64 = dtypes.x64_enabled()
         for name, source in zip(self.names, self.sources, strict=True):
-            for array in source.host_arrays():
+            for array in source.arrays_in_memory():
                 if array.itemsize >= 8 and 0 < array.size <= _CHECKED_AHEAD and not x64:
-                    for piece in np.array_split(array, math.ceil(array.size / 2**16)):
-                        _dtypes.narrow(piece, name, x64)
+                    step = math.ceil(len(array) * 2**16 / array.size)
+                    for start in range(0, len(array), step):
+                        piece = array[start : start + step]
+                        rows = np.arange(start, start + len(piece))
+                        is_rows = source.spec.is_array and array.shape == source.shape
+                        dtypes.narrow(piece, name, x64, rows if is_rows else None)
+
+    def check_device_values(self) -> None:
+        """Likewise for 64-bit arrays that were put on a device before x64 was turned off."""
+        for name, array in self._wide_on_device:
+            if not dtypes.x64_enabled():
+                dtypes.narrow(np.asarray(array), name, x64=False)
+
+    @functools.cached_property
+    def _wide_on_device(self) -> list[tuple[str, jax.Array]]:
+        return [
+            (name, array)
+            for name, source in zip(self.names, self.sources, strict=True)
+            if source.spec.place == "device"
+            for array in jax.tree.leaves(source)
+            if isinstance(array, jax.Array) and dtypes.is_wide(array.dtype) and not is_traced(array)
+        ]
 
     def is_traced(self) -> bool:
-        return is_traced(self.sources)
+        return is_traced([source for source in self.sources if source.spec.place == "device"])
 
 
 def count_examples(data: PyTree | int) -> int:
@@ -79,26 +108,16 @@ def count_examples(data: PyTree | int) -> int:
     size = data if is_number else Dataset(data, numeric=False).size
     if size == 0:
         raise ValueError("The dataset is empty: it has 0 examples. It needs at least one.")
-    return _checks.integer("The number of examples", size)
+    return checks.integer("The number of examples", size)
 
 
-def take_rows(source: Source, rows: Array, length: int | None) -> PyTree:
-    """The rows of a source, with the shape of `rows` in front. `length` is for `Ragged`."""
-    take = (lambda r: source.take(r, length)) if isinstance(source, Ragged) else source.take
-    if source.on_device:
-        for _ in rows.shape[1:]:
-            take = jax.vmap(take)
-        return take(rows) if rows.ndim else jax.tree.map(lambda x: x[0], take(rows[None]))
-    if math.prod(rows.shape[:-1]) > 1 and source.row_bytes() is None:
-        # A collate function must see the same batches, however many are asked for.
-        batches = [take_rows(source, batch, length) for batch in rows]
-        return jax.tree.map(lambda *xs: np.stack(xs), *batches)
-    return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:]), take(rows.ravel()))
-
-
-def rebuild(structure: Any, leaves: Sequence[PyTree], mask: Array | None) -> PyTree:
-    batch = jax.tree.unflatten(structure, leaves)
-    return batch if mask is None else Masked(restrict(batch, mask), mask)
+def _source(leaf: Any, name: str) -> Source:
+    if isinstance(leaf, NotData):
+        raise TypeError(
+            f"{name} must be data, got the sampler {leaf!r}. Pass the dataset that it is for, or "
+            "its number of examples where that is enough."
+        )
+    return as_source(leaf, name)
 
 
 def short_name(path: Sequence[Any]) -> str:

@@ -1,155 +1,180 @@
-"""Rows of a memory-mapped array, read from its file and not through the mapping.
+"""An array in a file. Rows of a memory map are read from its file, and not through the mapping.
 
 Touching a mapping faults its pages in one at a time, keeps them resident, and kills the process
 if the file has shrunk. `pread` does none of that, and lets the kernel fetch a batch's rows at once.
 """
 
 import contextlib
+import functools
+import math
 import mmap
 import os
 import weakref
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._arrays import Array, aligned_empty
-from jaxbatch._sources.base import NumpyArray
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._sources.base import Pending, Request, RowType, Source, Span, Spec
+from jaxbatch._sources.files import File, Replaced, cut_short
 
 _PAGE = 4096  # skipping less than this costs more than reading it
 _PIECES = 2048  # small pieces read at a time, which bounds the bytes read between them
 
 
-class _File:
-    """An open file, and where in memory its first byte would be mapped."""
+class _Mapping(NamedTuple):
+    """What is known of the file behind an `mmap`."""
 
-    def __init__(self, path: str, address: int) -> None:
-        self.path, self.address = path, address
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def read(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
-        """Copy each range of the file to the bytes `out[at[i]:]`."""
-        ranges = list(zip(offsets.tolist(), sizes.tolist(), at.tolist(), strict=True))
-        if not all(self._is_cached(offset) for offset, _, _ in ranges[:: len(ranges) // 8 + 1]):
-            for offset, size, _ in ranges:
-                os.posix_fadvise(self.descriptor, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
-        view, descriptor, preadv = out.data, self.descriptor, os.preadv
-        for offset, size, start in ranges:
-            done = preadv(descriptor, [view[start : start + size]], offset)
-            while done < size:
-                more = preadv(descriptor, [view[start + done : start + size]], offset + done)
-                if not more:
-                    raise _cut_short(self.path, os.fstat(descriptor).st_size)
-                done += more
-
-    def _is_cached(self, offset: int) -> bool:
-        try:
-            return os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-        except (OSError, AttributeError):  # it would block, or this system cannot tell
-            return False
-
-
-class Mapping(NamedTuple):
-    buffer: mmap.mmap
     name: str
-    offset: int
-    file: _File | None
-    """`None` if only the mapping has the right bytes, or if this system does not name its file."""
-
-    def check_size(self) -> None:
-        with contextlib.suppress(OSError):  # an anonymous mapping has no file to shrink
-            if self.buffer.size() < self.offset + len(self.buffer):
-                raise _cut_short(self.name, self.buffer.size())
-
-
-_files: weakref.WeakKeyDictionary[mmap.mmap, _File | None] = weakref.WeakKeyDictionary()
+    start: int
+    """Where in the file the mapping starts."""
+    address: int
+    file: File | None
+    """`None` if only the mapping has the right bytes."""
+    certain: bool
+    """Whether the kernel named the file. The name that a memmap remembers may be another's now."""
 
 
-def find_mapping(array: np.ndarray) -> Mapping | None:
-    """The mapping behind `array`. Views of a memmap can be plain arrays, so follow the bases."""
-    base: object = array
-    name, offset = "A memory-mapped file", 0
+_mappings: weakref.WeakKeyDictionary[mmap.mmap, _Mapping] = weakref.WeakKeyDictionary()
+
+
+def as_mapped(array: np.ndarray) -> "MappedArray | None":
+    """A source for `array` if it lies in a mapping. Views of a memmap can be plain arrays."""
+    base: Any = array
+    memmap = None
     while base is not None and not isinstance(base, mmap.mmap):
-        if isinstance(base, np.memmap) and base.filename:
-            name = str(base.filename)
-            offset = base.offset - base.offset % mmap.ALLOCATIONGRANULARITY
+        memmap = base if isinstance(base, np.memmap) else memmap
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     if base is None or not array.size:
         return None
-    if base not in _files:
-        _files[base] = _open_mapped_file(np.frombuffer(base, np.uint8).ctypes.data)
-    return Mapping(base, name, offset, _files[base])
+    if base not in _mappings:
+        _mappings[base] = _resolve(base, memmap)
+    mapping = _mappings[base]
+    offset = mapping.start + array.ctypes.data - mapping.address
+    source = MappedArray(mapping.file, offset, array.shape, array.dtype, array.strides)
+    source.through, source.direct = (array, base, mapping), mapping.certain
+    return source
 
 
-def _open_mapped_file(address: int) -> _File | None:
-    # Ask the kernel, because the name that a memmap remembers may belong to another file by now.
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            low, high = (int(end, 16) for end in line[: line.index(b" ")].split(b"-"))
-            if low <= address < high:
-                _, flags, offset, _, _, *path = line.rstrip(b"\n").split(maxsplit=5)
-                if flags.endswith(b"s") and path and not path[0].endswith(b" (deleted)"):
-                    return _File(os.fsdecode(path[0]), low - int(offset, 16))
-                break
-    return None
-
-
-def _cut_short(name: str, size: int) -> ValueError:
-    return ValueError(
-        f"{name} was truncated to {size:,} bytes after it was opened. Restore it and open it again."
-    )
-
-
-class MappedArray(NumpyArray):
-    def __init__(self, array: np.ndarray, mapping: Mapping) -> None:
-        super().__init__(array)
-        self._mapping = mapping
-
-    def take(self, rows: Array) -> np.ndarray:
-        array, file = self.array, self._mapping.file
-        if file is None:
-            self._mapping.check_size()
-            return super().take(rows)
-        # A row is made of pieces. Its near axes lie within one piece, and its far axes count them.
-        near, far = _split_axes(array)
-        offsets = array.ctypes.data - file.address + rows.astype(np.int64) * array.strides[0]
-        for axis in far:
-            offsets = offsets[..., None] + np.arange(array.shape[axis]) * array.strides[axis]
-        piece = array[*(slice(None) if axis in near else 0 for axis in range(array.ndim)), ...]
-        out = _read_pieces(file, offsets.ravel(), piece).reshape(offsets.shape + piece.shape)
-        return np.ascontiguousarray(out.transpose(np.argsort([0, *far, *near])), self.dtype)
-
-    def spans(self, starts: Array, counts: Array, width: int) -> np.ndarray:
-        array, file = self.array, self._mapping.file
-        if file is None or not array.flags.c_contiguous:
-            return super().spans(starts, counts, width)
-        out = np.zeros((len(starts), width, *array.shape[1:]), array.dtype)
-        row = array.nbytes // len(array)
-        offsets = array.ctypes.data - file.address + starts.astype(np.int64) * row
-        at = np.arange(len(starts)) * width * row
-        file.read(offsets, counts.astype(np.int64) * row, _bytes_of(out), at)
-        return out.astype(self.dtype, copy=False)
-
-
-def _split_axes(array: np.ndarray) -> tuple[list[int], list[int]]:
-    near, far, extent = [], [], array.itemsize
-    for axis in sorted(range(1, array.ndim), key=lambda axis: abs(array.strides[axis])):
-        if abs(array.strides[axis]) <= extent + _PAGE:
-            near.append(axis)
-            extent += (array.shape[axis] - 1) * abs(array.strides[axis])
+def _resolve(buffer: mmap.mmap, memmap: np.memmap | None) -> _Mapping:
+    whole = np.frombuffer(buffer, np.uint8)
+    address, name, start, file, certain = whole.ctypes.data, None, 0, None, False
+    # An anonymous mapping has no file, and a deleted one no path.
+    with contextlib.suppress(OSError):
+        if memmap is None:
+            is_the_file = not whole.flags.writeable and buffer.size() == len(buffer)
         else:
-            far.append(axis)
-    return sorted(near), far
+            is_the_file, name = memmap.mode != "c", memmap.filename and str(memmap.filename)
+            start = memmap.offset - memmap.offset % mmap.ALLOCATIONGRANULARITY
+        if is_the_file and os.path.isdir("/proc/self/map_files"):
+            end = address - (-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE
+            file, certain = File(os.readlink(f"/proc/self/map_files/{address:x}-{end:x}")), True
+        elif is_the_file and name and os.stat(name).st_size == buffer.size():
+            file = File(name)
+    return _Mapping(name or "A memory-mapped file", start, address, file, certain)
 
 
-def _read_pieces(file: _File, offsets: np.ndarray, piece: np.ndarray) -> np.ndarray:
-    """Arrays laid out like `piece`, whose first elements are at `offsets` in the file."""
-    out = aligned_empty((len(offsets), *piece.shape), piece.dtype)
+class MappedArray(Source):
+    """The array with these strides whose first element is at `offset` in a file."""
+
+    through: tuple[np.ndarray, mmap.mmap, _Mapping] | None = None
+    """The user's map, if there is one. It is read where the file cannot be."""
+    direct = True
+
+    def __init__(
+        self,
+        file: File | None,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        self.file, self._offset, self._shape, self._stored = file, offset, shape, dtype
+        packed = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        self._strides = strides or packed
+        self._is_packed = self._strides == packed and dtype.isnative
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def describe(self) -> Spec:
+        return Spec(RowType(self._shape[1:], dtypes.native(self._stored)), "storage")
+
+    def read(self, request: Request) -> np.ndarray:
+        if self.file and self.direct:
+            try:
+                return self._read_file(self.file, np.asarray(request.rows, np.int64))
+            except Replaced:
+                if not self.through:
+                    raise
+                self.direct = False
+        assert self.through
+        array, buffer, mapping = self.through
+        with contextlib.suppress(OSError):
+            if buffer.size() < mapping.start + len(buffer):
+                raise cut_short(mapping.name, buffer.size())
+        return np.ascontiguousarray(array[request.rows], self.dtype)
+
+    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+        if self.file and self.direct and self._is_packed and out.dtype == self._stored:
+            first, row = self._offset, self._strides[0]
+            ranges = [(first + start * row, count * row, at * row) for start, count, at in spans]
+            try:
+                return self.file.read(ranges, _bytes_of(out))
+            except Replaced:
+                pass
+        return super().copy_spans(spans, out)
+
+    def map(self) -> np.ndarray:
+        """The array as a read-only memory map."""
+        assert self.file
+        descriptor = self.file.descriptor()
+        buffer = mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self._shape, self._stored, buffer, self._offset, self._strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.file is None and self.through:
+            from jaxbatch._sources.arrays import Dense
+
+            return Dense, (np.array(self.through[0]),)
+        return MappedArray, (self.file, self._offset, self._shape, self._stored, self._strides)
+
+    @functools.cached_property
+    def _axes(self) -> tuple[list[int], list[int]]:
+        """A row is made of pieces. Its near axes lie within one piece; its far axes count them."""
+        near, far, extent = [], [], self._stored.itemsize
+        for axis in sorted(range(1, len(self._shape)), key=lambda axis: abs(self._strides[axis])):
+            if abs(self._strides[axis]) <= extent + _PAGE:
+                near.append(axis)
+                extent += (self._shape[axis] - 1) * abs(self._strides[axis])
+            else:
+                far.append(axis)
+        return sorted(near), far
+
+    def _read_file(self, file: File, rows: np.ndarray) -> np.ndarray:
+        near, far = self._axes
+        offsets = self._offset + rows * self._strides[0]
+        for axis in far:
+            offsets = offsets[..., None] + np.arange(self._shape[axis]) * self._strides[axis]
+        shape, strides = ([of[axis] for axis in near] for of in (self._shape, self._strides))
+        out = _read_pieces(file, offsets.ravel(), self._stored, shape, strides)
+        out = out.reshape(*offsets.shape, *shape).transpose(np.argsort([0, *far, *near]))
+        return np.ascontiguousarray(out, self.dtype)
+
+
+def _read_pieces(
+    file: File, offsets: np.ndarray, dtype: np.dtype, shape: list[int], strides: list[int]
+) -> np.ndarray:
+    """Arrays of one shape and strides, whose first elements are at `offsets` in the file."""
+    out = aligned_empty((len(offsets), *shape), dtype)
     order = np.argsort(offsets)
-    low, high = np.lib.array_utils.byte_bounds(piece)
-    before, extent = piece.ctypes.data - low, high - low
-    if piece.flags.c_contiguous and extent >= _PAGE // 4:
-        file.read(offsets[order], np.full(len(order), extent), _bytes_of(out), order * extent)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    before, extent = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + dtype.itemsize
+    if tuple(strides) == out.strides[1:] and extent >= _PAGE // 4:
+        ranges = zip(offsets[order].tolist(), (order * extent).tolist(), strict=True)
+        file.read_now([(offset, extent, at) for offset, at in ranges], _bytes_of(out))
         return out
     # Read neighbours together with the gaps between them, and pick the pieces out.
     at_once = max(1, _PIECES * _PAGE // (extent + _PAGE))
@@ -161,12 +186,14 @@ def _read_pieces(file: _File, offsets: np.ndarray, piece: np.ndarray) -> np.ndar
         sizes = starts[np.roll(begins_run, -1)] + extent - run_starts
         at = np.cumsum(sizes) - sizes
         scratch = np.empty(sizes.sum(), np.uint8)
-        file.read(run_starts, sizes, scratch, at)
-        shape = (len(scratch) - extent + 1, *piece.shape)
-        at_every_byte = np.ndarray(shape, piece.dtype, scratch, before, (1, *piece.strides))
+        runs = zip(run_starts.tolist(), sizes.tolist(), at.tolist(), strict=True)
+        file.read_now(list(runs), scratch.data)
+        at_every_byte = np.ndarray(
+            (len(scratch) - extent + 1, *shape), dtype, scratch, before, (1, *strides)
+        )
         out[chosen] = at_every_byte[starts + (at - run_starts)[np.cumsum(begins_run) - 1]]
     return out
 
 
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

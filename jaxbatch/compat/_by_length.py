@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._drivers.schedule import Schedule
+from jaxbatch._core import checks
+from jaxbatch._core.turns import turn
+from jaxbatch._sources.map_style import by_position
+from jaxbatch._stages.plan import Plan
 from jaxbatch.samplers import Buckets
 
 
@@ -38,10 +40,12 @@ class BySequenceLengthSampler:
         drop_last: bool = True,
     ) -> None:
         self.data_source, self.bucket_boundaries = data_source, bucket_boundaries
-        self.batch_size, self.drop_last = _checks.integer("batch_size", batch_size), drop_last
-        lengths = [_length(data_source[i], i) for i in range(len(data_source))]
+        self.batch_size, self.drop_last = checks.integer("batch_size", batch_size), drop_last
+        with turn(data_source):
+            items = by_position(data_source)
+            lengths = [_length(items[i], i) for i in range(len(items))]
         self.ind_n_len = list(enumerate(lengths))
-        self.boundaries = _checks.counts("bucket_boundaries", bucket_boundaries).tolist()
+        self.boundaries = checks.counts("bucket_boundaries", bucket_boundaries).tolist()
         self.buckets_min = np.array([np.iinfo(np.int32).min, *self.boundaries])
         self.buckets_max = np.array([*self.boundaries, np.iinfo(np.int32).max])
         self._sampler = Buckets(lengths, batch_size, boundaries=self.boundaries, remainder="keep")
@@ -62,8 +66,8 @@ class BySequenceLengthSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         key = np.random.randint(2**32, size=2, dtype=np.uint32)
-        schedule = Schedule(key, len(self.ind_n_len), self._sampler, None)
-        batches = (b.rows[0].tolist() for b in schedule.blocks(0, self._sampler.num_steps(), 1))
+        plan = Plan(key, len(self.ind_n_len), self._sampler, None)
+        batches = (b.rows[0].tolist() for b in plan.blocks(0, self._sampler.num_steps(), 1))
         return (batch for batch in batches if len(batch) == self.batch_size or not self.drop_last)
 
 

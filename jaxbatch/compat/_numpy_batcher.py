@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._sources.dataset import Dataset, count_examples
 
@@ -28,7 +28,7 @@ class NumpyBatcher:
 
     def __init__(self, X: Array, y: Array, batch_size: int, shuffle: bool = False) -> None:
         self.X, self.y, self.shuffle = X, y, shuffle
-        self.batch_size = _checks.integer("batch_size", batch_size)
+        self.batch_size = checks.integer("batch_size", batch_size)
         arrays = (np.asarray(a) if isinstance(a, list | jax.Array) else a for a in (X, y))
         dataset = Dataset(tuple(arrays), "(X, y)", numeric=False)
         self.num_data = count_examples(dataset.size)

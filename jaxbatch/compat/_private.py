@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxbatch import _checks
+from jaxbatch._core import checks
 from jaxbatch._drivers.background import in_background
 from jaxbatch._drivers.functions import take_from
-from jaxbatch._drivers.schedule import Schedule
 from jaxbatch._sources.dataset import Dataset
+from jaxbatch._stages.plan import Plan
 from jaxbatch.datasets import load_movielens, load_npy
 from jaxbatch.datasets._files import PathLike
 
@@ -22,17 +22,17 @@ Loaded: TypeAlias = tuple["PairLoader", int] | tuple["PairLoader", int, Pair]
 class PairLoader:
     """One epoch of NumPy `(x, y)` for each `for` or `as_numpy_iterator()`."""
 
-    def __init__(self, rows: "_Rows", schedule: Schedule) -> None:
-        self._rows, self._schedule = rows, schedule
+    def __init__(self, rows: "_Rows", plan: Plan) -> None:
+        self._rows, self._plan = rows, plan
         self._epoch = 0
 
     def __len__(self) -> int:
-        return self._schedule.sampler.num_steps()
+        return self._plan.sampler.num_steps()
 
     def __iter__(self) -> Iterator[Pair]:
-        first, count = self._schedule.epoch_range(self._epoch)
+        first, count = self._epoch * len(self), len(self)
         self._epoch += 1
-        positions = (block.rows[0] for block in self._schedule.blocks(first, first + count, 1))
+        positions = (block.rows[0] for block in self._plan.blocks(first, first + count, 1))
         return in_background(positions, self._rows.read, 2 if self._rows.on_disk else 0)
 
     def as_numpy_iterator(self) -> Iterator[Pair]:
@@ -123,7 +123,7 @@ def movielens_loader(
 def benchmark(dataset: Iterable[Any], num_epochs: int = 2) -> float:
     """Run through `dataset` `num_epochs` times. Prints the seconds taken, and returns them."""
     began = time.perf_counter()
-    for _ in range(_checks.integer("num_epochs", num_epochs, low=0)):
+    for _ in range(checks.integer("num_epochs", num_epochs, low=0)):
         for _ in dataset:
             pass
     seconds = time.perf_counter() - began
@@ -152,7 +152,7 @@ class _Rows:
 
 
 def _checked(split: Any) -> str:
-    _checks.choice("split", split, ("train", "test"))
+    checks.choice("split", split, ("train", "test"))
     return split
 
 
@@ -170,5 +170,5 @@ def _load(
     n = len(rows.numbers)
     key = None if is_eval else np.random.SeedSequence(seed).generate_state(2)
     remainder = "drop" if drop and not is_eval else "keep"
-    loader = PairLoader(rows, Schedule(key, n, n if size == -1 else size, remainder))
+    loader = PairLoader(rows, Plan(key, n, n if size == -1 else size, remainder))
     return (loader, n) if public is None else (loader, n, public)

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch import _checks, _rng
-from jaxbatch._arrays import Array, PyTree
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree
+from jaxbatch._core.rng import from_key
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
-from jaxbatch._sources.arrays import as_source
 from jaxbatch._sources.base import Source
 from jaxbatch._sources.dataset import Dataset, count_examples
-from jaxbatch._sources.splitting import Part
+from jaxbatch._sources.leaves import as_source
+from jaxbatch._sources.view import View, consecutive
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape
 
 
@@ -47,9 +48,9 @@ class IterateData:
         self, dt: PyTree, batch_size: int, train: bool = True, key: jax.Array | None = None
     ) -> None:
         self.dt, self.train = dt, train
-        self.batch_size = _checks.integer("batch_size", batch_size)
+        self.batch_size = checks.integer("batch_size", batch_size)
         self.key = jax.random.PRNGKey(0) if key is None else key
-        _rng.from_key(self.key)
+        from_key(self.key)
         self._data = _first_rows(dt)
         self._dataset = Dataset(self._data, "dt", numeric=False)
         self.n = count_examples(self._dataset.size)
@@ -183,7 +184,9 @@ def _first_rows(dt: PyTree) -> PyTree:
             stacklevel=7,
         )
         return (
-            leaf[:n] if isinstance(leaf, np.ndarray | jax.Array) else Part(source, Rng(None), 0, n)
+            leaf[:n]
+            if isinstance(leaf, np.ndarray | jax.Array)
+            else View([source], consecutive(0, n), n)
         )
 
     return jax.tree.map_with_path(cut, dt, is_leaf=lambda x: isinstance(x, Source))

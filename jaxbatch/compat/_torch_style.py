@@ -1,16 +1,27 @@
 """Loaders with the arguments of PyTorch's `DataLoader`, which give NumPy."""
 
+import collections
+import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxbatch import _checks, _dtypes
-from jaxbatch._arrays import PyTree
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.background import in_background
-from jaxbatch._sources.records import read_records, require_map_style, stack
+from jaxbatch._drivers.processes import Pool
+from jaxbatch._sources.map_style import require_map_style
+from jaxbatch._sources.records import call_collate
+from jaxbatch._sources.stacking import stack
+from jaxbatch.compat._reading import reading
+from jaxbatch.compat._workers import Workers, epoch_seeds
+
+_log = logging.getLogger("jaxbatch")
+_log.addHandler(logging.NullHandler())
 
 
 def numpy_collate(examples: Sequence[Any]) -> PyTree:
@@ -24,7 +35,7 @@ def numpy_collate(examples: Sequence[Any]) -> PyTree:
     """
     if not len(examples):
         raise ValueError("examples is empty. There must be at least one to collate.")
-    return stack(examples, range(len(examples)), plain_lists=False)
+    return stack(examples, range(len(examples)), like_torch=True)
 
 
 class FlattenAndCast:
@@ -36,15 +47,16 @@ class FlattenAndCast:
     """
 
     def __call__(self, pic: Any) -> np.ndarray:
-        return _dtypes.to_numpy(pic, "pic").astype(np.float32).ravel()
+        return dtypes.to_numpy(pic, "pic").astype(np.float32).ravel()
 
 
 class NumpyLoader:
     """PyTorch's `DataLoader` with `numpy_collate`, over any map-style dataset.
 
-    `np.random.seed` sets the shuffle, and `pin_memory` has no effect. Workers are threads, so
-    `worker_init_fn` runs in this process. NumPy's global random state is put back after it, or a
-    function that seeds NumPy would make every epoch's shuffle the same.
+    `np.random.seed` sets the shuffle, and `pin_memory` has no effect. Workers take turns in this
+    process, one batch at a time. Each has its own state of `random`, NumPy and PyTorch, derived
+    from the global state and the epoch, and `worker_init_fn` runs under that. With
+    `processes=True` they are real processes, which give the same batches, and last across epochs.
 
     Examples:
         >>> [y.tolist() for x, y in jb.compat.NumpyLoader([(0.5, i) for i in range(3)], 2)]
@@ -63,6 +75,8 @@ class NumpyLoader:
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
+        *,
+        processes: bool = False,
     ) -> None:
         require_map_style(dataset)
         if sampler is not None and shuffle:
@@ -75,18 +89,24 @@ class NumpyLoader:
                 )
             batch_size = None
         elif batch_size is not None:
-            batch_size = _checks.integer("batch_size", batch_size)
+            batch_size = checks.integer("batch_size", batch_size)
         elif drop_last:
             raise ValueError("batch_size=None turns batching off, so leave out drop_last=True.")
         if timeout < 0:
             raise ValueError(f"timeout must not be negative, got {timeout}. 0 means no limit.")
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.shuffle, self.sampler, self.batch_sampler = bool(shuffle), sampler, batch_sampler
-        self.num_workers = _checks.integer("num_workers", num_workers, 0, 1024)
+        self.num_workers = checks.integer("num_workers", num_workers, 0, 1024)
         self.pin_memory, self.timeout, self.worker_init_fn = pin_memory, timeout, worker_init_fn
         self.collate_fn: Callable[[Any], PyTree] | None = None
         self._random: Any = np.random
         self._batches_per_worker = 2
+        self._processes, self._epochs = bool(processes), 0
+        self._pool: Pool | None = None
+        if processes and not self.num_workers:
+            raise ValueError("processes=True needs workers to run. Pass num_workers=1 or more.")
+        if self.num_workers > 1 and not processes:
+            _log.warning("Workers take turns in this process. processes=True runs them at once.")
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -96,14 +116,26 @@ class NumpyLoader:
         return count // size if self.drop_last else -(-count // size)
 
     def __iter__(self) -> Iterator[PyTree]:
+        seeds, count, timeout = epoch_seeds(self._epochs), self.num_workers, self.timeout or None
+        self._epochs += 1
         groups = self._groups()
-        if self.worker_init_fn is not None:
-            state = np.random.get_state()
-            for worker in range(self.num_workers):
-                self.worker_init_fn(worker)
-            np.random.set_state(state)
-        depth = self.num_workers * self._batches_per_worker
-        return in_background(groups, self._reader(), depth, self.num_workers, self.timeout or None)
+        # What reads must not refer to the loader, which would then be pickled with it.
+        batched = self.batch_size is not None or self.batch_sampler is not None
+        read = reading(self.dataset, functools.partial(_combine, self.collate_fn, batched))
+        if not count:
+            return in_background(groups, read, 0)
+        workers = Workers(read, self.worker_init_fn)
+        jobs = ((i % count, seeds, group) for i, group in enumerate(groups))
+        if self._processes:
+            if self._pool:  # as in PyTorch, they see what has changed in the dataset
+                self._pool.replace(workers)
+            self._pool = self._pool or Pool(workers, count)
+            return _in_processes(self._pool, jobs, count * self._batches_per_worker, timeout)
+        for worker in range(count):
+            workers.begin(worker, seeds)
+        # The generators are global, so a batch is read only while the caller waits for it.
+        read_job, depth = lambda job: workers.read(*job), int(timeout is not None)
+        return (x for job in jobs for x in in_background(iter([job]), read_job, depth, 1, timeout))
 
     def _groups(self) -> Iterator[list[Any]]:
         if self.batch_sampler is not None:
@@ -116,26 +148,13 @@ class NumpyLoader:
         groups = iter(lambda: list(itertools.islice(indices, size)), [])
         return (group for group in groups if len(group) == size or not drop_last)
 
-    def _reader(self) -> Callable[[list[Any]], PyTree]:
-        # The threads must not refer to the loader, or dropping it would not stop them.
-        dataset, collate = self.dataset, self.collate_fn
-        batched = self.batch_size is not None or self.batch_sampler is not None
-
-        def read(indices: list[Any]) -> PyTree:
-            records = read_records(dataset, indices)
-            if batched and collate is None:
-                return stack(records, indices, plain_lists=False)
-            result = records if batched else records[0]
-            return jax.tree.map(_array_to_numpy, collate(result) if collate else result)
-
-        return read
-
 
 class InfiniteDataLoader(NumpyLoader):
     """A `NumpyLoader` that is its own iterator, and starts a new epoch when one ends.
 
     It takes all the arguments of PyTorch's `DataLoader`. Tensors from `collate_fn` become NumPy.
-    The seed of a `generator` sets the shuffle. Options for processes and pinning have no effect.
+    The seed of a `generator` sets the shuffle. Its options for processes and pins have no effect;
+    `processes=True` is as for `NumpyLoader`.
 
     Examples:
         >>> loader = jb.compat.InfiniteDataLoader([0, 1, 2], batch_size=2)
@@ -163,17 +182,25 @@ class InfiniteDataLoader(NumpyLoader):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        processes: bool = False,
     ) -> None:
         order = batch_size, shuffle, sampler, batch_sampler
         super().__init__(
-            dataset, *order, num_workers, pin_memory, drop_last, timeout, worker_init_fn
+            dataset,
+            *order,
+            num_workers,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            processes=processes,
         )
         self.collate_fn = collate_fn
         if generator is not None:
             seed = generator.initial_seed() if hasattr(generator, "initial_seed") else generator
             self._random = np.random.default_rng(seed)
         if prefetch_factor is not None:
-            self._batches_per_worker = _checks.integer("prefetch_factor", prefetch_factor)
+            self._batches_per_worker = checks.integer("prefetch_factor", prefetch_factor)
         if not len(dataset) or (sampler is None and batch_sampler is None and not len(self)):
             raise self._no_batches()
         self._epoch: Iterator[PyTree] = iter(())
@@ -196,6 +223,27 @@ class InfiniteDataLoader(NumpyLoader):
         )
 
 
+def _combine(collate: Any, batched: bool, records: Any, indices: list[Any]) -> PyTree:
+    if batched and collate is None:
+        return stack(records, indices, like_torch=True)
+    result = records if batched else records[0]
+    return jax.tree.map(
+        _array_to_numpy, call_collate(collate, result, indices) if collate else result
+    )
+
+
+def _in_processes(
+    pool: Pool, jobs: Iterator[Any], depth: int, timeout: float | None
+) -> Iterator[PyTree]:
+    """Each worker gets its jobs in order, since its draws depend on those before."""
+    submitted = (pool.submit(job[0], "read", *job) for job in jobs)
+    queued = collections.deque(itertools.islice(submitted, depth))
+    while queued:
+        wait = queued.popleft()
+        queued.extend(itertools.islice(submitted, 1))
+        yield wait(timeout)
+
+
 def _array_to_numpy(leaf: Any) -> Any:
     is_array = hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__")
-    return _dtypes.to_numpy(leaf, "A leaf of the batch") if is_array else leaf
+    return dtypes.to_numpy(leaf, "A leaf of the batch") if is_array else leaf

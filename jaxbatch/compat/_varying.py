@@ -4,9 +4,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxbatch import _checks, _dtypes
+from jaxbatch._core import checks, dtypes
 from jaxbatch._sources.dataset import count_examples
-from jaxbatch._sources.records import read_records, require_map_style, stack
+from jaxbatch._sources.map_style import require_map_style
+from jaxbatch._sources.stacking import as_array, stack
+from jaxbatch.compat._reading import reading
 from jaxbatch.samplers._ramp import ramp_runs, ramp_size, steps_before
 
 
@@ -33,9 +35,9 @@ class BatchSizeVaryingDataLoader:
         require_map_style(dataset)
         count_examples(len(dataset))
         self.dataset = dataset
-        self.start_batch_size = _checks.integer("start_batch_size", start_batch_size)
-        self.end_batch_size = _checks.integer("end_batch_size", end_batch_size)
-        self.epochs = _checks.integer("epochs", epochs)
+        self.start_batch_size = checks.integer("start_batch_size", start_batch_size)
+        self.end_batch_size = checks.integer("end_batch_size", end_batch_size)
+        self.epochs = checks.integer("epochs", epochs)
         self.last_iter: Pass | None = None
 
     def __len__(self) -> int:
@@ -52,8 +54,9 @@ class BatchSizeVaryingDataLoader:
 
 class Pass:
     def __init__(self, loader: BatchSizeVaryingDataLoader, dry: bool) -> None:
-        self._dataset, self._dry = loader.dataset, dry
-        self._total = len(loader.dataset) * loader.epochs
+        self._size, self._dry = len(loader.dataset), dry
+        self._read = reading(loader.dataset, _collate_pairs)
+        self._total = self._size * loader.epochs
         self._ramp = loader.start_batch_size, loader.end_batch_size, self._total
         self.position = 0
         self.last_batch_size: int | None = None
@@ -68,25 +71,23 @@ class Pass:
         start, size = self.position, ramp_size(*self._ramp, self.position)
         if start + size >= self._total:
             raise StopIteration
-        batch = (np.array([0]), np.array([0])) if self._dry else self._read(start, size)
+        indices = [] if self._dry else [p % self._size for p in range(start, start + size)]
+        batch = (np.array([0]), np.array([0])) if self._dry else self._read(indices)
         self.position, self.last_batch_size = start + size, size
         return batch
 
-    def _read(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        indices = [position % len(self._dataset) for position in range(start, start + size)]
-        records = read_records(self._dataset, indices)
-        for index, record in zip(indices, records, strict=True):
-            if not isinstance(record, tuple | list) or len(record) != 2:
-                raise TypeError(
-                    f"dataset[{index}] must be a (point, label) pair, got {record!r:.80}."
-                )
-        points, labels = (_column(values, indices) for values in zip(*records, strict=True))
-        return points, labels
+
+def _collate_pairs(records: list[Any], indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    for index, record in zip(indices, records, strict=True):
+        if not isinstance(record, tuple | list) or len(record) != 2:
+            raise TypeError(f"dataset[{index}] must be a (point, label) pair, got {record!r:.80}.")
+    points, labels = (_column(values, indices) for values in zip(*records, strict=True))
+    return points, labels
 
 
 def _column(values: tuple[Any, ...], indices: list[int]) -> np.ndarray:
-    array = stack([_dtypes.to_numpy(value, "A record") for value in values], indices)
+    array = stack([as_array(value, "A record") for value in values], indices)
     from_python = all(type(value) in (int, float, list, tuple) for value in values)
     if from_python and array.dtype == np.float64:
-        return _dtypes.narrow(array, "A record", x64=False)
+        return dtypes.narrow(array, "A record", x64=False)
     return array

@@ -1,7 +1,23 @@
-"""Readers for the files of common datasets. They read your paths, and download nothing."""
+"""Readers for common formats. They read the paths that you give, and never unpickle."""
 
 from jaxbatch.datasets._idx import load_idx, load_mnist
+from jaxbatch.datasets._image_folder import load_image_folder
 from jaxbatch.datasets._movielens import load_movielens
 from jaxbatch.datasets._npy import load_npy
+from jaxbatch.datasets._parquet import load_parquet
+from jaxbatch.datasets._tables import from_arrow
+from jaxbatch.datasets._tar import load_tar
+from jaxbatch.datasets._tokens import load_megatron, load_tokens
 
-__all__ = ["load_idx", "load_mnist", "load_movielens", "load_npy"]
+__all__ = [
+    "from_arrow",
+    "load_idx",
+    "load_image_folder",
+    "load_megatron",
+    "load_mnist",
+    "load_movielens",
+    "load_npy",
+    "load_parquet",
+    "load_tar",
+    "load_tokens",
+]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbatch import _checks, _dtypes
+from jaxbatch._core import checks, dtypes
 from jaxbatch.datasets._files import (
     GZIP,
     PathLike,
@@ -21,6 +21,7 @@ from jaxbatch.datasets._files import (
 )
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MOST_DEFLATED = 1032  # bytes that one byte of gzip can stand for
 
 
 def load_idx(path: PathLike) -> np.ndarray:
@@ -29,7 +30,7 @@ def load_idx(path: PathLike) -> np.ndarray:
     zipped = first_bytes(path).startswith(GZIP)  # by content: browsers unzip and keep the name
     try:
         with gzip.open(path) if zipped else path.open("rb") as file:
-            return _read(file, path)
+            return _read(file, path, path.stat().st_size * (_MOST_DEFLATED if zipped else 1))
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from error
 
@@ -44,7 +45,7 @@ def load_mnist(directory: PathLike, split: str) -> dict[str, np.ndarray]:
             `t10k-labels.idx1-ubyte`, in it or up to two folders down, as torchvision keeps them.
         split: `"train"` or `"test"`.
     """
-    _checks.choice("split", split, ("train", "test", "t10k"))
+    checks.choice("split", split, ("train", "test", "t10k"))
     paths = [_find(Path(directory).expanduser(), split, kind) for kind in ("images", "labels")]
     images, labels = map(load_idx, paths)
     if images.ndim < 2 or not 0 < labels.ndim < images.ndim:
@@ -52,11 +53,16 @@ def load_mnist(directory: PathLike, split: str) -> dict[str, np.ndarray]:
             f"{paths[0]} has shape {images.shape} and {paths[1]} has {labels.shape}, which are not "
             "images and their labels. Check whether the files were swapped."
         )
+    if labels.ndim > 1 and labels.size != len(labels):
+        raise ValueError(
+            f"{paths[1]} has shape {labels.shape}, which is not one label an image. Read the files "
+            "with load_idx; in QMNIST's, the class is labels[:, 0]."
+        )
     require_same_length(paths[0], len(images), paths[1], len(labels))
-    return {"image": images, "label": labels}
+    return {"image": images, "label": labels.ravel()}
 
 
-def _read(file: io.BufferedIOBase, path: Path) -> np.ndarray:
+def _read(file: io.BufferedIOBase, path: Path, room: int) -> np.ndarray:
     magic = file.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or magic[3] > 32:
         raise ValueError(f"{path} is not an IDX file: its magic number is 0x{magic.hex()}.")
@@ -65,6 +71,11 @@ def _read(file: io.BufferedIOBase, path: Path) -> np.ndarray:
         raise ValueError(f"{path} is truncated within its header. Download it again.")
     shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
     claimed = math.prod(shape) * dtype.itemsize
+    if claimed > room:
+        raise ValueError(
+            f"{path} is truncated or damaged: its header claims shape {shape}, which is more than "
+            "a file of its size can hold. Download or save it again."
+        )
     data = bytearray()  # grows with what is really there, whatever the header claims
     while len(data) <= claimed and (piece := file.read(2**22)):
         data += piece
@@ -72,7 +83,7 @@ def _read(file: io.BufferedIOBase, path: Path) -> np.ndarray:
         raise truncated(path, shape, claimed, len(data))
     if len(data) > claimed:
         raise ValueError(f"{path} is damaged: it holds more than the shape {shape} in its header.")
-    return np.frombuffer(data, dtype).astype(_dtypes.native(dtype), copy=False).reshape(shape)
+    return np.frombuffer(data, dtype).astype(dtypes.native(dtype), copy=False).reshape(shape)
 
 
 def _find(directory: Path, split: str, kind: str) -> Path:

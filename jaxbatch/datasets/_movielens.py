@@ -6,12 +6,10 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxbatch.datasets._files import GZIP, PathLike, describe_folder, first_bytes
-from jaxbatch.datasets._published import parse_published
 from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat, detect_format
 
 _FILE_NAMES = ("u.data", "ratings.dat", "ratings.csv")
@@ -34,11 +32,10 @@ def load_movielens(path: PathLike, *, dense_ids: bool = False) -> dict[str, np.n
     path = _find(Path(path).expanduser())
     with path.open(encoding=_encoding(path), errors="replace") as file:
         form, line, first = detect_format(file, path)
-        chunks: list[Any] = []
+        chunks = []
         for text in itertools.chain([first], _chunks(file)):
-            published = parse_published(text, form)
-            chunks.append(published or _parse(text, form, line))
-            line += len(published["user"]) if published else text.count("\n")
+            chunks.append(_parse(text, form, line))
+            line += text.count("\n")
     ratings = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in COLUMNS}
     if not text.endswith("\n") and form.columns[-1] == "timestamp":
         _check_last_timestamp(ratings["timestamp"], path, line)

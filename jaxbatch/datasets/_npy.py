@@ -23,13 +23,13 @@ def load_npy(
         mmap: Leave both on disk, as read-only memory maps that every driver accepts.
     """
     x, y = (Path(directory).expanduser() / f"{name}_{split}.npy" for name in "xy")
-    require_same_length(x, _count_rows(x), y, _count_rows(y))
+    require_same_length(x, read_header(x)[0][0], y, read_header(y)[0][0])
     mode = "r" if mmap else None
     return np.load(x, mode, allow_pickle=False), np.load(y, mode, allow_pickle=False)  # type: ignore[arg-type]
 
 
-def _count_rows(path: Path) -> int:
-    """Check a file by its header and its size, without reading the data."""
+def read_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
+    """The shape, the dtype and where the data begins, checked against the size of the file."""
     head = first_bytes(path)
     if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
         raise ValueError(f"{path} is a pickle, {_PICKLED}")
@@ -49,7 +49,8 @@ def _count_rows(path: Path) -> int:
         except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             reason = str(error).splitlines()[0]
             raise ValueError(f"{path} has a truncated or damaged header ({reason}).") from error
-        held = path.stat().st_size - file.tell()
+        offset = file.tell()
+    held = path.stat().st_size - offset
     if dtype.hasobject:
         raise ValueError(f"{path} holds a pickled array of Python objects, {_PICKLED}")
     claimed = math.prod(shape) * dtype.itemsize
@@ -59,4 +60,4 @@ def _count_rows(path: Path) -> int:
         raise truncated(path, shape, claimed, held)
     if claimed < held:
         warnings.warn(f"{path} has {held - claimed:,} bytes after its array, unread.", stacklevel=3)
-    return shape[0]
+    return shape, dtype, offset

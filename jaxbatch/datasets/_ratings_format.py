@@ -6,7 +6,7 @@ import io
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _NAMES = {
     **dict.fromkeys(("timestamp", "time", "unixtimestamp"), "timestamp"),
 }
 _DELIMITERS = ("::", "\t", ";", ",", "|", " ")  # ";" comes with decimal commas, so it is before ","
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _BLANK = re.compile(r'[\s,;:|"\ufeff\x1a]*')
 
 
@@ -60,6 +60,8 @@ def detect_format(file: io.TextIOBase, path: Path) -> tuple[RatingsFormat, int, 
         if _BLANK.fullmatch(line):
             continue
         if delimiter := next((d for d in _DELIMITERS if _is_rating(_split(line, d), d)), None):
+            if len(fields := _split(line, delimiter)) == 3 and all(fields):
+                _refuse_three_columns(path, number, file.readline(), delimiter)
             return RatingsFormat(path, delimiter, _columns(before, delimiter, path)), number, line
         if len(before) >= 100 or not any(map(str.isalpha, line)):
             raise _bad_line(path, number, line, "expected user, item, rating and timestamp")
@@ -67,6 +69,16 @@ def detect_format(file: io.TextIOBase, path: Path) -> tuple[RatingsFormat, int, 
     if before and not any(_header(_split(before[-1][1], ","))):
         raise _bad_line(path, *before[-1], "expected user, item, rating and timestamp")
     raise ValueError(f"{path} holds no ratings. Download or save it again.")
+
+
+def _refuse_three_columns(path: Path, number: int, second: str, delimiter: str) -> NoReturn:
+    """`second` is the line after the first rating, and tells one short line from a short file."""
+    if len(_split(second, delimiter)) > 3:
+        raise ValueError(f"{path}, line {number}: expected 4 fields, found 3. Mend or remove it.")
+    raise ValueError(
+        f"{path}, line {number}: the ratings have three columns, so the timestamp is missing. Add "
+        "a column of zeros, named timestamp if there is a header; or read it with pandas.read_csv."
+    )
 
 
 def _columns(before: list[tuple[int, str]], delimiter: str, path: Path) -> tuple[str | None, ...]:

@@ -9,14 +9,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array, is_traced, namespace, uint32
-from jaxbatch._rng import Rng
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, is_traced, namespace, uint32
+from jaxbatch._core.rng import Rng
 from jaxbatch._sources.dataset import count_examples, lookup, short_name
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._epochs import slots
 from jaxbatch.samplers._partition import best_ceilings
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, round_up
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, round_up, slots
 
 # The leaves that each sampler has accepted, so that repeated `batch_at` calls compare lengths once.
 _accepted: weakref.WeakKeyDictionary[Sampler, Any] = weakref.WeakKeyDictionary()
@@ -38,6 +37,7 @@ class Buckets(Sampler):
             one more at each end.
         remainder: What becomes of each bucket's last batch: `"pad"`, `"drop"` or `"keep"`.
         multiple_of: Rounds batch sizes up, or down under `max_tokens`, to divide among devices.
+        length_multiple_of: Rounds padded lengths up, for a sharded axis or a kernel's tiles.
 
     Attributes:
         boundaries: The boundaries, as given or as chosen.
@@ -57,22 +57,24 @@ class Buckets(Sampler):
 
     def __init__(
         self,
-        lengths: Array | Mapping[str, Array],
+        lengths: Array | Sequence[int] | Mapping[str, Array],
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
         boundaries: int | Sequence[int] = 8,
         remainder: Literal["pad", "drop", "keep"] = "pad",
         multiple_of: int = 1,
+        length_multiple_of: int = 1,
     ) -> None:
-        _checks.choice("remainder", remainder, ("pad", "drop", "keep"))
+        checks.choice("remainder", remainder, ("pad", "drop", "keep"))
         self.remainder = remainder
         self.masked = remainder == "pad"
         self._names, self._lengths = _read_lengths(lengths)
         greatest = self._lengths.max(axis=0)
         self._longest = tuple(self._lengths.max(axis=1).tolist())
         self.num_examples = len(greatest)
-        self.boundaries = _choose_boundaries(boundaries, greatest)
+        tile = checks.integer("length_multiple_of", length_multiple_of)
+        self.boundaries = _choose_boundaries(boundaries, round_up(greatest.astype(np.int64), tile))
 
         bucket = np.searchsorted(self.boundaries, greatest, side="right")
         self._members = np.argsort(bucket, kind="stable").astype(np.int32)
@@ -80,7 +82,7 @@ class Buckets(Sampler):
         counts = counts[counts > 0]
         starts = np.cumsum(counts) - counts
         grouped = self._lengths[:, self._members].astype(np.int64)
-        padded = np.maximum.reduceat(grouped, starts, axis=1)
+        padded = round_up(np.maximum.reduceat(grouped, starts, axis=1), tile)
         sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), counts, remainder)
         steps = counts // sizes if remainder == "drop" else -(-counts // sizes)
         _report_dropped(counts, sizes, steps)
@@ -169,15 +171,15 @@ def _read_lengths(lengths: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
 def _lengths(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Ragged):
         raise TypeError(f"{name} must be integers, got a Ragged. Pass its .lengths.")
-    return _checks.counts(name, value)
+    return checks.counts(name, value)
 
 
 def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:
     if isinstance(boundaries, numbers.Number):
-        groups = _checks.integer("boundaries", boundaries)
+        groups = checks.integer("boundaries", boundaries)
         ceilings = best_ceilings(*np.unique(lengths, return_counts=True), groups)
         return tuple((ceilings[:-1] + 1).tolist())
-    given = _checks.counts("boundaries", boundaries)
+    given = checks.counts("boundaries", boundaries)
     if (np.diff(given) <= 0).any():
         raise ValueError(
             f"boundaries must be sorted and not repeated, got {given.tolist()}. "
@@ -194,15 +196,15 @@ def _batch_sizes(
     counts: np.ndarray,
     remainder: str,
 ) -> np.ndarray:
-    multiple = _checks.integer("multiple_of", multiple_of)
+    multiple = checks.integer("multiple_of", multiple_of)
     if (batch_size is None) == (max_tokens is None):
         raise ValueError(
             f"Give exactly one of batch_size and max_tokens, got batch_size={batch_size} and "
             f"max_tokens={max_tokens}."
         )
     if max_tokens is None:
-        return np.full(len(counts), round_up(_checks.integer("batch_size", batch_size), multiple))
-    budget = _checks.integer("max_tokens", max_tokens)
+        return np.full(len(counts), round_up(checks.integer("batch_size", batch_size), multiple))
+    budget = checks.integer("max_tokens", max_tokens)
     sizes = budget // np.maximum(lengths, 1) // multiple * multiple
     if not sizes.all():
         raise ValueError(

@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array, PyTree, namespace, repeat_while, uint32
-from jaxbatch._rng import Rng, bits
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, namespace, repeat_while, uint32
+from jaxbatch._core.rng import Rng, bits
+from jaxbatch._core.wide import Wide
 from jaxbatch._sources.dataset import count_examples
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch._wide import Wide
-from jaxbatch.samplers._epochs import slots
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, round_up
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, round_up, slots
 
 
 class Poisson(Sampler):
@@ -59,7 +58,7 @@ class Poisson(Sampler):
         multiple_of: int = 1,
     ) -> None:
         self.num_examples = n = count_examples(data)
-        self._rate = rate = _checks.exact("expected_size", expected_size) / n
+        self._rate = rate = checks.exact("expected_size", expected_size) / n
         if not 0 < rate <= 1:
             raise ValueError(
                 f"expected_size={expected_size} of {n} examples is a rate of {float(rate):g}, "
@@ -74,8 +73,8 @@ class Poisson(Sampler):
         if max_size is None:
             rare = next(i for i, mass in enumerate(cumulative) if (total - mass) * 10**12 < total)
             max_size = max(fewest + rare, 1)
-        multiple = _checks.integer("multiple_of", multiple_of)
-        self.max_size: int = round_up(_checks.integer("max_size", max_size), multiple)
+        multiple = checks.integer("multiple_of", multiple_of)
+        self.max_size: int = round_up(checks.integer("max_size", max_size), multiple)
         self.shapes = (Shape(self.max_size),)
         fitting = cumulative[: max(self.max_size - fewest + 1, 0)]
         self.truncation_probability = (total - fitting[-1]) / total if fitting else 1.0

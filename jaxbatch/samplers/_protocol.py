@@ -2,14 +2,18 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
+import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array
-from jaxbatch._rng import Rng
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array
+from jaxbatch._core.rng import Rng
+from jaxbatch._sources.dataset import NotData
 from jaxbatch._sources.ragged import Ragged
+
+Size = TypeVar("Size", int, np.ndarray)
 
 
 class Shape(NamedTuple):
@@ -40,7 +44,21 @@ class Selection(NamedTuple):
     shape: Array | None = None
 
 
-class Sampler(abc.ABC):
+class Stream(NamedTuple):
+    """How a sampler goes through a range of rows, for the cache of chunks."""
+
+    start: int
+    size: int
+    lanes: int | None = None
+    """How many places it reads from in turn; `None` for anywhere."""
+    chunk_rows: int = 0
+    """How many rows a lane shuffles among themselves."""
+    share: float = 1.0
+    was_weighed: bool = False
+    """Whether the user has been told already if the lanes need much memory."""
+
+
+class Sampler(NotData, abc.ABC):
     """The base of all samplers. A subclass sets the attributes below and defines `select`.
 
     Subclasses are pytrees, and an attribute can be set only once. The attributes named in
@@ -60,6 +78,7 @@ class Sampler(abc.ABC):
     steps_per_epoch: int | None = None
     masked: bool = False
     tables: ClassVar[tuple[str, ...]] = ()
+    _changes: tuple[int, ...] = ()  # the steps at which later stages begin
 
     @abc.abstractmethod
     def select(self, rng: Rng, steps: Array) -> Selection:
@@ -92,6 +111,23 @@ class Sampler(abc.ABC):
         """
         return dict(vars(self))
 
+    def _staged(self, step: int) -> dict[str, Any]:
+        """The settings that can have stages, as far as they bear on the steps before `step`."""
+        return {}
+
+    def _streams(self, keyed: bool) -> list[Stream]:
+        return [Stream(0, self.num_examples)]
+
+    def _check_parts(self, sizes: tuple[int, ...]) -> None:
+        """Told the sizes of the datasets in a lazy `concat`."""
+        return
+
+    def _steps_of(self, rng: Rng, epoch: int, rows: np.ndarray) -> np.ndarray:
+        raise TypeError(
+            f"step_of needs Epochs, Chunks or Mixture, which give a row once in a pass; got "
+            f"{self!r}. Search the rows that indices_at gives in its place."
+        )
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
@@ -115,17 +151,23 @@ class Sampler(abc.ABC):
         shown = [
             f"{name}={value!r}"
             for name, value in vars(self).items()
-            if not name.startswith("_") and isinstance(value, int | float | str)
+            if not name.startswith("_")
+            and (isinstance(value, int | float | str) or name == "batch_size")
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def slots(steps: Array, width: int) -> Array:
+    """`0 .. width - 1` as a row, to broadcast against the column `steps`."""
+    return steps.__array_namespace__().arange(width, dtype=np.uint32)[None]
+
+
 def epoch_count(epochs: Any) -> int:
     # A batch larger than the data spans many epochs, so epochs can far outnumber steps.
-    return _checks.integer("epochs", epochs, low=0, high=2**64)
+    return checks.integer("epochs", epochs, low=0, high=2**64)
 
 
-def round_up(size: Array, multiple: int) -> Array:
+def round_up(size: Size, multiple: int) -> Size:
     return -(-size // multiple) * multiple
 
 

@@ -2,24 +2,32 @@
 
 import bisect
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array, PyTree, namespace, uint32
-from jaxbatch._rng import Rng
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, namespace, uint32
+from jaxbatch._core.rng import Rng
+from jaxbatch._core.wide import Wide
 from jaxbatch._sources.dataset import count_examples
-from jaxbatch._wide import Wide
-from jaxbatch.samplers._epochs import continuous_rows, slots
 from jaxbatch.samplers._partition import best_ceilings
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, epoch_count, round_up
+from jaxbatch.samplers._protocol import (
+    Sampler,
+    Selection,
+    Shape,
+    Stream,
+    epoch_count,
+    round_up,
+    slots,
+)
 
 
 class Ramp(Sampler):
     """A batch size that moves linearly, by examples seen, and then stays at `end_size`.
 
-    With `T = epochs * n`, the batch at example position `p` has
+    With `T = floor(epochs * n)`, the batch at example position `p` has
     `floor(start_size + (end_size - start_size) * p / (T - 1))` real examples. Batches run on from
     one epoch's order into the next, so no example is skipped.
 
@@ -27,7 +35,7 @@ class Ramp(Sampler):
         data: The dataset, or its number of examples.
         start_size: The size of the first batch.
         end_size: The size from the end of the ramp on.
-        epochs: The length of the ramp, in passes over the data.
+        epochs: The length of the ramp, in passes over the data. It may be a fraction.
         shapes: The most sizes that batches are padded to. They are chosen to minimise padding.
         multiple_of: Rounds the padded sizes up, to divide among devices.
 
@@ -46,31 +54,38 @@ class Ramp(Sampler):
         start_size: int,
         end_size: int,
         *,
-        epochs: int,
+        epochs: float,
         shapes: int = 8,
         multiple_of: int = 1,
     ) -> None:
         self.num_examples = count_examples(data)
-        self.start_size = _checks.integer("start_size", start_size)
-        self.end_size = _checks.integer("end_size", end_size)
-        self.epochs = _checks.integer("epochs", epochs)
-        multiple = _checks.integer("multiple_of", multiple_of)
+        self.start_size = checks.integer("start_size", start_size)
+        self.end_size = checks.integer("end_size", end_size)
+        passes = checks.exact("epochs", epochs)
+        self._total = math.floor(passes * self.num_examples)
+        if not 0 < passes <= checks.LIMIT or not self._total:
+            raise ValueError(
+                f"epochs must be at least one example's share, and at most {checks.LIMIT:,}; got "
+                f"{epochs}."
+            )
+        self.epochs = int(passes) if passes.denominator == 1 else float(passes)
+        multiple = checks.integer("multiple_of", multiple_of)
 
         first_steps, positions, sizes = np.array(self._runs()).T
         # The final size lasts for ever. Weigh it as lasting as long as the ramp before it.
         durations = np.diff(first_steps, append=2 * first_steps[-1] + 1)
         padded, which = np.unique(round_up(sizes, multiple), return_inverse=True)
         weights = np.bincount(which, durations).astype(np.int64)
-        ceilings = best_ceilings(padded, weights, _checks.integer("shapes", shapes))
+        ceilings = best_ceilings(padded, weights, checks.integer("shapes", shapes))
         self.shapes = tuple(Shape(size) for size in ceilings.tolist())
 
-        self._first_steps = np.minimum(first_steps, _checks.LIMIT + 1).astype(np.uint32)
+        self._first_steps = np.minimum(first_steps, checks.LIMIT + 1).astype(np.uint32)
         self._positions = Wide.of(positions)
         self._sizes = sizes.astype(np.int32)
-        self._shape_indices: Array = np.searchsorted(ceilings, sizes).astype(np.int32)
+        self._shape_indices = np.asarray(np.searchsorted(ceilings, sizes), np.int32)
 
     def _runs(self) -> tuple["Run", ...]:
-        return ramp_runs(self.start_size, self.end_size, self.epochs * self.num_examples)
+        return ramp_runs(self.start_size, self.end_size, self._total)
 
     def _run_of(self, steps: Array) -> Array:
         return namespace(self, steps).searchsorted(self._first_steps, steps, side="right") - 1
@@ -78,7 +93,7 @@ class Ramp(Sampler):
     def size_at(self, step: Array | int) -> Array | int:
         """The number of real examples at `step`, which may be traced or an array of steps."""
         xp = namespace(self, step)
-        steps = _checks.indices("step", step, _checks.LIMIT + 1)
+        steps = checks.indices("step", step, checks.LIMIT + 1)
         size = xp.asarray(self._sizes)[self._run_of(uint32(steps))]
         return int(size) if isinstance(size, np.generic) else size
 
@@ -90,11 +105,16 @@ class Ramp(Sampler):
         run, width = self._run_of(steps), self.shapes[-1].size
         size = uint32(self._sizes[run])
         start = self._positions.at(run).plus(Wide.product(steps - self._first_steps[run], size))
+        epoch, offset = start.divmod(self.num_examples)
+        later, positions = divmod(offset + slots(steps, width), uint32(self.num_examples))
         return Selection(
-            continuous_rows(rng, self.num_examples, start, width),
+            rng.fold(epoch + later).permute(self.num_examples, positions),
             slots(steps, width) < size,
             self._shape_indices[run][:, 0],
         )
+
+    def _streams(self, keyed: bool) -> list[Stream]:
+        return [Stream(0, self.num_examples, None if keyed else 1)]
 
     def fingerprint(self) -> dict[str, Any]:
         # The padded sizes are left out, so that `multiple_of` can follow the number of devices.

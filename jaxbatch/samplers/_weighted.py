@@ -1,18 +1,17 @@
 """Draws with replacement, in proportion to a weight per example."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxbatch import _checks
-from jaxbatch._arrays import Array
-from jaxbatch._rng import Rng, bits
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array
+from jaxbatch._core.rng import Rng, bits
+from jaxbatch._core.wide import Wide
 from jaxbatch._sources.dataset import count_examples
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch._wide import Wide
-from jaxbatch.samplers._epochs import slots
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, slots
 
 
 class Weighted(Sampler):
@@ -33,10 +32,10 @@ class Weighted(Sampler):
 
     tables = ("_starts", "_total")
 
-    def __init__(self, weights: Array, batch_size: int) -> None:
-        tickets = _tickets(_checks.weights(weights))
+    def __init__(self, weights: Array | Sequence[float], batch_size: int) -> None:
+        tickets = _tickets(checks.weights(weights))
         self.num_examples = count_examples(len(tickets))
-        self.batch_size = _checks.integer("batch_size", batch_size)
+        self.batch_size = checks.integer("batch_size", batch_size)
         self.shapes = (Shape(self.batch_size),)
         self.steps_per_epoch = -(-self.num_examples // self.batch_size)
         ends = np.cumsum(tickets)

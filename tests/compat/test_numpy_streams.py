@@ -1,6 +1,9 @@
 import collections
 import itertools
+import logging
+import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -72,6 +75,65 @@ def test_numpys_seed_sets_the_shuffle_whatever_workers_seed(threads):
     )
     assert len(set(map(tuple, plain))) == 3
     assert (started, threads()) == ([0, 1] * 3, [])
+
+
+class Drawing(list):
+    def __getitem__(self, index):
+        return np.random.random(), random.random()
+
+
+def draws(**options):
+    np.random.seed(0), random.seed(0)
+    loader = compat.NumpyLoader(Drawing(range(8)), 2, shuffle=True, num_workers=2, **options)
+    return np.array([list(loader) for _ in range(2)])
+
+
+def test_a_seeded_run_repeats_and_workers_and_epochs_draw_apart(caplog):
+    with caplog.at_level(logging.INFO):
+        first = draws()
+    assert ["processes=True" in message for message in caplog.messages] == [True]
+    assert len(np.unique(first)) == first.size
+    assert_same(draws(), first)
+    assert_same(draws(timeout=60), first)
+    assert_same(draws(processes=True), first)
+
+
+def test_pytorchs_seed_worker_gives_new_draws_each_epoch():
+    torch = pytest.importorskip("torch")
+
+    def seed_worker(_):
+        np.random.seed(torch.initial_seed() % 2**32), random.seed(torch.initial_seed())
+
+    before, drawn = torch.get_rng_state(), draws(worker_init_fn=seed_worker)
+    assert len(np.unique(drawn)) == drawn.size
+    assert_same(draws(worker_init_fn=seed_worker), drawn)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_dataset_that_opens_a_file_lazily_and_seeks_gives_its_rows(processes, tmp_path):
+    class Lazy:
+        file, shift = None, 0
+
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            self.file = self.file or open(tmp_path / "bytes", "rb", buffering=0)  # noqa: SIM115
+            self.file.seek(index), time.sleep(1e-4)
+            return self.file.read(1)[0] + self.shift
+
+    (tmp_path / "bytes").write_bytes(bytes(range(60)))
+    loader = compat.NumpyLoader(dataset := Lazy(), 5, num_workers=2, processes=processes)
+    for dataset.shift in 0, 100:
+        assert np.concatenate(list(loader)).tolist() == [i + dataset.shift for i in range(60)]
+    if dataset.file:
+        dataset.file.close()
+
+
+def test_a_sampler_may_give_any_index_that_the_dataset_takes():
+    assert [x.tolist() for x in compat.NumpyLoader({"a": 1, "b": 22}, 2, sampler="ba")] == [[22, 1]]
+    assert_same(list(compat.NumpyLoader(Y, None, sampler=[[1, 2], [5]])), [Y[1:3], Y[5:6]])
 
 
 def test_a_slow_read_times_out():

@@ -1,5 +1,6 @@
 import gzip
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -79,3 +80,21 @@ def test_mnist_files_must_belong_together(tmp_path):
     write(tmp_path, "emnist-letters-train-images-idx3-ubyte", idx(IMAGES))
     with pytest.raises(ValueError, match="several datasets"):
         load_mnist(tmp_path, "train")
+
+
+def test_labels_with_several_columns_are_refused_and_the_advice_works(tmp_path):
+    write(tmp_path, "train-images-idx3-ubyte", idx(IMAGES))
+    path = write(tmp_path, "train-labels-idx2-int", idx(np.int32(LABELS[:, None] + np.arange(8))))
+    with pytest.raises(ValueError, match=r"not one label an image.*labels\[:, 0\]"):
+        load_mnist(tmp_path, "train")
+    assert_same(load_idx(path)[:, 0], LABELS)
+
+
+def test_a_claim_that_the_file_cannot_hold_is_refused_before_unpacking(tmp_path):
+    path = write(tmp_path, "bomb", gzip.compress(b"\0\0\x08\2" + b"\xff" * 8 + bytes(2**25), 1))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="its header claims"):
+        load_idx(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20

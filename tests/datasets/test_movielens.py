@@ -1,11 +1,7 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jaxbatch.datasets import load_movielens
-from jaxbatch.datasets._published import parse_published
-from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat
 from tests.helpers import assert_same
 
 ROWS = [(7, 193609, 4.5, 964982703), (1, 3, 3.0, 881250949), (7, 50, 0.5, 1537799250)]
@@ -64,30 +60,22 @@ def test_other_encodings(encoding, tmp_path):
     assert_same(load(tmp_path, SAVED["text column"], encoding), EXPECTED)
 
 
-NUMBER = st.text("0123456789", min_size=1, max_size=16)
-RATING = st.from_regex(r"[0-9]{1,3}(\.[0-9])?", fullmatch=True)
+@pytest.mark.parametrize("header", ["", "user,item,rating\n"])
+def test_three_columns_are_told_that_the_timestamp_is_missing(header, tmp_path):
+    with pytest.raises(ValueError, match="timestamp is missing. Add a column of zeros"):
+        load(tmp_path, header + lines("{},{},{}"))
+    mended = load(tmp_path, header.replace("\n", ",timestamp\n") + lines("{},{},{},0"))
+    assert_same(mended, EXPECTED | {"timestamp": np.zeros(3)})
 
 
-@settings(max_examples=60)
-@given(
-    st.lists(st.tuples(NUMBER, NUMBER, RATING, NUMBER), min_size=1, max_size=4),
-    st.sampled_from([",", "\t", "::", " "]),
-    st.data(),
+@pytest.mark.parametrize(
+    "text",
+    ["1" * 2**20 + "x", f"1,2,3,{'1' * 2**20}x", " " * 2**20 + "?"],
+    ids=["digits", "field", "spaces"],
 )
-def test_the_quick_parser_agrees_with_the_careful_one_or_stands_back(rows, delimiter, data):
-    form = RatingsFormat("ratings", delimiter, tuple(COLUMNS))
-
-    def check(text, parsed):
-        expected = np.array([form.parse(line, 1) for line in text.splitlines()], form.dtype)
-        assert_same(parsed, {name: expected[name] for name in COLUMNS})
-
-    text = "".join(delimiter.join(row) + "\n" for row in rows)
-    check(text, parse_published(text, form))
-    for at in range(len(text)):
-        typo = data.draw(st.sampled_from(["", ".", "7", ":", ",", "\n", "-", "7:"]))
-        for damaged in text[:at] + typo + text[at:], text[:at] + typo + text[at + 1 :]:
-            if parsed := parse_published(damaged, form):
-                check(damaged, parsed)
+def test_a_huge_line_is_refused(text, tmp_path):  # in quadratic time, this would take hours
+    with pytest.raises(ValueError, match="line 1"):
+        load(tmp_path, text)
 
 
 def test_dense_ids_keep_the_originals_beside_them(tmp_path):

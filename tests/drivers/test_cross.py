@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jaxbatch as jb
 from tests import reference
 from tests.helpers import KEY, assert_same, memmap, mesh, named, stack
 from tests.samplers.cases import LENGTHS, SAMPLERS, N
+from tests.sources import cases
 
 SEQUENCES = [np.arange(n, dtype=np.int32) + 100 * i for i, n in enumerate(LENGTHS)]
 X = np.arange(N * 6, dtype=np.float32).reshape(N, 6)
@@ -26,7 +28,19 @@ SHARDINGS = {
     "mixed": lambda: named(mesh("EA", (2, 2)), ("data", "model")),
     "replicated": lambda: named(mesh("E")),
 }
-PLACES = ["host", "disk", "device", "other-device", "replicated", "rows", "both"]
+PLACES = [
+    "host",
+    "disk",
+    "device",
+    "other-device",
+    "replicated",
+    "rows",
+    "both",
+    "views",
+    "device-views",
+    "records",
+    "chunked",
+]
 DRIVERS = ["loader", "scan", "jit-scan", "batch_at", "jit-batch_at", "epoch_batches", "take"]
 
 
@@ -44,6 +58,18 @@ def dataset(place, sharding, directory):
             "window": jb.Windows(tokens, 3, 2),
         }
     return {
+        "views": lambda: reassembled(dataset("disk", sharding, directory)),
+        "device-views": lambda: reassembled(jax.device_put(data)),
+        "records": lambda: {
+            "x": reassembled(jb.Records(list(X))),
+            "tokens": jb.Records(SEQUENCES, longest=LENGTHS.max()),
+            "window": jb.Records(data["window"]),
+        },
+        "chunked": lambda: {
+            "x": cases.zarr(X, directory / "x"),
+            "tokens": cases.parquet(SEQUENCES, directory / "tokens", longest={"x": LENGTHS.max()}),
+            "window": jb.Windows(cases.hdf5(TOKENS, directory / "window"), 3, 2),
+        },
         "host": lambda: data,
         "device": lambda: jax.device_put(data),
         "other-device": lambda: jax.device_put(data, jax.devices()[3]),
@@ -51,6 +77,13 @@ def dataset(place, sharding, directory):
         "rows": lambda: jb.shard_data(data, named(on, "data")),
         "both": lambda: data | {"x": jnp.asarray(X)},
     }[place]()
+
+
+def reassembled(data):
+    """The same rows, through `split`, `concat` and `subset`."""
+    with warnings.catch_warnings(action="ignore"):  # that the windows overlap
+        parts, rows = zip(*jb.split(KEY, (data, np.arange(N)), [0.3, 0.7]), strict=True)
+    return jb.subset(jb.concat(parts), np.argsort(np.concatenate(rows)))
 
 
 def tag(key, example):
@@ -110,7 +143,7 @@ def deliver(driver, data, sampler, steps, sharding, transform):
 
 def combinations():
     """A seeded sample, in which every value of every factor occurs. CROSS_CASES enlarges it."""
-    rng, count = random.Random(0), int(os.environ.get("CROSS_CASES", "84"))
+    rng, count = random.Random(0), int(os.environ.get("CROSS_CASES", "99"))
     factors = [list(SAMPLERS), DRIVERS, PLACES, list(SHARDINGS), [False, True]]
     return list(zip(*(rng.sample(f * -(-count // len(f)), count) for f in factors), strict=True))
 
@@ -125,7 +158,7 @@ def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transfor
     elsewhere = place == "other-device" or (on_mesh and not hasattr(sharding, "mesh"))
     if driver.startswith("jit") and sharding is not None and elsewhere:
         place = "device"  # jit itself refuses arguments that are committed to other devices
-    if driver.startswith("jit") and place == "disk":
+    if driver.startswith("jit") and place in ("disk", "views", "records", "chunked"):
         place = "host"  # as an argument of jit, a memory map is an array like any other
     data = dataset(place, sharding, tmp_path)
     steps = range(sampler.num_steps(1), sampler.num_steps(2))

@@ -96,6 +96,15 @@ def test_open_loops_follow_set_state():
     assert lists(loop) == steps(1, 2)
 
 
+def test_seek_goes_forwards_and_back_and_finishes_that_epoch():
+    loader = jb.Loader(KEY, ROWS, 4)
+    stream = loader.stream()
+    next(stream), loader.seek(100)
+    assert lists([next(stream)]) == steps(100)
+    loader.seek(4)
+    assert (loader.epoch, lists(loader)) == (1, steps(4, 5))
+
+
 def test_a_loop_that_another_overtakes_says_so():
     loader = jb.Loader(KEY, ROWS, 4)
     with pytest.raises(RuntimeError, match="peek"):
@@ -136,9 +145,10 @@ def test_batches_never_change_and_may_be_donated(place, width):
     assert_same(data, x)
 
 
-def test_large_host_batches_keep_their_values_and_masks():
+@pytest.mark.parametrize("width", [70_001, 2**18], ids=["several to a block", "one"])
+def test_large_host_batches_keep_their_values_and_masks(width):
     ragged = jb.Ragged.from_list([[i] * i for i in range(10)])
-    data = {"x": np.repeat(np.arange(10.0)[:, None], 2**18, axis=1), "tokens": ragged}
+    data = {"x": np.repeat(np.arange(10.0)[:, None], width, axis=1), "tokens": ragged}
     for step, batch in enumerate(jb.Loader(KEY, data, 4, remainder="pad")):
         assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch))
         assert_same(batch, jb.batch_at(KEY, data, 4, step, remainder="pad"))
@@ -185,6 +195,17 @@ def test_reads_ahead_but_only_a_little(threads):
         assert (records.reads, loader.step) == (list(range(16)), 1)
     assert not threads()
     assert next(stream).tolist() == [4, 5, 6, 7]
+
+
+def test_for_an_accelerator_arrays_are_read_in_a_thread_and_launched_early(monkeypatch, threads):
+    monkeypatch.setattr("jaxbatch._stages.pipeline.Pipeline.on_cpu", False)
+    launched = []
+    loader = jb.Loader(KEY, ROWS, 4, transform=lambda _, x: x)
+    separate = loader._launcher.separate
+    loader._launcher.separate = lambda *call: launched.append(1) or separate(*call)
+    stream = loader.stream()
+    assert lists([next(stream), next(stream)]) == steps(0, 1)
+    assert (len(launched), len(threads())) == (3, 1)
 
 
 def test_no_prefetch_means_no_thread_and_no_early_read(threads):

@@ -52,3 +52,36 @@ def test_break_stops_the_thread(threads):
 def test_a_wrong_first_axis_names_the_fix():
     with pytest.raises(ValueError, match=r"\['x'\] has shape \(16,\).*sharding=PerDevice"):
         next(jb.prefetch_to_device([{"x": np.ones(16)}]))
+
+
+@pytest.mark.parametrize("size", [0, 3])
+@pytest.mark.parametrize("library", ["grain", "datasets"])
+def test_the_state_is_that_of_the_last_batch_handed_out(library, size):
+    module = pytest.importorskip(library)
+
+    def build():
+        if library == "grain":
+            iterator = iter(
+                module.MapDataset.range(40)
+                .map(lambda i: {"x": i})
+                .shuffle(0)
+                .batch(4)
+                .to_iter_dataset()
+            )
+            return iterator, iterator.get_state, iterator.set_state
+        dataset = module.Dataset.from_dict({"x": range(40)}).to_iterable_dataset(4).batch(4)
+        return (
+            ({"x": np.array(b["x"])} for b in dataset),
+            dataset.state_dict,
+            dataset.load_state_dict,
+        )
+
+    iterator, state, _ = build()
+    batches = jb.prefetch_to_device(iterator, size, sharding=jax.devices()[0], state=state)
+    states, seen = [batches.get_state()], []
+    for batch in batches:
+        seen.append(batch["x"].tolist()), states.append(batches.get_state())
+    for done in 0, 1, 6:
+        iterator, _, restore = build()
+        restore(states[done])
+        assert [batch["x"].tolist() for batch in iterator] == seen[done:]

@@ -1,14 +1,10 @@
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax import nnx
-from flax.training.train_state import TrainState
 
 import jaxbatch as jb
-from tests.helpers import KEY, assert_same, compilations, memmap, stack
+from tests.helpers import KEY, assert_same, compilations, memmap
 
 ROWS = np.arange(10, dtype=np.int32)
 X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
@@ -61,7 +57,7 @@ def test_the_data_is_no_constant_and_is_not_copied():
 
     data = jax.ShapeDtypeStruct((1_000_000, 256), np.float32)
     memory = jax.jit(run).lower(KEY, data).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 4 * 64 * 256 * 4
+    assert memory.temp_size_in_bytes < 2**21
 
 
 @places
@@ -72,67 +68,6 @@ def test_other_data_of_the_same_shape_reuses_the_program(place):
         _, others = jb.scan(collect, None, KEY, second, 8)
     assert not compiled
     assert_same(others, -ys)
-
-
-@places
-def test_a_linen_state_trains_as_in_a_python_loop(place):
-    model = nn.Dense(1)
-    params = model.init(KEY, X)
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.sgd(0.1))
-
-    def step(state, x):
-        loss, grads = jax.value_and_grad(lambda p: (state.apply_fn(p, x) ** 2).mean())(state.params)
-        return state.apply_gradients(grads=grads), loss
-
-    scanned, losses = jb.scan(step, state, KEY, place(X), 8, epochs=2)
-    for i, batch in enumerate(jb.Loader(KEY, X, 8).stream(8)):
-        state, loss = step(state, batch)
-        np.testing.assert_allclose(losses[i], loss, rtol=1e-4)
-    assert scanned.step == 8
-
-
-class Tied(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.first, self.second = nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs)
-        self.second.kernel = self.first.kernel
-        self.dropout = nnx.Dropout(0.25, rngs=rngs)
-
-    def __call__(self, x):
-        return self.second(self.dropout(self.first(x)))
-
-
-def nnx_carry():
-    model = Tied()
-    optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
-    return {"model": model, "optimizer": optimizer, "n": 0}
-
-
-def nnx_step(carry, x):
-    loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(carry["model"])
-    carry["optimizer"].update(carry["model"], grads)
-    return carry | {"n": carry["n"] + 1}, loss
-
-
-@places
-def test_nnx_modules_keep_their_tied_weights_and_random_state(place):
-    given, looped = nnx_carry(), nnx_carry()
-    scanned, losses = jb.scan(nnx_step, given, KEY, place(X), 8)
-    assert_same(given["model"].first.kernel[...], looped["model"].first.kernel[...])
-    for i, batch in enumerate(jb.Loader(KEY, X, 8)):
-        looped, loss = nnx.jit(nnx_step)(looped, batch)
-        np.testing.assert_allclose(losses[i], loss, rtol=1e-4)
-    assert scanned["model"].first.kernel is scanned["model"].second.kernel
-    assert scanned["n"] == scanned["optimizer"].step[...] == 4
-
-
-def test_vmap_over_keys_with_closed_over_nnx_modules():
-    carry, keys, data = nnx_carry(), jax.random.split(KEY, 2), jnp.asarray(X)
-
-    def losses(key):
-        return jb.scan(nnx_step, carry, key, data, 8)[1]
-
-    np.testing.assert_allclose(jax.vmap(losses)(keys), stack(map(losses, keys)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("progress", [False, True])

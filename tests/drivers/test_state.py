@@ -1,4 +1,6 @@
+import asyncio
 import json
+import warnings
 from pathlib import Path
 
 import jax
@@ -20,6 +22,7 @@ STORED = json.loads((Path(__file__).parent / "stored_states.json").read_text())
 def test_a_stored_state_opens_and_gives_the_same_rows(name):
     loader = jb.Loader(KEY, ROWS, SAMPLERS[name])
     loader.set_state(STORED[name]["state"])
+    assert loader.get_state() == STORED[name]["state"]
     assert [real_rows(batch) for batch in loader.stream(3)] == STORED[name]["rows"]
 
 
@@ -83,6 +86,17 @@ def test_a_newer_or_damaged_state_leaves_the_loader_as_it_was(change, message):
     assert loader.get_state() == before
 
 
+def test_a_setting_that_we_do_not_know_is_refused():
+    loader = jb.Loader(KEY, ROWS, 4)
+    state = loader.get_state() | {"step": 3}
+    with pytest.raises(ValueError, match=r"settings that this one lacks \(stride\)"):
+        loader.set_state(state | {"sampler": state["sampler"] | {"stride": 2}})
+    assert loader.step == 0
+    with pytest.warns(UserWarning, match="'best_loss'"):  # the user's own entry, as was allowed
+        loader.set_state(state | {"best_loss": 0.5})
+    assert loader.step == 3
+
+
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
 def test_resumed_training_ends_with_the_same_bits(place):
     data = place(np.random.default_rng(0).normal(size=(70, 5)).astype(np.float32))
@@ -130,3 +144,24 @@ def test_orbax_saves_it_beside_a_model(handler, tmp_path):
             )
         restored.set_state(items["loader"])
     assert restored.get_state() == saved.get_state()
+
+
+@pytest.mark.parametrize(("primary", "writes"), [(0, False), (1, True), (None, True)])
+def test_save_follows_orbaxs_primary_host(primary, writes, tmp_path, monkeypatch):
+    v1 = pytest.importorskip("orbax.checkpoint").v1
+
+    class Directory:
+        async def await_creation(self):
+            return tmp_path
+
+    async def save():
+        await (await loader.save(Directory()))
+
+    loader, options = (
+        jb.Loader(KEY, ROWS, 4),
+        v1.options.MultiprocessingOptions(primary_host=primary),
+    )
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    with warnings.catch_warnings(action="ignore"), v1.Context(multiprocessing_options=options):
+        asyncio.run(save())
+    assert (tmp_path / "loader.json").exists() == writes

@@ -1,7 +1,10 @@
 """One of two processes with two devices each. It prints what it saw, as JSON."""
 
+import contextlib
+import io
 import json
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -15,6 +18,16 @@ def add_key(key, row):
 
 def sequences():
     return jb.Ragged.from_list([np.full(i % 5, i) for i in range(18)])
+
+
+def drawn_records():
+    """Of uneven length, with random draws, and with a record that fails."""
+
+    def draw(rng, i):
+        return [12 // (i - 5), *rng.integers(99, size=i % 3).tolist()]
+
+    warnings.filterwarnings("ignore", "map failed on record 5")
+    return jb.Records(range(8), map=draw, longest=3, errors="mask")
 
 
 def report(key):
@@ -68,6 +81,45 @@ def report(key):
                 jb.Loader(*arguments, sharding=sharding)
             except ValueError as error:
                 seen["errors"].append(str(error))
+
+    def refused(call):
+        try:
+            call()
+        except ValueError as error:
+            return str(error)
+
+    second = jax.sharding.Mesh(mesh.devices.ravel()[::-1], ("a",))  # it begins on process 1
+    with contextlib.redirect_stderr(io.StringIO()) as bar:
+        lead = jax.NamedSharding(second, jax.P("a"))
+        jb.scan(
+            lambda c, b: (c, None),
+            None,
+            key,
+            jb.shard_data(rows, lead),
+            4,
+            sharding=lead,
+            progress=True,
+        )
+        jax.effects_barrier()
+    seen["bar"] = bar.getvalue()
+    data = jb.datasets.load_parquet(sys.argv[3], longest={"lists": 20, "unused": 20})
+    laned = jb.Loader(key, data, jb.Chunks(data, 244, lanes=8, remainder="pad"), sharding=both)
+    batches = list(laned)
+    seen["lanes"] = [whole(batch.data["row"])[0] for batch in batches[:: len(batches) // 4]]
+    staged = jb.Mixture([5, 4], {0: [1, 0], 2: [1, 1]}, {0: 4, 1: 8}, shuffle=True)
+    seen["stages"] = [
+        whole(batch) for batch in jb.Loader(key, rows, staged, sharding=both).stream(4)
+    ]
+    seen["start"] = refused(lambda: jb.Loader(key, rows, 4, sharding=both, start=me))
+    uneven = {"x": jb.Records(range(8), lambda batch: np.ones((len(batch), max(batch))))}
+    seen["shares"] = [
+        refused(lambda: list(jb.Loader(None, uneven, 4, sharding=both))),
+        refused(lambda: list(jb.Loader(None, uneven, 4, sharding=jb.PerDevice()))),
+        refused(lambda: jb.Loader(None, uneven, 4, sharding=both).peek()),
+        refused(lambda: jb.batch_at(None, uneven, 4, 0, sharding=both)),
+        refused(lambda: jb.scan(lambda c, b: (c, None), 0, None, uneven, 4, sharding=both)),
+    ]
+    seen["mapped"] = [whole(batch) for batch in jb.Loader(key, drawn_records(), 4, sharding=both)]
     return seen
 
 

@@ -9,6 +9,8 @@ import pytest
 import jaxbatch as jb
 from tests.helpers import KEY, run_python
 from tests.placement import process
+from tests.servers import serving
+from tests.sources.test_chunked import write_parquet
 
 ROWS = np.arange(9, dtype=np.int32)
 
@@ -18,13 +20,21 @@ def lists(batches):
 
 
 @pytest.fixture(scope="module")
-def reports():
+def server(tmp_path_factory):
+    write_parquet(folder := tmp_path_factory.mktemp("parquet"), groups=160, rows=300)
+    with serving(folder) as server:
+        server.stored = sum(path.stat().st_size for path in folder.iterdir())
+        yield server
+
+
+@pytest.fixture(scope="module")
+def reports(server):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
 
     def run(index):
-        result = run_python(process.__file__, port, index, JAX_NUM_CPU_DEVICES="2")
+        result = run_python(process.__file__, port, index, server.url, JAX_NUM_CPU_DEVICES="2")
         return json.loads(result.stdout.splitlines()[-1])
 
     with ThreadPoolExecutor(2) as pool:
@@ -79,3 +89,37 @@ def test_disagreement_is_raised_on_every_process(reports):
     for report in reports:
         causes = [error.split("disagree on the ")[1].split(",")[0] for error in report["errors"]]
         assert causes == ["key"] * 2 + ["size of the data"] * 2 + ["sampler"] * 2
+        assert "disagree on the start" in report["start"]
+
+
+def test_shares_of_different_shapes_are_an_error_on_every_process(reports):
+    for report in reports:
+        for error in report["shares"]:
+            assert "shares of data['x'] into different shapes" in error
+            assert "longest=" in error
+
+
+def test_records_are_mapped_padded_and_masked_as_on_one_process(reports):
+    alone = lists(jb.Loader(KEY, process.drawn_records(), 4))
+    assert reports[0]["mapped"] == reports[1]["mapped"] == alone
+
+
+def test_the_bar_shows_once_when_process_0_lacks_the_first_device(reports):
+    assert ["2/2" in report["bar"] for report in reports] == [False, True]
+
+
+def test_two_processes_read_the_stored_bytes_about_once_between_them(reports, server):
+    assert 0.9 < sum(server.sent) / server.stored <= 1.1
+    table = jb.permutation_table(
+        KEY, 48_000, jb.Chunks(48_000, 244, lanes=8, chunk=300, remainder="pad")
+    )
+    assert reports[0]["lanes"] == reports[1]["lanes"] == table.data[:: 197 // 4].tolist()
+
+
+def test_stages_are_the_same_on_two_processes(reports):
+    staged = jb.Mixture([5, 4], {0: [1, 0], 2: [1, 1]}, {0: 4, 1: 8}, shuffle=True)
+    assert (
+        reports[0]["stages"]
+        == reports[1]["stages"]
+        == lists(jb.Loader(KEY, ROWS, staged).stream(4))
+    )

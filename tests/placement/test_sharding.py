@@ -38,9 +38,12 @@ def test_batches_do_not_depend_on_the_number_of_devices(count):
 def test_other_axes_can_be_split_and_the_mask_follows_the_batch_axis(kinds, place, context):
     on = mesh(kinds)
     sharding = {"x": named(on, "data", "model"), "y": named(on, "data")}
-    data = {"host": DATA, "device": jax.device_put(DATA), "rows": jax.device_put(DATA, sharding)}[
-        place
-    ]
+    places = {"host": DATA, "device": jax.device_put(DATA), "rows": jax.device_put(DATA, sharding)}
+    data = places[place]
+    if kinds == "EA" and jax.__version_info__ < (0, 10):
+        with context(on), pytest.raises(ValueError, match="needs JAX 0.10"):
+            list(jb.Loader(KEY, data, 16, sharding=sharding, **OPTIONS))
+        return
     with context(on):
         batches = list(jb.Loader(KEY, data, 16, sharding=sharding, **OPTIONS))
         _, scanned = jb.scan(lambda c, b: (c, b), 0, KEY, data, 16, sharding=sharding, **OPTIONS)
@@ -84,6 +87,8 @@ def test_per_device_batches_enter_pmap_without_a_copy(place):
     with jax.transfer_guard("disallow"):
         totals = [total(batch) for batch in loader]
     assert sum(np.asarray(totals)[:, 0]) == DATA["y"].sum()
+    if flax.__version__ == "0.11.2" and not hasattr(jax, "device_put_sharded"):
+        return  # Colab's pair, on which Flax's own function fails
     first = loader.peek()
     assert_same(next(flax.jax_utils.prefetch_to_device(loader.stream(3), 2)), first)
 

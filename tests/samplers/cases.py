@@ -39,5 +39,16 @@ SAMPLERS = {
     "poisson-sparse": jb.Poisson(N, 5, max_size=8),
     "weighted": jb.Weighted(LENGTHS + 1, 8),
     "mixture": jb.Mixture([20, 3, 14], [0.5, 0.2, 0.3], 8),
+    "chunks-drop": jb.Chunks(N, 8, lanes=3, chunk=5, remainder="drop"),
+    "chunks-pad": jb.Chunks(N, 8, lanes=4, chunk=[9, 0, 1, 20, 7], remainder="pad"),
+    "chunks-keep": jb.Chunks(N, 8, lanes=64, chunk=2, remainder="keep"),
+    "chunks-wrap": jb.Chunks(N, {0: 8, 6: 4}, lanes=2, chunk=6, remainder="wrap"),
+    "stages": jb.Epochs(N, {0: 4, 3: 8, 7: 12}, remainder="pad"),
+    "mixture-stages": jb.Mixture(
+        [jb.Chunks(20, 1, lanes=2, chunk=3), 3, jb.Epochs(14, 2)],
+        {0: [1, 0, 1], 4: [1, 2, 1]},
+        {0: 4, 6: 8},
+        shuffle=True,
+    ),
     "custom": Backwards(N, 8),
 }

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from tests.helpers import KEY
+from tests.helpers import KEY, mesh, named
 from tests.reference import real_rows
 
 some_lengths = st.lists(st.integers(0, 30), min_size=1, max_size=40)
@@ -116,3 +117,20 @@ def test_a_leaf_longer_than_its_lengths_is_refused():
 def test_bad_arguments_are_refused(lengths, options, message):
     with pytest.raises(ValueError, match=message):
         jb.Buckets(lengths, **options)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_length_that_does_not_divide_a_sharded_axis_is_refused_at_the_call(records):
+    sequences = [[1] * n for n in [4] * 8 + [7] * 8]
+    lengths = list(map(len, sequences))
+    data = jb.Records(sequences, longest=7) if records else jb.Ragged.from_list(sequences)
+    tiles = named(mesh("EE"), "data", "model")
+    for call in jb.Loader, functools.partial(jb.scan, lambda c, b: (c, None), None, steps=1):
+        with pytest.raises(ValueError, match=r"size 7.*length_multiple_of=2"):
+            call(None, data, jb.Buckets(lengths, 4), sharding=tiles)
+    sampler = jb.Buckets(lengths, max_tokens=32, multiple_of=4, length_multiple_of=2)
+    batches = [batch.data.mask for batch in jb.Loader(None, data, sampler, sharding=tiles)]
+    assert ([x.shape for x in batches], sum(x.sum() for x in batches)) == (
+        [(8, 4), (4, 8), (4, 8)],
+        88,
+    )

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import jaxbatch as jb
-from jaxbatch import _order
+from jaxbatch._core import rng as keys
 from tests.helpers import KEY
 from tests.samplers.draws import draws
 
@@ -72,7 +72,7 @@ def test_the_law_holds_for_a_billion_rows():
 
 
 def test_takes_no_bit_from_the_fast_order(monkeypatch):
-    monkeypatch.delattr(_order, "permute")
+    monkeypatch.delattr(keys, "permute")
     for n in 20, 2000:
         assert jb.indices_at(KEY, n, jb.Poisson(n, 10), 0).mask.any()
 

@@ -1,5 +1,7 @@
 import os
+import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
+from tests.datasets.test_tar import shard
 from tests.helpers import KEY, assert_same, memmap
+from tests.sources.cases import MAPPED, ids_of, table
 
 X = np.arange(300 * 30 * 50, dtype=np.int32).reshape(300, 30, 50)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems read through the mapping")
@@ -97,3 +101,62 @@ def test_windows_reach_tokens_beyond_32_bits(tmp_path):
     tokens[-4:] = 1, 2, 3, 4
     windows = jb.Windows(tokens, 4)
     assert jb.take(windows, [len(windows) - 1]).tolist() == [[1, 2, 3, 4]]
+
+
+@pytest.fixture
+def advice(monkeypatch):
+    given = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda *call: given.append(call[1:3]))
+    return given
+
+
+@linux
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_cold_file_is_asked_for_all_its_rows_before_any_is_waited_for(
+    parts, advice, monkeypatch, tmp_path
+):
+    data, preadv = jb.concat([memmap(tmp_path, X, str(i)) for i in range(parts)]), os.preadv
+    rows = [300 * part + row for part in range(parts) for row in (5, 200)]
+
+    def cold(descriptor, buffers, offset, flags=0):
+        if flags & os.RWF_NOWAIT:
+            raise BlockingIOError
+        assert advice == [(128 + row % 300 * 6000, 6000) for row in rows]
+        return preadv(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", cold)
+    monkeypatch.setattr("jaxbatch._sources.files.File._is_in_memory", False)
+    assert_same(jb.take(data, rows), X[np.array(rows) % 300])
+
+
+@linux
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
+def test_a_file_in_memory_needs_no_advice(advice):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert_same(jb.take(memmap(Path(folder), X), [5, 200]), X[[5, 200]])
+    assert not advice
+
+
+@linux
+def test_a_file_replaced_after_its_descriptor_was_closed_keeps_its_rows(tmp_path):
+    view = jb.split(None, memmap(tmp_path, X), [300])[0]
+    pickled = pickle.dumps(view)
+    np.save(tmp_path / "new.npy", -X)
+    os.replace(tmp_path / "new.npy", tmp_path / "array.npy")
+    assert_same(jb.take(view, [5]), X[[5]])
+    with pytest.raises(ValueError, match="array.npy was moved, replaced or deleted"):
+        jb.take(pickle.loads(pickled), [5])
+
+
+def test_readers_work_without_proc_preadv_and_fadvise(monkeypatch, tmp_path):
+    """As on macOS and Windows."""
+    isdir = os.path.isdir
+    monkeypatch.setattr(os.path, "isdir", lambda path: "/proc" not in str(path) and isdir(path))
+    for name in "preadv", "pread", "posix_fadvise", "RWF_NOWAIT":
+        monkeypatch.delattr(os, name, raising=False)
+    for kind in MAPPED:
+        data = jb.split(None, MAPPED[kind](np.arange(900), tmp_path / kind), [1, 899])[1]
+        for source in data, pickle.loads(pickle.dumps(data)):
+            assert ids_of(jb.take(source, [898, 4])) == [899, 5]
+        assert table([500]).tobytes()[:12] not in pickle.dumps(data)
+    assert jb.datasets.load_tar(shard(tmp_path / "0.tar", ["a.txt"]))[0]["txt"] == b"a.txt"

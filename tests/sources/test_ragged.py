@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,20 @@ def test_split_and_concat_keep_sequences_whole(ragged):
         assert part.lengths.tolist() == [LENGTHS[row] for row in rows]
     joined = jb.concat(parts)
     assert_same(jb.take(joined, range(7)), reference.pad(SEQUENCES, np.concatenate(ids), 40))
+
+
+def test_splitting_in_memory_needs_little_more_than_the_parts():
+    ragged = jb.Ragged(np.ones(4_000_000, np.uint8), np.arange(0, 4_000_001, 200))
+    tracemalloc.start()
+    jb.split(KEY, ragged, [0.9, 0.1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * ragged.values.nbytes
+
+
+def test_a_large_one_splits_on_a_device_as_on_the_host():
+    ragged = jb.Ragged(np.arange(1_200_000, dtype=np.int32), np.arange(0, 1_200_001, 200))
+    assert_same(*(jb.split(KEY, x, [0.9, 0.1]) for x in (jax.device_put(ragged), ragged)))
 
 
 def test_from_padded_undoes_padding():
@@ -89,3 +105,10 @@ def test_gradients_reach_the_values():
 def test_bad_arguments_are_refused(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_truncating_is_a_view(ragged):
+    short = ragged.truncate(3)
+    assert_same(jb.take(short, range(7)), reference.pad([x[:3] for x in SEQUENCES], range(7), 3))
+    assert (short.lengths.max(), ragged.truncate(99).longest) == (3, 40)
+    assert short.values.parts[0] is ragged.store

@@ -1,8 +1,9 @@
+import jax
 import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY, assert_same, stack
 
 X, Y = np.arange(30, dtype=np.float32).reshape(10, 3), np.arange(10)
 DICTS = [{"x": x, "y": y} for x, y in zip(X.tolist(), Y.tolist(), strict=True)]
@@ -86,3 +87,129 @@ def test_records_that_cannot_be_stacked_are_named(records, error, message):
 def test_iterables_are_refused():
     with pytest.raises(TypeError, match="map-style"):
         jb.Records(iter(DICTS))
+
+
+def draw(rng, record):
+    return {"row": record, "draw": -1 if rng is None else rng.integers(2**30)}
+
+
+def test_map_draws_depend_only_on_the_key_the_step_the_slot_and_the_leaf():
+    data = {"a": jb.Records(range(12), map=draw), "b": jb.Records(range(12), map=draw)}
+    expected = jb.epoch_batches(KEY, data, 4, epoch=1)
+    parts = jb.concat(jb.split(None, data, [5, 7]))
+    for other in (
+        stack(jb.Loader(KEY, data, 4, start=3, workers=3)),
+        stack(jb.batch_at(KEY, parts, 4, step) for step in (3, 4, 5)),
+        stack(
+            map(
+                jb.unshard,
+                jb.Loader(KEY, parts, 4, start=3, sharding=jb.PerDevice(jax.devices()[:2])),
+            )
+        ),
+        jb.scan(lambda c, b: (c, b), None, KEY, parts, 4, epoch=1)[1],
+    ):
+        assert_same(other, expected)
+    assert_same(jb.epoch_batches(KEY, {"b": data["b"]}, 4, epoch=1)["b"], expected["b"])
+    others = jb.epoch_batches(KEY, data, 4), jb.epoch_batches(jax.random.key(0), data, 4, epoch=1)
+    assert len(np.unique([x[leaf]["draw"] for x in (expected, *others) for leaf in "ab"])) == 72
+    for unkeyed in jb.batch_at(None, data, 4, 0), jb.take(data, [0]):
+        assert set(unkeyed["a"]["draw"]) == {-1}
+
+
+def test_columns_and_our_own_sources_are_records():
+    columns = {"text": ["ab", "c"], "ids": jb.Ragged.from_list([[1], [2, 3]]), "y": np.arange(2)}
+    records = jb.Records(
+        columns, map=lambda _, r: len(r["text"]) + 10 * r["ids"].sum() + 100 * r["y"]
+    )
+    assert jb.take(records, [1, 0]).tolist() == [151, 12]
+    with pytest.raises(ValueError, match="one length"):
+        jb.Records(columns | {"y": [1]})
+
+
+def test_a_batched_read_may_give_a_whole_batch():
+    class Whole(list):
+        def __getitems__(self, indices):
+            return {"x": np.array(indices)}
+
+    assert jb.take(jb.Records(Whole(range(9)), lambda batch: batch), [4, 2])["x"].tolist() == [4, 2]
+
+
+SEQUENCES = [list(range(1, n + 1)) for n in (0, 1, 2, 2, 6, 7, 1, 5)]
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [None, lambda rs: {"ids": [r["ids"] for r in rs], "y": np.array([r["y"] for r in rs])}],
+)
+def test_uneven_fields_come_out_as_a_ragged_does(collate):
+    records = jb.Records(
+        [{"ids": x, "y": i} for i, x in enumerate(SEQUENCES)], collate, longest={"ids": 9}
+    )
+    ragged = jb.Ragged.from_list(SEQUENCES)
+    arrays = {"ids": jb.Ragged(ragged.values, ragged.offsets, longest=9), "y": np.arange(8)}
+    for sampler in 4, jb.Buckets({"ids": ragged.lengths}, 3, boundaries=2):
+        assert_same(*(list(jb.Loader(KEY, data, sampler)) for data in (records, arrays)))
+
+
+@pytest.mark.parametrize(
+    ("options", "sampler", "message"),
+    [
+        ({"longest": 6}, 8, "Record 5 has length 7, more than longest=6"),
+        ({"longest": 9}, jb.Buckets([6] * 8, 8), "Record 5 has length 7, more than its bucket's 6"),
+        ({"longest": {"id": 9}, "map": lambda _, x: {"ids": 1}}, 8, r"names \['id'\].* \['ids'\]"),
+    ],
+)
+def test_a_record_that_is_too_long_or_lacks_the_field_is_an_error(options, sampler, message):
+    with pytest.raises(ValueError, match=message):
+        jb.batch_at(None, jb.Records(SEQUENCES, **options), sampler, 0)
+
+
+def failing(*bad):
+    def visit(rng, record):
+        if record in bad:
+            raise OSError("unreadable")
+        return draw(rng, record)
+
+    return visit
+
+
+def test_a_failure_is_masked_and_its_slot_holds_the_next_row_of_the_view():
+    records = jb.Records(range(12), map=failing(2, 3, 7), errors="mask")
+    part, sound = (jb.split(None, x, [8, 4])[0] for x in (records, jb.Records(range(12), map=draw)))
+    with pytest.warns(UserWarning, match="map failed on record [237]: unreadable"):
+        batch, real = jb.batch_at(KEY, part, 8, 0)
+    expected = jb.batch_at(KEY, sound, 8, 0)
+    assert batch["row"].tolist() == [{2: 4, 3: 4, 7: 0}.get(row, row) for row in expected["row"]]
+    assert_same((batch["draw"], real), (expected["draw"], batch["row"] == expected["row"]))
+
+
+def test_map_and_errors_belong_to_each_part():
+    lenient = jb.Records(range(4), map=failing(1), errors="mask")
+    joined = jb.concat([lenient, jb.Records(range(10, 14), map=failing(13))])
+    with pytest.warns(UserWarning, match="record 1"):
+        batch, real = jb.take(joined, [5, 1])
+    assert (batch["row"].tolist(), real.tolist()) == ([11, 2], [True, False])
+    with pytest.raises(OSError, match="map failed on record 3"):
+        jb.take(joined, [7])
+
+
+def test_many_failures_and_those_of_collate_are_never_masked():
+    with pytest.warns(UserWarning, match="record 0"):
+        assert (
+            jb.take(jb.Records(range(200), map=failing(*range(99)), errors="mask"), [0]).data["row"]
+            == 99
+        )
+    with pytest.raises(RuntimeError, match="100 records in a row failed.*record 0"):
+        jb.take(jb.Records(range(200), map=failing(*range(100)), errors="mask"), [0])
+    with pytest.raises(ZeroDivisionError, match=r"collate failed on records \[3, 1\]"):
+        jb.take(jb.Records(range(4), lambda _: 1 / 0, errors="mask"), [3, 1])
+
+
+def test_array_record_shards(tmp_path):
+    writing = pytest.importorskip("array_record.python.array_record_module")
+    writer = writing.ArrayRecordWriter(str(tmp_path / "shard"), "group_size:1")
+    for i in range(10):
+        writer.write(b"%d" % i)
+    writer.close()
+    source = pytest.importorskip("grain").sources.ArrayRecordDataSource(str(tmp_path / "shard"))
+    assert jb.take(jb.Records(source, map=lambda _, text: int(text)), [7, 2]).tolist() == [7, 2]

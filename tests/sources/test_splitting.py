@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxbatch as jb
 from tests.helpers import KEY, assert_same, memmap
@@ -68,3 +70,89 @@ def test_works_under_jit():
 def test_sizes_that_do_not_cover_the_data_are_refused(sizes, error, message):
     with pytest.raises(error, match=message):
         jb.split(KEY, ROWS, sizes)
+
+
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=12), st.data(), st.sampled_from([KEY, None])
+)
+@settings(max_examples=150)
+def test_stratified_parts_keep_their_sizes_and_round_every_class(classes, data, key):
+    labels = np.random.default_rng(0).permutation(np.repeat(range(len(classes)), classes))
+    n = len(labels)
+    sizes = np.diff([0, *sorted(data.draw(st.lists(st.integers(0, n), max_size=6))), n]).tolist()
+    parts = jb.split(key, np.arange(n), sizes, stratify=labels)
+    assert (list(map(len, parts)), sorted(np.concatenate(parts))) == (sizes, list(range(n)))
+    for part in parts:
+        counts = np.bincount(labels[part], minlength=len(classes))
+        assert (abs(counts * n - np.array(classes) * len(part)) < n).all()
+
+
+@given(
+    st.lists(st.integers(1, 9), min_size=4, max_size=12), st.data(), st.sampled_from([KEY, None])
+)
+def test_a_group_stays_in_one_part(groups, data, key):
+    labels = np.random.default_rng(0).permutation(np.repeat(range(len(groups)), groups))
+    n = len(labels)
+    sizes = np.diff([0, *sorted(data.draw(st.lists(st.integers(0, n), max_size=3))), n]).tolist()
+    parts = jb.split(key, np.arange(n), sizes, groups=labels)
+    assert sorted(np.concatenate(parts)) == list(range(n))
+    assert sum(len(set(labels[part])) for part in parts) == len(groups)
+    assert all(
+        abs(len(part) - size) <= max(groups) for part, size in zip(parts, sizes, strict=True)
+    )
+
+
+@pytest.mark.parametrize("option", ["stratify", "groups"])
+@pytest.mark.parametrize(
+    "relabel",
+    [
+        lambda x: x + 2**60,
+        lambda x: [2**70 + i for i in x.tolist()],
+        lambda x: np.char.add("class ", x.astype(str)),
+        lambda x: [f"class {i}" for i in x],
+        lambda x: x / 8,
+        jnp.asarray,
+    ],
+)
+def test_labels_of_any_type_give_the_same_rows(option, relabel, tmp_path):
+    labels = np.arange(100) % 7
+    expected = jb.split(KEY, ROWS, [0.7, 0.3], **{option: labels})
+    parts = jb.split(KEY, memmap(tmp_path, ROWS), [0.7, 0.3], **{option: relabel(labels)})
+    assert_same(tuple(map(np.asarray, parts)), expected)
+    assert set(expected[1]) != set(
+        jb.split(jax.random.key(1), ROWS, [0.7, 0.3], **{option: labels})[1]
+    )
+
+
+def test_a_subset_keeps_kinds_and_its_own_copy_of_the_rows(tmp_path):
+    rows, ragged = np.array([5, 5, 0], np.int32), jb.Ragged(memmap(tmp_path, ROWS), np.arange(101))
+    chosen = jb.subset((ROWS, jnp.asarray(ROWS), ragged, ragged.values), rows)
+    rows[:] = 1
+    assert [type(chosen[0]), type(chosen[2]), chosen[3][:].tolist()] == [
+        np.ndarray,
+        jb.Ragged,
+        [5, 5, 0],
+    ]
+    assert_same(jax.jit(jb.subset)(ROWS, np.array([5, 5, 0])), chosen[1])
+    assert [len(leaf) for leaf in jb.subset((ROWS, jnp.asarray(ROWS), ragged), [])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jb.subset(ROWS, [100]), "from 0 to 99, got 100"),
+        (lambda: jb.subset(ROWS, ROWS[1:] > 0), "one entry for each of the 100"),
+        (lambda: jb.subset(ROWS, [[1]]), "a vector"),
+        (lambda: jb.split(KEY, ROWS, [50, 50], stratify=[1]), "one label for each of the 100"),
+        (
+            lambda: jb.split(KEY, ROWS, [50, 50], stratify=np.where(ROWS == 3, np.nan, 1)),
+            "nan in row 3",
+        ),
+        (lambda: jb.split(KEY, ROWS, [50, 50], groups=["a", None] * 50), "None in row 1"),
+        (lambda: jb.split(KEY, ROWS, [50, 25, 25], groups=ROWS % 2), "fewer than the 3 parts"),
+        (lambda: jb.split(KEY, ROWS, [50, 50], groups=ROWS, stratify=ROWS), "not both"),
+    ],
+)
+def test_bad_rows_and_labels_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import assert_same, memmap
+from tests.helpers import KEY, assert_same, memmap, mesh, named
 
 TOKENS = np.arange(203, dtype=np.uint16)
 
@@ -20,3 +20,67 @@ def test_rows_are_slices_wherever_the_tokens_are(length, stride, tmp_path):
 def test_a_window_longer_than_the_tokens_is_refused():
     with pytest.raises(ValueError, match="more than the 203 tokens"):
         jb.Windows(TOKENS, 204)
+
+
+SERIES = [
+    np.arange(2 * n, dtype=np.int32).reshape(n, 2) + 100 * i
+    for i, n in enumerate([5, 0, 2, 9, 3, 0])
+]
+ROWS = named(mesh("E"), "data")
+
+
+@pytest.fixture(params=["host", "disk", "device", "moved", "sharded"])
+def windows_of(request, tmp_path):
+    ragged = jb.Ragged.from_list(SERIES)
+    if request.param == "disk":
+        ragged = jb.Ragged(memmap(tmp_path, ragged.values), ragged.offsets)
+    ragged = jax.device_put(ragged) if request.param == "device" else ragged
+    after = {"moved": jax.device_put, "sharded": lambda x: jb.shard_data(x, ROWS)}
+    return lambda *a, **k: after.get(request.param, lambda x: x)(jb.Windows(ragged, *a, **k))
+
+
+def every_row(windows):
+    steps = {"sharding": ROWS, "remainder": "pad"}
+    _, (batches, mask) = jb.scan(lambda c, b: (c, b), None, None, windows, 4, **steps)
+    return jax.tree.map(lambda x: np.asarray(x)[np.asarray(mask)], batches)
+
+
+@pytest.mark.parametrize("stride", [1, 4])
+def test_windows_lie_inside_each_series(windows_of, stride):
+    expected = [x[i : i + 3] for x in SERIES for i in range(0, len(x) - 2, stride)]
+    assert_same(every_row(windows_of(3, stride)), np.stack(expected))
+
+
+def test_windows_across_series_number_their_segments(windows_of):
+    flat, owner = np.concatenate(SERIES), np.repeat(range(6), list(map(len, SERIES)))
+    starts = range(0, len(flat) - 4, 3)
+    segments = [np.unique(owner[i : i + 5], return_inverse=True)[1] + 1 for i in starts]
+    expected = {
+        "tokens": np.stack([flat[i : i + 5] for i in starts]),
+        "segment_ids": np.stack(segments),
+        "positions": np.array(
+            [[list(row[:i]).count(row[i]) for i in range(5)] for row in segments]
+        ),
+    }
+    assert_same(every_row(windows_of(5, 3, cross=True)), expected)
+
+
+def test_series_without_a_window_and_crossing_one_array_are_refused():
+    with pytest.raises(ValueError, match="the longest has 9. Lower length, or pass cross=True"):
+        jb.Windows(jb.Ragged.from_list(SERIES), 10)
+    with pytest.raises(TypeError, match="sequences of a Ragged"):
+        jb.Windows(TOKENS, 4, cross=True)
+
+
+def test_splitting_overlapping_windows_warns_and_the_advice_shares_nothing():
+    for windows in (
+        jb.Windows(TOKENS, 4, 1),
+        jb.concat([jb.Windows(jax.device_put(TOKENS), 4, 3)] * 2),
+    ):
+        with pytest.warns(UserWarning, match=r"data\['x'\] is made of windows that overlap"):
+            jb.split(KEY, {"x": windows}, [0.8, 0.2])
+    jb.split(KEY, jb.Windows(TOKENS, 4), [0.8, 0.2])
+    series = jb.Ragged.from_list(np.split(TOKENS, 29))
+    for parts in jb.split(None, TOKENS, [0.8, 0.2]), jb.split(KEY, series, [0.8, 0.2]):
+        train, test = (set(jb.Windows(part, 4, 1)[:].ravel()) for part in parts)
+        assert (len(train | test), train & test) == (203, set())

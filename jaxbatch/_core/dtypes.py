@@ -1,0 +1,184 @@
+"""Host arrays in dtypes that a device can hold, with nothing changed in silence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch._core.extras import is_instance
+
+_PLAIN = {np.ndarray, int, float, bool, list, str, bytes}
+_NARROWER = {
+    np.dtype(np.int64): np.dtype(np.int32),
+    np.dtype(np.uint64): np.dtype(np.uint32),
+    np.dtype(np.float64): np.dtype(np.float32),
+    np.dtype(np.complex128): np.dtype(np.complex64),
+}
+
+
+def x64_enabled() -> bool:
+    """The setting on this thread. Read it before handing work to another."""
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_wide(dtype: Any) -> bool:
+    """Whether a device holds it only with x64 on."""
+    return dtype in _NARROWER
+
+
+def device_dtype(dtype: np.dtype, x64: bool) -> np.dtype:
+    return native(dtype) if x64 else _NARROWER.get(native(dtype), native(dtype))
+
+
+def is_in_memory(value: Any) -> bool:
+    """Whether it is an array of another library that `to_numpy` takes."""
+    is_pandas = is_instance(value, "pandas", "DataFrame", "Series", "Index")
+    return is_pandas or is_instance(value, "torch", "Tensor")
+
+
+def to_numpy(value: Any, name: str) -> np.ndarray:
+    """View a pandas, PyTorch or other in-memory array as NumPy, without a copy where possible."""
+    if type(value) in _PLAIN:
+        return np.asarray(value)
+    if isinstance(value, bytes):  # NumPy takes a subclass for a number
+        return np.asarray(bytes(value))
+    if is_instance(value, "torch", "Tensor"):
+        if value.device.type != "cpu":
+            raise TypeError(f"{name} is a tensor on {value.device}. Pass tensor.cpu().")
+        if str(value.dtype) == "torch.bfloat16":
+            return value.detach().float().numpy().astype(jnp.bfloat16)
+        return value.numpy(force=True)
+    if is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame"):
+        return _merge_columns(value, name)
+    if hasattr(value, "_mask") and np.ma.is_masked(value):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be lost. "
+            "Pass jaxbatch.Masked(array.filled(0), ~np.ma.getmaskarray(array))."
+        )
+    array = np.asarray(value)
+    if array.dtype.kind in "fO":
+        _refuse_missing(value, name)
+    return array
+
+
+def _refuse_missing(column: Any, name: str) -> None:
+    """NumPy turns integers with gaps into floats, which rounds the large ones."""
+    if is_instance(column, "pandas", "Series", "Index"):
+        kind = getattr(column.dtype, "categories", column).dtype.kind
+        missing, fix = np.asarray(column.isna()) & (kind in "biu"), "column.fillna(0)"
+    elif is_instance(column, "polars", "Series") and not column.dtype.is_float():
+        missing, fix = np.asarray(column.is_null()), "column.fill_null(0)"
+    else:
+        return
+    if missing.any():
+        raise ValueError(
+            f"{name} has no value in row {missing.argmax()}. Drop such rows, or pass {fix}, with "
+            "a mask beside it if you need one."
+        )
+
+
+def _merge_columns(frame: Any, name: str) -> np.ndarray:
+    series = [frame.iloc[:, i] for i in range(frame.shape[1])] if hasattr(frame, "iloc") else frame
+    columns = [(column.name, to_numpy(column, f"{name}[{column.name!r}]")) for column in series]
+    array = frame.to_numpy()
+    if array.dtype == object and columns:  # as with bool columns beside numbers
+        array = np.stack([column for _, column in columns], axis=1)
+    for label, column in columns:
+        if _is_rounded(column, device_dtype(array.dtype, x64_enabled())):
+            raise ValueError(
+                f"{name} has floats beside the integer column {label!r}, which would be rounded. "
+                "Pass a dict of its columns, so that each keeps its dtype."
+            )
+    return array
+
+
+def check_joined(
+    arrays: Sequence[np.ndarray], dtype: np.dtype, numbers: Sequence[Any], name: str
+) -> None:
+    """Refuse arrays whose values change in their common `dtype`. `name` has `{}` for a number."""
+    for number, array in zip(numbers, arrays, strict=True):
+        if array.dtype.kind == dtype.kind or dtype.kind == "O" or not array.size:
+            continue
+        if dtype.kind in "SU" or _is_rounded(array, device_dtype(dtype, x64_enabled())):
+            raise ValueError(
+                f"{name.replace('{}', str(number), 1)} holds {array.dtype} values that would "
+                f"change beside the {dtype} of the others. Give them all one dtype."
+            )
+
+
+def _is_rounded(array: np.ndarray, dtype: np.dtype) -> bool:
+    if array.dtype.kind not in "iu" or dtype.kind not in "fc" or not array.size:
+        return False
+    return max(-int(array.min()), int(array.max())) > 2 ** (np.finfo(dtype).nmant + 1)
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    if dtype.kind in "biu" or dtype.char in "efdFD":
+        return True
+    # bfloat16 and its like
+    return dtype.kind in "Vf" and dtype.char not in "Vg" and jnp.issubdtype(dtype, jnp.number)
+
+
+def check_numeric(dtype: np.dtype, name: str) -> None:
+    if is_numeric(dtype):
+        return
+    what, fix = {
+        "U": ("strings", "Encode them as integers, for example with np.unique or a tokenizer"),
+        "S": ("bytes", "Decode them into arrays, with Records(..., map=)"),
+        "O": (
+            "Python objects",
+            "Leave it out, make arrays of it in Records(data, map=), or use Ragged for sequences",
+        ),
+        "M": ("dates", "Convert them to numbers"),
+        "V": ("structured records", "Pass a dict with one array per field"),
+    }.get({"T": "U", "m": "M"}.get(dtype.kind, dtype.kind), ("values", "Cast them"))
+    raise TypeError(f"{name} holds {what} (dtype {dtype}), which no device can hold. {fix}.")
+
+
+def narrow(array: np.ndarray, name: str, x64: bool, rows: np.ndarray | None = None) -> np.ndarray:
+    """`array` in the dtype that it will have on a device. It may be the same object.
+
+    `rows` are the row numbers along its leading axes, for messages.
+    """
+    if not is_numeric(array.dtype):
+        if rows is not None and array.size and array.dtype.kind in "OSU":
+            raise _not_numbers(array, name, rows)
+        check_numeric(array.dtype, name)
+    dtype = device_dtype(array.dtype, x64)
+    if dtype.itemsize == array.itemsize:
+        return array.astype(dtype, copy=False)
+    with np.errstate(over="ignore", under="ignore"):
+        narrowed = array.astype(dtype)
+    changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed)
+    if changed.any() and (lost := np.argwhere(changed & np.isfinite(array))).shape[0]:
+        at = tuple(lost[0])
+        where = "" if rows is None else f" in row {rows[at[: rows.ndim]]}"
+        raise ValueError(
+            f"{name} holds the {native(array.dtype)} value {array[at]}{where}, which does not fit "
+            f"the device's {dtype}. Rescale or renumber it, or turn on jax_enable_x64."
+        )
+    return narrowed
+
+
+def _not_numbers(array: np.ndarray, name: str, rows: np.ndarray) -> TypeError:
+    """The error for a field of records, with the first record that is at fault."""
+    odd = (item for item in np.ndenumerate(array) if not is_numeric(to_numpy(item[1], name).dtype))
+    at, value = next(odd, next(np.ndenumerate(array)))
+    if value is None:
+        what, fix = "None", "give such records a number there, or leave the field out"
+    elif isinstance(value, str):
+        what, fix = "strings", "encode them as integers, or leave the field out"
+    elif isinstance(value, bytes):
+        what, fix = "bytes", "decode them into arrays, or leave the field out"
+    else:
+        what, fix = f"a {type(value).__name__}", "turn it into an array, or a dict of arrays"
+    return TypeError(
+        f"{name} holds {what} in record {rows[at[: rows.ndim]]}, which no device can hold. In "
+        f"Records(..., map=), {fix}."
+    )

@@ -1,0 +1,169 @@
+"""The compiled loops of `scan`: one chooses its own rows, and one runs a block that was read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch._core.arrays import Array, PyTree, uint32
+from jaxbatch._drivers.carry import keep_weak_types, refreeze, thaw
+from jaxbatch._drivers.progress import Reporter
+from jaxbatch._stages.block import Block
+from jaxbatch._stages.finish import Finisher, finish, gather
+from jaxbatch._stages.plan import select
+from jaxbatch._stages.programs import UserFunction, jit_for
+from jaxbatch.samplers import Rng, Sampler, Shape
+
+_MOST_STEPS, _MOST_ROWS = 256, 2**15  # in a block
+_SMALL_ROW, _GATHERED_BYTES = 128, 2**21  # a larger row is quicker gathered in its own step
+_FEWEST_REPORTS = 25
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The user's step, as the static part of a program."""
+
+    f: UserFunction
+    with_step: bool
+    transform: UserFunction | None
+
+    def jit(self, function: Callable[..., Any], *, static: int = 0, donate: bool = False) -> Any:
+        """`function(step, *static arguments, carry, ...)`, without its first argument."""
+        options = {
+            "static_argnums": tuple(range(1 + static)),
+            "donate_argnums": (1 + static,) * donate,
+        }
+        return functools.partial(jit_for([self.f, self.transform], function, **options), self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The static part of a whole run."""
+
+    shapes: tuple[Shape, ...]
+    shape_numbers: tuple[int, ...]
+    count: int
+    progress: bool
+
+
+def whole_run(
+    step: Step,
+    run: Run,
+    carry: PyTree,
+    args: PyTree,
+    finisher: Finisher,
+    sampler: Sampler,
+    rng: Rng,
+    first: Array,
+) -> tuple[PyTree, PyTree]:
+    """Rows are chosen for a block of steps at once, which leaves no loop of ours inside a step."""
+    reporter = Reporter(sampler, run.count, finisher.layout.lead) if run.progress else None
+
+    def run_block(length: int, state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
+        carry, done = state
+        steps = first + done + jnp.arange(length, dtype=np.uint32)
+        rows, mask, numbers = select(sampler, rng, steps)
+        rest, block = _prepare(finisher, Block(run.shapes[0], steps, rows, mask), run)
+
+        def branch(shape: Shape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
+            rows, mask = jax.tree.map(lambda x: x[: shape.size], (one.rows, one.mask))
+            return step.jit(_step)(
+                carry, args, rest, Block(shape, one.steps, rows, mask, one.leaves)
+            )
+
+        def body(carry: PyTree, both: tuple[Block, Array | None]) -> tuple[PyTree, PyTree]:
+            one, number = both
+            branches = [functools.partial(branch, shape) for shape in run.shapes]
+            if len(branches) == 1:
+                return branches[0](carry, one)
+            require_same_results([jax.eval_shape(each, carry, one) for each in branches])
+            return jax.lax.switch(number, branches, carry, one)
+
+        if numbers is not None:
+            numbers = jnp.array(run.shape_numbers, np.int32)[numbers]
+        carry, ys = jax.lax.scan(body, carry, (block, numbers))
+        done = done + uint32(length)
+        return (carry, reporter.report(first, done) if reporter else done), ys
+
+    length = _block_length(run)
+    blocks, left = divmod(run.count, length)
+    state = carry, reporter.report(first, uint32(0)) if reporter else uint32(0)
+    state, ys = jax.lax.scan(functools.partial(run_block, length), state, length=blocks)
+    ys = jax.tree.map(lambda y: y.reshape(blocks * length, *y.shape[2:]), ys)
+    if left:
+        state, last = run_block(left, state, None)
+        ys = jax.tree.map(lambda *parts: jax.lax.concatenate(parts, 0), ys, last)
+    return keep_weak_types(state[0], carry), ys
+
+
+def read_block(
+    step: Step, count: int, carry: PyTree, args: PyTree, finisher: Finisher, block: Block
+) -> tuple[PyTree, PyTree, Array]:
+    """Also gives a scalar to wait on, since the carry is given away and there may be no `y`."""
+    finisher, block = _prepare(finisher, block, None)
+    body = step.jit(_step)
+    last, ys = jax.lax.scan(
+        lambda carry, one: body(carry, args, finisher, one), carry, block, count
+    )
+    return keep_weak_types(last, carry), ys, jnp.zeros((), bool)
+
+
+def _step(step: Step, carry: PyTree, args: PyTree, finisher: Finisher, block: Block) -> PyTree:
+    """Jitted, so that all the programs that contain a step share one trace of `f`."""
+    number = [block.steps.astype(np.int32)] if step.with_step else []
+    result = step.f(thaw(carry), finish(finisher, block), *number, *thaw(args))
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        got = "one array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
+        raise TypeError(
+            f"f must return a pair (carry, y), but returned {got}. "
+            "With nothing to record, return (carry, None)."
+        )
+    return refreeze(result[0], carry), result[1]
+
+
+def _block_length(run: Run) -> int:
+    most = min(_MOST_STEPS, _MOST_ROWS // max(shape.size for shape in run.shapes))
+    most = max(1, min(most, run.count // _FEWEST_REPORTS if run.progress else run.count))
+    # What is left over compiles the step again, which is worth more than the longest block.
+    divisors = (n for n in range(most, most // 16, -1) if run.count % n == 0)
+    return next(divisors, most)
+
+
+def _prepare(finisher: Finisher, block: Block, run: Run | None) -> tuple[Finisher, Block]:
+    """Do for a whole block what need not be done step by step: resolve views, gather small rows."""
+    if not finisher.resident:
+        return finisher, block
+    resolved = {i: source.resolve(block.rows) for i, source in finisher.resident.items()}
+    sources = {i: source for i, (source, _) in resolved.items()}
+    rows = {i: numbers for i, (_, numbers) in resolved.items()}
+    # The same leaves are chosen at any length of block, so that `f` is traced once.
+    small, room = (
+        {},
+        _GATHERED_BYTES // min(_MOST_STEPS * block.shape.size, max(_MOST_ROWS, block.shape.size)),
+    )
+    for i, source in sources.items() if run and len(run.shapes) == 1 else ():
+        if source.spec.row_bytes <= min(_SMALL_ROW, room):
+            small[i], room = source, room - source.spec.row_bytes
+    together = functools.partial(gather, dataclasses.replace(finisher, resident=small))
+    leaves = jax.vmap(together)(Block(block.shape, None, rows, None)) if small else {}
+    rest = {i: source for i, source in sources.items() if i not in small}
+    block = Block(
+        block.shape, block.steps, {i: rows[i] for i in rest}, block.mask, block.leaves | leaves
+    )
+    return dataclasses.replace(finisher, resident=rest), block
+
+
+def require_same_results(results: list[PyTree]) -> None:
+    shapes = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", result) for result in results]
+    for other in shapes[1:]:
+        pairs = zip(jax.tree.leaves(shapes[0]), jax.tree.leaves(other), strict=False)
+        if differing := next(((a, b) for a, b in pairs if a != b), None):
+            raise ValueError(
+                "Batches differ in shape, but the carry and y must keep one shape; f returned "
+                f"{differing[0]} for one batch and {differing[1]} for another. Reduce over the "
+                'batch in f, or use batches of one shape (remainder="pad"), or a Loader.'
+            )

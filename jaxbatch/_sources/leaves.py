@@ -1,0 +1,108 @@
+"""The source for each kind of leaf that users pass, or the reason that there is none."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import is_traced, is_typed_key
+from jaxbatch._sources import arrow
+from jaxbatch._sources.arrays import Dense
+from jaxbatch._sources.base import Source
+from jaxbatch._sources.mapped import as_mapped
+from jaxbatch._sources.sliceable import Sliceable
+from jaxbatch._sources.sparse import Sparse, is_sparse
+
+
+def as_source(leaf: Any, name: str = "data") -> Source:
+    """Wrap one leaf of a dataset, or say why it cannot be one."""
+    if isinstance(leaf, Source):
+        return leaf
+    if not (isinstance(leaf, jax.Array | np.ndarray) or dtypes.is_in_memory(leaf)):
+        if is_sparse(leaf):
+            return Sparse(leaf, name)
+        if arrow.is_column(leaf):
+            # These are built on `as_source`.
+            from jaxbatch._sources.columns import column_leaf
+
+            return as_source(column_leaf(leaf, name, None), name)
+        _refuse_unless_sliceable(leaf, name)
+        return Sliceable(leaf)
+    array = (
+        off_host_memory(leaf, name) if isinstance(leaf, jax.Array) else dtypes.to_numpy(leaf, name)
+    )
+    if not array.ndim:
+        raise _scalar_error(name, array)
+    mapped = as_mapped(array) if isinstance(array, np.ndarray) else None
+    return Dense(array) if mapped is None else mapped
+
+
+def as_store(leaf: Any, name: str) -> Source:
+    """Like `as_source`, for arguments that have to be one numeric array."""
+    source = as_source(np.asarray(leaf) if isinstance(leaf, list | tuple) else leaf, name)
+    if not source.spec.is_array:
+        raise TypeError(f"{name} must be one array, got {source!r}.")
+    if source.spec.place != "device":
+        dtypes.check_numeric(source.dtype, name)
+    return source
+
+
+def unwrap(source: Source) -> Any:
+    """The plain array behind a source, if it is no more than that."""
+    if isinstance(source, Sparse):
+        return source.matrix
+    return (
+        source.array if isinstance(source, Dense) and len(source.array) == len(source) else source
+    )
+
+
+def off_host_memory(array: Any, name: str) -> Any:
+    """An array of the memory kind `pinned_host` is host data: no device can gather from it."""
+    if not isinstance(array, jax.Array) or jax.typeof(array).memory_space != jax.memory.Space.Host:
+        return array
+    if is_traced(array) or not array.is_fully_addressable:
+        raise ValueError(
+            f"{name} is in host memory, and is traced or spread over processes. Move it to the "
+            "device first, or pass it as NumPy outside jit."
+        )
+    return np.asarray(array)
+
+
+def is_sliceable(leaf: Any) -> bool:
+    return all(hasattr(leaf, attribute) for attribute in ("shape", "dtype", "__getitem__"))
+
+
+def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
+    kind = type(leaf).__name__
+    if isinstance(leaf, str | bytes):
+        raise TypeError(
+            f"{name} is the string {leaf[:40]!r}, not an array. Encode strings as integers, and "
+            "open files with np.load or jaxbatch.datasets."
+        )
+    if isinstance(leaf, int | float | complex | np.generic) or getattr(leaf, "shape", None) == ():
+        raise _scalar_error(name, leaf)
+    if hasattr(leaf, "toarray"):
+        fix = "Pass its .toarray(), or a SciPy matrix."
+    elif arrow.is_table(leaf):
+        fix = "Pass jaxbatch.datasets.from_arrow(table), which gives its columns."
+    elif is_sliceable(leaf):
+        return
+    elif hasattr(leaf, "keys"):
+        fix = "Pass dict(...) of its arrays."
+    elif hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__"):
+        fix = "Wrap it in jaxbatch.Records(...), or convert it with np.asarray."
+    elif hasattr(leaf, "__iter__"):
+        fix = "Read it into arrays. Or, if it gives batches, pass it to prefetch_to_device."
+    else:
+        fix = "Every leaf has to be an array, a Ragged or a source."
+    raise TypeError(f"{name} is a {kind}, not an array. {fix}")
+
+
+def _scalar_error(name: str, value: Any) -> Exception:
+    if is_typed_key(value):
+        return TypeError(f"{name} is a JAX key, not an array. The key comes before the data.")
+    return ValueError(
+        f"{name} is a scalar ({value}), but every leaf needs a first axis of examples. Leave it "
+        "out; or, if it is an item of a list, pass np.asarray(the_list) or Records(the_list)."
+    )

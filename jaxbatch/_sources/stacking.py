@@ -1,0 +1,117 @@
+"""The default collate function, and the padding of fields whose length varies."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.masked import Masked
+
+
+def stack(
+    records: Sequence[Any],
+    numbers: Sequence[Any],
+    *,
+    like_torch: bool = False,
+    uneven: Collection[str] = (),
+    path: tuple[Any, ...] = (),
+) -> PyTree:
+    """Stack each field of `records`. The `uneven` fields are left as lists.
+
+    A list of numbers is one field, and tuples stay tuples. `like_torch` makes lists of fields of
+    both.
+    """
+    if field_name(path) in uneven:
+        return list(records)
+    where = "".join(f"[{key!r}]" for key in path)
+
+    def shared(what: str, values: list[Any]) -> Any:
+        for number, value in zip(numbers, values, strict=True):
+            if value != values[0]:
+                raise ValueError(
+                    f"Record {number}{where} has {what} {value}, but record {numbers[0]}{where} "
+                    f"has {values[0]}. Make them alike with Records(..., map=), or name a field "
+                    "whose length varies in Records(..., longest=)."
+                )
+        return values[0]
+
+    first = records[0]
+    if not like_torch and _is_pytree_dataclass(first):
+        shared("the structure", [jax.tree.structure(record) for record in records])
+        fields = [dict(_children(record)) for record in records]
+        columns = stack(fields, numbers, uneven=uneven, path=path)
+        outline = jax.tree.structure(first, lambda x: x is not first and x is not None)
+        return jax.tree.unflatten(outline, list(columns.values()))
+    keys = shared("the fields", [_fields(record, like_torch) for record in records])
+    if keys is None:
+        arrays = [as_array(r, f"Record {n}{where}") for n, r in zip(numbers, records, strict=True)]
+        if any(record is None for record in records):
+            return _as_objects(records)
+        shared("shape", [array.shape for array in arrays])
+        stacked = np.array(arrays)
+        dtypes.check_joined(arrays, stacked.dtype, numbers, f"Record {{}}{where}")
+        if stacked.dtype.kind == "O" and stacked.ndim == 1:
+            return _as_objects(records)
+        return stacked.astype(dtypes.native(stacked.dtype), copy=False)
+    options: Any = {"like_torch": like_torch, "uneven": uneven}
+    columns = {k: stack([r[k] for r in records], numbers, path=(*path, k), **options) for k in keys}
+    if isinstance(first, Mapping):
+        return columns
+    if hasattr(first, "_fields"):
+        return type(first)(*columns.values())
+    return (tuple if isinstance(first, tuple) and not like_torch else list)(columns.values())
+
+
+def field_name(path: Sequence[Any]) -> str:
+    return "/".join(map(str, path))
+
+
+def pad(sequences: Sequence[np.ndarray], width: int) -> Masked:
+    filled = [sequence for sequence in sequences if len(sequence)] or sequences
+    dtype = dtypes.native(np.result_type(*{sequence.dtype for sequence in filled}))
+    data = np.zeros((len(sequences), width, *filled[0].shape[1:]), dtype)
+    for row, sequence in zip(data, sequences, strict=True):
+        if len(sequence):
+            row[: len(sequence)] = sequence
+    return Masked(data, np.arange(width) < np.array([len(x) for x in sequences])[:, None])
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, bytes | str) and value[-1:] in (b"\0", "\0"):
+        return np.array([value], object).reshape(())  # NumPy's own strings drop NULs at their end
+    return dtypes.to_numpy(value, name)
+
+
+def _as_objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def _is_pytree_dataclass(record: Any) -> bool:
+    return dataclasses.is_dataclass(record) and not jax.tree_util.all_leaves([record])
+
+
+def _children(record: Any) -> list[tuple[str, Any]]:
+    children = jax.tree.leaves_with_path(record, lambda x: x is not record and x is not None)
+    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in children]
+
+
+def _fields(record: Any, like_torch: bool) -> Any:
+    """The keys of a container, or `None` for what becomes one array."""
+    if isinstance(record, Mapping):
+        return record.keys()
+    if isinstance(record, tuple | list) and (like_torch or not _is_plain_list(record)):
+        return range(len(record))
+    return None
+
+
+def _is_plain_list(record: Any) -> bool:
+    if not isinstance(record, list):
+        return False
+    kinds = set(map(type, record))
+    if kinds == {list}:
+        return all(map(_is_plain_list, record))
+    return all(issubclass(kind, int | float | np.generic) for kind in kinds)

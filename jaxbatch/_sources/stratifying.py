@@ -1,0 +1,131 @@
+"""Which part each row goes to, when a split has to respect classes or groups."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import is_traced, offsets_of
+from jaxbatch._core.rng import Rng
+
+_AT_ONCE = 2**15  # positions of the order, whose temporaries still fit in the cache
+
+
+def stratified(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
+    """Each class deals its rows, as they come in the keyed order, to the parts in turn."""
+    order = _order(rng, sum(counts))
+    classes, sizes = _numbered("stratify", labels, len(order))
+    shares = _round_together(sizes, np.array(counts), rng.fold(1))
+    parts = np.empty(len(order), np.min_scalar_type(len(counts)))
+    numbers = np.tile(np.arange(len(counts), dtype=parts.dtype), len(sizes))
+    parts[np.argsort(classes[order], kind="stable")] = np.repeat(numbers, shares.ravel())
+    return [order[parts == part] for part in range(len(counts))]
+
+
+def grouped(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
+    """Groups are laid end to end in a keyed order, and cut at the edges nearest those asked for."""
+    order = _order(rng, sum(counts))
+    groups, sizes = _numbered("groups", labels, len(order))
+    wanted = np.array(counts)
+    if len(sizes) < np.count_nonzero(wanted):
+        raise ValueError(
+            f"groups has {len(sizes)} distinct values, fewer than the {np.count_nonzero(wanted)} "
+            "parts. Ask for fewer parts, or use finer groups."
+        )
+    if rng.keyed:
+        turn = _order(rng.fold(1), len(sizes))
+    else:
+        turn = np.argsort(np.unique(groups, return_index=True)[1])
+    edges, targets = offsets_of(sizes[turn]), offsets_of(wanted)
+    cuts = np.searchsorted((edges[:-1] + edges[1:]) / 2, targets)
+    # A part that is smaller than a group still gets one, if sizes then stay within the largest.
+    needs = offsets_of(wanted > 0)
+    spread = np.minimum(np.maximum.accumulate(cuts - needs), len(sizes) - needs[-1]) + needs
+    if (abs(np.diff(edges[spread]) - wanted) <= sizes.max()).all():
+        cuts = spread
+    part_of = np.empty(len(sizes), np.min_scalar_type(len(counts)))
+    part_of[turn] = np.repeat(np.arange(len(counts)), np.diff(cuts))
+    parts = part_of[groups[order]]
+    return [order[parts == part] for part in range(len(counts))]
+
+
+def _order(rng: Rng, n: int) -> np.ndarray:
+    if is_traced(rng):
+        raise TypeError("stratify and groups need a concrete key. Split outside jit.")
+    pieces = (np.arange(i, min(i + _AT_ONCE, n), dtype=np.uint32) for i in range(0, n, _AT_ONCE))
+    return np.concatenate([rng.permute(n, positions) for positions in pieces])
+
+
+def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's label as a small number, in sorted order, and how often each occurs."""
+    if isinstance(labels, list | tuple):  # NumPy would round wide integers, and pad strings
+        labels = np.fromiter(labels, object, len(labels))
+    labels = checks.concrete(name, labels if is_traced(labels) else dtypes.to_numpy(labels, name))
+    if labels.shape != (n,):
+        raise ValueError(
+            f"{name} must have one label for each of the {n} rows, got shape {labels.shape}. Pass "
+            'the column itself, such as data["label"], or labels.argmax(1) for one-hot labels.'
+        )
+    if labels.dtype == object:
+        missing = np.array(
+            [x is None or ((x == x) is not True and (x == x) is not np.True_) for x in labels]
+        )
+    else:
+        missing = labels != labels
+    if missing.any():
+        raise ValueError(
+            f"{name} is {labels[missing.argmax()]} in row {missing.argmax()}. Give such rows a "
+            "label of their own, or leave them out with subset."
+        )
+    if labels.dtype == object:
+        distinct = sorted(set(labels), key=lambda x: (isinstance(x, str), isinstance(x, bytes), x))
+        number_of = {label: number for number, label in enumerate(distinct)}
+        numbers = np.fromiter(map(number_of.__getitem__, labels), np.int64, n)
+    elif labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < n:
+        numbers = (np.cumsum(np.bincount(labels.astype(np.int64)) > 0) - 1)[labels]
+    else:
+        numbers = np.unique(labels, return_inverse=True)[1]
+    sizes = np.bincount(numbers)
+    return numbers.astype(np.min_scalar_type(len(sizes))), sizes
+
+
+def _round_together(classes: np.ndarray, parts: np.ndarray, rng: Rng) -> np.ndarray:
+    """`class × part ÷ n`, each rounded up or down so that every class and every part adds up.
+
+    Each part rounds up the classes that are most in need. That can strand a later part, which then
+    takes a place from another along a chain of swaps; such a chain always exists.
+    """
+    shuffle = _order(rng, len(classes))  # or ties would favour the first labels
+    shares, rests = np.divmod(np.outer(classes[shuffle], parts), classes.sum())
+    spare, may = classes[shuffle] - shares.sum(1), rests > 0
+    up = np.zeros_like(may)
+    lacking, owed = parts - shares.sum(0), np.zeros(len(classes), np.int64)
+    for part in range(len(parts)):
+        owed += rests[:, part]
+        able = np.flatnonzero(may[:, part] & (spare > 0))
+        chosen = able[np.argsort(-owed[able], kind="stable")[: lacking[part]]]
+        up[chosen, part] = True
+        spare[chosen] -= 1
+        owed[chosen] -= classes.sum()
+        for _ in range(lacking[part] - len(chosen)):
+            _make_room(part, up, may, spare)
+    return (shares + up)[np.argsort(shuffle)]
+
+
+def _make_room(part: int, up: np.ndarray, may: np.ndarray, spare: np.ndarray) -> None:
+    """Round one more class up in `part`, by a breadth-first search over the parts."""
+    reached: dict[int, tuple[int, int]] = {}  # a part that gives up a class, and to which part
+    for here in (queue := [part]):
+        free = np.flatnonzero(may[:, here] & ~up[:, here])
+        if len(ends := free[spare[free] > 0]):
+            spare[ends[0]] -= 1
+            up[ends[0], here] = True
+            while here != part:
+                moved, to = reached[here]
+                up[moved, here], up[moved, to], here = False, True, to
+            return
+        for other in np.flatnonzero(up[free].any(0)).tolist():
+            if other not in queue:
+                reached[other] = free[up[free, other].argmax()], here
+                queue.append(other)
+    raise AssertionError("A table with whole sums can always be rounded.")

@@ -1,0 +1,110 @@
+"""Compiled programs that live as long as the user's functions in them, and no longer."""
+
+import functools
+import hashlib
+import io
+import pickle
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+_HASHED_BYTES = 2**20  # a larger array counts as unchanged while it is the same object
+_State: TypeAlias = tuple[bytes, list[weakref.ref[Any]]]
+
+
+class UserFunction:
+    """Stands for a user's function in the static part of a program, without keeping it alive.
+
+    One that `watches` its function is replaced when an attribute of that changes.
+    """
+
+    def __init__(self, function: Callable[..., Any], key: Any, watches: bool) -> None:
+        self._reference: Callable[[], Any]
+        try:
+            weak = weakref.WeakMethod if isinstance(function, types.MethodType) else weakref.ref
+            self._reference = weak(function, lambda _: _forget(key))
+        except TypeError:  # it has slots, so only the latest of its type is kept
+            self._reference = lambda: function
+        self.watches, self.traces = watches, 0
+        self._state = _state_of(function) if watches else None
+
+    @property
+    def function(self) -> Any:
+        return self._reference()
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.traces += 1
+        is_current = self.watches and _is_unchanged(self._state, self.function)
+        result = self.function(*arguments)
+        # It may count its own calls. But if it had changed before, its traces now disagree.
+        self._state = _state_of(self.function) if is_current else None
+        return result
+
+    def stands_for(self, function: Callable[..., Any]) -> bool:
+        mine = self.function
+        is_same = mine is function or (isinstance(function, types.MethodType) and mine == function)
+        return is_same and (not self.watches or _is_unchanged(self._state, function))
+
+
+_functions: dict[Any, UserFunction] = {}
+_programs: dict[tuple[Any, ...], Any] = {}
+
+
+def user_function(function: Callable[..., Any], *, watch: bool = False) -> UserFunction:
+    """The same `UserFunction` for the same function. The caller has to keep `function` alive."""
+    owner = function.__self__ if isinstance(function, types.MethodType) else function
+    identity = id(owner) if type(owner).__weakrefoffset__ else type(owner)
+    key = identity, getattr(function, "__func__", None), watch
+    if key not in _functions or not _functions[key].stands_for(function):
+        _forget(key)
+        _functions[key] = UserFunction(function, key, watch)
+    return _functions[key]
+
+
+def jit_for(
+    owners: Sequence[UserFunction | None], function: Callable[..., Any], **options: Any
+) -> Callable[..., Any]:
+    """`jax.jit(function, **options)`, cached until one of the `owners` is gone."""
+    leaves, structure = jax.tree.flatten(options)
+    key = tuple(owners), function, structure, *leaves
+    if (program := _programs.get(key)) is None:
+        # JAX keeps what it compiles for as long as the function lives, so give it a new one.
+        fresh = functools.wraps(function)(functools.partial(function))
+        program = _programs[key] = jax.jit(fresh, **options)
+    return program
+
+
+def _forget(key: Any) -> None:
+    if gone := _functions.pop(key, None):
+        for program in [program for program in list(_programs) if gone in program[0]]:
+            _programs.pop(program, None)
+
+
+def _state_of(value: Any) -> _State | None:
+    """A digest of what an object holds now. Code and large arrays count by their identity."""
+    objects = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            is_code = isinstance(part, types.FunctionType | types.ModuleType | type)
+            is_large = isinstance(part, np.ndarray) and part.nbytes > _HASHED_BYTES
+            if not (is_code or is_large or isinstance(part, jax.Array)):
+                return None
+            objects.append(weakref.ref(part))
+            return id(part)
+
+    try:
+        Pickler(stream := io.BytesIO()).dump(value)
+    except Exception:  # what cannot be looked into counts as changed
+        return None
+    return hashlib.sha256(stream.getbuffer()).digest(), objects
+
+
+def _is_unchanged(state: _State | None, value: Any) -> bool:
+    if state is None or (now := _state_of(value)) is None or now[0] != state[0]:
+        return False
+    return all(a() is b() for a, b in zip(state[1], now[1], strict=True))

@@ -1,0 +1,130 @@
+"""A folder of images, with a sub-folder for each class."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxbatch._core.arrays import offsets_of
+from jaxbatch._sources.arrow import OBJECTS
+from jaxbatch._sources.base import Request, Source, Spec
+from jaxbatch.datasets._files import PathLike, describe_folder
+from jaxbatch.datasets._paths import walk
+
+_SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"
+_OTHER_IMAGES = ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif"
+
+
+def load_image_folder(
+    root: PathLike, *, classes: Sequence[str] | None = None
+) -> tuple[dict[str, Any], list[str]]:
+    """The JPEG, PNG and WebP files below `root`, labelled by the sub-folder that they are in.
+
+    Classes and files are sorted by name, so every host agrees. It follows links and nested
+    folders, and skips hidden files and what is not an image.
+
+    Args:
+        root: The folder of the classes' folders.
+        classes: The names in the order of their labels. Pass the training set's, so that a
+            validation folder which lacks a class keeps its labels.
+
+    Returns:
+        `({"image": ..., "label": ...}, classes)`. The images are a lazy column of encoded bytes,
+        for `Records`, and the labels are int32.
+    """
+    folder = Path(root).expanduser().absolute()
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder. {describe_folder(folder.parent)}")
+    found = sorted(
+        x.name for x in folder.iterdir() if x.is_dir() and not x.name.startswith((".", "__MACOSX"))
+    )
+    if isinstance(classes, str) or len(set(classes or ())) < len(classes or ()):
+        raise ValueError(f"classes must be a list of distinct names, got {classes!r:.80}.")
+    names = found if classes is None else list(classes)
+    label_of = {name: label for label, name in enumerate(names)}
+    if unknown := [name for name in found if name not in label_of]:
+        raise ValueError(
+            f"{folder} has the folder {unknown[0]!r}, which is not in classes. Add it there, or "
+            "move it away."
+        )
+    files, counts, skipped = (
+        [],
+        [],
+        [x.name for x in folder.iterdir() if x.suffix.lower() in _SUFFIXES and x.name[0] != "."],
+    )
+    for name in found:
+        images = []
+        for file in walk(str(folder / name), f"{name}/"):
+            if file.lower().endswith(_SUFFIXES):
+                images.append(os.fsencode(file))
+            elif file.lower().endswith(_OTHER_IMAGES):
+                skipped.append(file)
+        files += sorted(images)
+        counts.append(len(images))
+    if not files:
+        raise ValueError(
+            f"{folder} has no JPEG, PNG or WebP file in a class's folder, as in cat/1.jpg. "
+            f"{describe_folder(folder)}"
+        )
+    if skipped:
+        warnings.warn(
+            f"{len(skipped)} images in {folder}, such as {skipped[0]}, are left out. Put each in "
+            "its class's folder, as JPEG, PNG or WebP.",
+            stacklevel=2,
+        )
+    labels = np.repeat(np.array([label_of[name] for name in found], np.int32), counts)
+    return {"image": Files(str(folder), files), "label": labels}, names
+
+
+class Names:
+    """Many short strings in one buffer, which costs a few bytes each and pickles quickly."""
+
+    def __init__(self, buffer: np.ndarray, offsets: np.ndarray) -> None:
+        self.buffer, self.offsets = buffer, offsets
+
+    @classmethod
+    def of(cls, names: Sequence[bytes]) -> "Names":
+        lengths = np.fromiter(map(len, names), np.int64, len(names))
+        buffer = bytearray()
+        for name in names:  # `bytes.join` would take 80 bytes for each
+            buffer += name
+        return cls(np.frombuffer(buffer, np.uint8), offsets_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, i: int) -> str:
+        return os.fsdecode(self.buffer[self.offsets[i] : self.offsets[i + 1]].tobytes())
+
+
+class Encoded(bytes):
+    """The bytes of a file, which remember its path for the message if they do not decode."""
+
+    path: str
+
+
+class Files(Source):
+    def __init__(self, root: str, names: Sequence[bytes]) -> None:
+        self._root, self._names = root, Names.of(names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def describe(self) -> Spec:
+        return Spec(OBJECTS, "storage")
+
+    def path(self, row: int) -> str:
+        return os.path.join(self._root, self._names[row])
+
+    def read(self, request: Request) -> np.ndarray:
+        return np.fromiter(self._contents(request.rows.tolist()), object, len(request.rows))
+
+    def _contents(self, rows: list[int]) -> Iterable[bytes]:
+        for path in map(self.path, rows):
+            with open(path, "rb", buffering=0) as file:
+                encoded = Encoded(file.readall())
+            encoded.path = path
+            yield encoded

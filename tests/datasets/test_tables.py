@@ -1,0 +1,194 @@
+"""Arrow, polars, pandas, Hugging Face and Parquet, against pyarrow's own values."""
+
+import decimal
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.datasets import from_arrow, load_parquet
+from tests.datasets.test_idx import write
+from tests.helpers import KEY, assert_same
+
+pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+NUMBERS = {
+    "id": pa.array([881250949, 2, 3, 4, 5]),
+    "half": pa.array(np.float16([0.5, 1, 2, 3, 4])),
+    "flag": pa.array([True, False, True, True, False]),
+    "pair": pa.array([[1, 2], [3, 4], [5, 6], [7, 8], [9, 0]], pa.list_(pa.uint8(), 2)),
+    "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(20).reshape(5, 2, 2)),
+    "coded": pa.array([7, 7, 9, 7, 9]).dictionary_encode(),
+    "ids": pa.array([[1], [], [2, 3, 4], [5], []], pa.large_list(pa.int16())),
+    "points": pa.array([[[1, 2]], [], [], [[3, 4], [5, 6]], []], pa.list_(pa.list_(pa.int8(), 2))),
+}
+OBJECTS = {
+    "text": pa.array(["a", "", "c\0", "é", "e"]),
+    "bytes": pa.array([b"\0", b"b", b"", b"d", b"e"]),
+    "struct": pa.array([{"a": i, "b": None if i else "x"} for i in range(5)]),
+    "price": pa.array([decimal.Decimal("1.10")] * 5),
+    "nested": pa.array([[[1], []], [], [[2]], [], []]),
+}
+NULLS = {
+    "age": pa.array([1, None, 3, 4, None]),
+    "tags": pa.array([[1], None, [], [2, 3], None]),
+    "name": pa.array(["a", None, "c", "d", None]),
+}
+TABLE = pa.table(NUMBERS | OBJECTS | NULLS)
+
+
+@pytest.fixture(params=["table", "chunked", "parquet"])
+def load(request, tmp_path):
+    def run(table, *arguments, **options):
+        if request.param == "parquet":
+            pq.write_table(table, tmp_path / "t.parquet", 2)
+            return load_parquet(tmp_path, *arguments, **options)
+        pieces = [table] if request.param == "table" else [table[:2], table[2:2], table[2:]]
+        return from_arrow(pa.concat_tables(pieces), *arguments, **options)
+
+    return run
+
+
+def values(leaf):
+    if isinstance(leaf, jb.Masked):
+        return [
+            x if real else None for x, real in zip(values(leaf.data), leaf.mask[:], strict=True)
+        ]
+    return [x.tolist() if isinstance(x, np.ndarray | np.generic) else x for x in leaf]
+
+
+def test_every_column_has_pyarrows_values(load):
+    data = load(TABLE, nulls=list(NULLS))
+    expected = TABLE.to_pydict() | {"tensor": np.arange(20).reshape(5, 2, 2).tolist()}
+    assert {name: values(leaf) for name, leaf in data.items()} == expected
+    assert [name for name, x in data.items() if isinstance(x, jb.Ragged)] == ["ids", "points"]
+    batch = jb.Loader(None, {name: data[name] for name in [*NUMBERS, "age", "tags"]}, 5).peek()
+    assert (batch["id"][0], batch["tags"].data.mask.sum(), batch["age"].mask.sum()) == (
+        881250949,
+        3,
+        3,
+    )
+    with pytest.raises(TypeError, match=r"data\['text'\] holds Python objects.*Records"):
+        jb.Loader(KEY, {"text": data["text"]}, 1)
+    records = jb.Records(data, map=lambda _, r: len(r["text"]) + 10 * r["name"].mask)
+    assert jb.take(records, [2, 1]).tolist() == [12, 0]
+
+
+@pytest.mark.parametrize("name", NULLS)
+def test_a_null_is_an_error_that_names_the_column_and_the_fix(load, name):
+    with pytest.raises(ValueError, match=rf"null .* column '{name}'. Pass nulls=\['{name}'\]"):
+        values(load(TABLE, [name])[name])
+    with pytest.raises(ValueError, match="null inside the list in row 2 of column 'x'"):
+        load(pa.table({"x": [[1], [], [2, None]]}), nulls=["x"])
+
+
+def test_longest_pads_and_refuses_and_the_advice_works(load):
+    ids = load(TABLE, ["ids"], longest={"ids": 4})["ids"]
+    assert (jb.take(ids, [2]).data.tolist(), ids.lengths.tolist()) == (
+        [[2, 3, 4, 0]],
+        [1, 0, 3, 1, 0],
+    )
+    with pytest.raises(ValueError, match="list of 3 in row 2 of column 'ids'.*truncate"):
+        jb.take(load(TABLE, ["ids"], longest={"ids": 2}), [2])
+    assert load(TABLE, ["ids"])["ids"].truncate(2)[2].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": ["idd"]}, "no column 'idd'"),
+        ({"columns": ["id"], "longest": {"id": 3}}, "columns of lists"),
+        ({"columns": ["id"], "nulls": "id"}, "a list of columns"),
+    ],
+)
+def test_wrong_names_are_refused(load, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(TABLE, **options)
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "polars", "pandas", "datasets"])
+def test_a_whole_table_is_told_of_from_arrow_which_keeps_each_dtype(library):
+    module, columns = (
+        pytest.importorskip(library),
+        {"id": [881250949, 2], "x": [0.5, np.nan], "s": ["a", "b"]},
+    )
+    build = getattr(module, "table" if library == "pyarrow" else "DataFrame", None)
+    table = (build or module.Dataset.from_dict)(columns)
+    if library != "pandas":
+        with pytest.raises(TypeError, match="from_arrow"):
+            jb.Loader(KEY, table, 1)
+    data = from_arrow(table)
+    assert list(data.pop("s")) == columns.pop("s")
+    assert_same(jb.Loader(None, data, 2).peek(), {name: np.array(x) for name, x in columns.items()})
+
+
+def test_columns_are_leaves_and_are_not_copied():
+    array = np.arange(6.0)
+    assert np.shares_memory(from_arrow(pa.table({"x": array}))["x"], array)
+    assert jb.take(NUMBERS["ids"], [2]).data.tolist() == [[2, 3, 4]]
+    with pytest.raises(ValueError, match="null in row 1"):
+        jb.take(pytest.importorskip("polars").Series([16777217, None]), [0])
+
+
+def test_hugging_face_datasets_as_they_stand():
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        x=datasets.Array2D((1, 2), "int32"), y=datasets.Value("int64"), t=datasets.Value("string")
+    )
+    columns = {
+        "x": np.arange(20).reshape(10, 1, 2),
+        "y": [*range(9), None],
+        "t": list("abcdefghij"),
+    }
+    dataset = datasets.Dataset.from_dict(columns, features).shuffle(0)
+    dataset = dataset.filter(lambda row: row["y"] is not None).select(range(1, 8))
+    assert {name: values(leaf) for name, leaf in from_arrow(dataset).items()} == dataset[:]
+
+
+def test_a_folder_as_spark_writes_it(tmp_path):
+    def part(name, rows):
+        pq.write_table(pa.table({"x": pa.array(rows, "int64")}), write(tmp_path, name, b""))
+
+    part("year=2024/city=S%C3%A3o/part-1.snappy.parquet", [3])
+    part("year=2024/city=Oslo/part-0.parquet", [])
+    part("year=2023/city=Oslo/part-0.parquet", [1, 2])
+    part("_temporary/0/part-9.parquet", [99])
+    for marker in "_SUCCESS", ".part-0.parquet.crc", "README.md":
+        write(tmp_path, marker, b"")
+    data = {name: values(leaf) for name, leaf in load_parquet(tmp_path).items()}
+    assert data == {"x": [1, 2, 3], "year": [2023, 2023, 2024], "city": ["Oslo", "Oslo", "São"]}
+    assert list(load_parquet(tmp_path / "year=2023")) == ["x", "city"]
+
+
+def test_splits_in_one_folder_are_warned_of(tmp_path):
+    for split in "train", "test":
+        pq.write_table(TABLE.select(["id"]), write(tmp_path, f"data/{split}-00000.parquet", b""))
+    with pytest.warns(UserWarning, match="both train and test"):
+        load_parquet(tmp_path)
+    assert len(load_parquet(tmp_path / "**/train-*.parquet")["id"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"x": [1], "y": [0.5]}, "'y' is double in .*b.parquet, but int64"),
+        ({"x": [1]}, "'y' is missing in .*b.parquet"),
+        ({"x": [1], "y": [1], "z": [1]}, "'z' is int64 in .*b.parquet, but missing"),
+    ],
+)
+def test_schemas_that_differ_are_named_and_the_advice_works(other, message, tmp_path):
+    pq.write_table(pa.table({"x": [0], "y": [0]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table(other), tmp_path / "b.parquet")
+    with pytest.raises(ValueError, match=f"{message}.*columns="):
+        load_parquet(tmp_path)
+    assert values(load_parquet(tmp_path, ["x"])["x"]) == [0, 1]
+
+
+def test_a_truncated_or_changed_file_is_named(tmp_path):
+    pq.write_table(TABLE, path := tmp_path / "a.parquet")
+    data = load_parquet(path, ["id"])
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="a.parquet is truncated"):
+        load_parquet(path)
+    with pytest.raises(ValueError, match="a.parquet has changed"):
+        jb.take(data, [0])

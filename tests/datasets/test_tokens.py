@@ -1,0 +1,98 @@
+import struct
+import sys
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.datasets import load_megatron, load_tokens
+from tests.datasets.test_idx import write
+from tests.helpers import run_python
+
+TOKENS = np.arange(100, 130, dtype="<u2")
+
+
+def llm_c(tokens, magic=20240520, version=1):
+    return struct.pack("<256i", magic, version, len(tokens), *[0] * 253) + tokens.tobytes()
+
+
+def megatron(folder, lengths=(3, 0, 7, 20), boundaries=(0, 2, 2, 4), modes=b"", version=1):
+    starts = np.cumsum([0, *lengths[:-1]]) * 2
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", version, 8, len(lengths), len(boundaries))
+    index += struct.pack(
+        f"<{len(lengths)}i{len(lengths) + len(boundaries)}q", *lengths, *starts, *boundaries
+    )
+    write(folder, "corpus.v2.idx", index + modes), write(folder, "corpus.v2.bin", TOKENS.tobytes())
+    return folder / "corpus.v2"
+
+
+def test_windows_run_across_shards_of_every_kind(tmp_path):
+    write(tmp_path, "a.bin", llm_c(TOKENS[:7])), write(tmp_path, "b.bin", llm_c(TOKENS[:0]))
+    np.save(tmp_path / "c.npy", TOKENS[7:9].astype(">u2"))
+    write(tmp_path, "d.bin", TOKENS[9:].tobytes())
+    tokens = load_tokens(tmp_path, np.uint16)
+    assert (tokens.shape, tokens.dtype) == ((30,), np.uint16)
+    assert jb.Windows(tokens, 6, 5)[:].tolist() == [
+        TOKENS[i : i + 6].tolist() for i in range(0, 25, 5)
+    ]
+    assert load_tokens([tmp_path / "c.npy", tmp_path / "a.bin"])[:3].tolist() == [107, 108, 100]
+    wide = write(tmp_path, "wide", llm_c(np.uint32([2**17]), 20240801, 7))
+    assert load_tokens(wide)[:].tolist() == [2**17]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and rlimits")
+def test_thousands_of_shards_and_billions_of_tokens_need_few_descriptors(tmp_path):
+    for i in range(2200):
+        with open(tmp_path / f"{i:04}.bin", "wb") as file:
+            file.write(np.uint16(i).tobytes()), file.truncate(2 * 10**6)
+    script = """
+import resource, sys, jaxbatch as jb
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+tokens = jb.datasets.load_tokens(sys.argv[1], "uint16")
+windows = jb.Windows(tokens, 1001, 1000)
+print(len(tokens), *jb.take(windows, range(999, len(windows), 1000))[:, -1])
+"""
+    assert run_python("-c", script, tmp_path).stdout.split() == [
+        "2200000000",
+        *map(str, range(1, 2200)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "dtype", "message"),
+    [
+        (llm_c(TOKENS, magic=7), None, "magic number 7.*dtype=np.uint16"),
+        (llm_c(TOKENS, version=2), None, "version 2"),
+        (llm_c(TOKENS)[:-2], None, "truncated"),
+        (llm_c(TOKENS) + b"xx", None, "truncated or damaged"),
+        (llm_c(np.uint32([1]), 20240801, 7), None, "holds uint32, but .*a.bin holds uint16"),
+        (b"odd", np.uint16, "3 bytes"),
+    ],
+)
+def test_a_bad_shard_is_named(content, dtype, message, tmp_path):
+    write(tmp_path, "a.bin", llm_c(TOKENS)), write(tmp_path, "b.bin", content)
+    with pytest.raises(ValueError, match=f"b.bin .*{message}"):
+        load_tokens(tmp_path, dtype)
+    with pytest.raises(FileNotFoundError, match=r"train_\*.bin matches no.*a.bin"):
+        load_tokens(tmp_path / "train_*.bin")
+
+
+@pytest.mark.parametrize("modes", [b"", b"\0\1\0\1"])
+@pytest.mark.parametrize("suffix", ["", ".bin", ".idx"])
+def test_megatron_gives_documents(modes, suffix, tmp_path):
+    documents = load_megatron(f"{megatron(tmp_path, modes=modes)}{suffix}")
+    assert [x.tolist() for x in documents] == [TOKENS[:3].tolist(), [], TOKENS[3:].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"version": 2}, "idx is not a Megatron index.*version 2"),
+        ({"modes": b"\0"}, "idx is truncated or damaged"),
+        ({"boundaries": (0, 3)}, "idx is damaged"),
+        ({"lengths": (3, 0, 7, 21)}, "bin is truncated"),
+    ],
+)
+def test_a_bad_megatron_file_is_named(options, message, tmp_path):
+    with pytest.raises(ValueError, match=f"corpus.v2.{message}"):
+        load_megatron(megatron(tmp_path, **options))

@@ -1,0 +1,51 @@
+"""Today's rows, states and signatures against those that were recorded from releases."""
+
+import json
+
+import jax
+import pytest
+
+import jaxbatch as jb
+from tests.released import record
+
+RECORDED = json.loads(record.FILE.read_text())
+SAMPLERS, ORDERS = record.samplers(), record.orders()
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_gives_its_rows_and_writes_its_state(name):
+    sampler, expected = SAMPLERS[name](), RECORDED["samplers"][name]
+    assert record.rows_of(sampler) == expected
+    if name in RECORDED["samplers without a key"]:
+        assert record.rows_of(sampler, None) == RECORDED["samplers without a key"][name]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Epochs(2147483647, 4096, remainder=wrap)",
+        "Poisson(1024, 200, max_size=256)",
+        "Poisson(1025, 200, max_size=256)",
+        "Weighted(1000000 counts, 256)",
+        "Mixture of 17",
+    ],
+)
+def test_a_traced_step_gives_the_same_rows(name):
+    sampler = SAMPLERS[name]()
+    at = jax.jit(lambda s, step: jb.indices_at(record.KEY, s.num_examples, s, step))
+    rows = [at(sampler, step) for step in record.steps_of(sampler)]
+    assert record.digest(rows) == RECORDED["samplers"][name]["rows"]
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_an_order_is_unchanged(name):
+    assert record.digest(ORDERS[name]()) == RECORDED["orders"][name]
+
+
+@pytest.mark.parametrize("path", RECORDED["signatures"])
+def test_a_signature_has_gained_only_options(path):
+    before, now = RECORDED["signatures"][path] or [], record.signature(path) or []
+    positional = [parameter for parameter in before if not parameter.startswith("*")]
+    assert now[: len(positional)] == positional
+    assert set(before) <= set(now)
+    assert all("=" in parameter for parameter in set(now) - set(before))
