@@ -12,7 +12,10 @@ from pathlib import Path
 
 from benchmarks.report import Report
 
-SECTIONS = ["loaders", "scans", "training", "startup", "devices", "disk", "sequences", "poisson"]
+SECTIONS = [
+    *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
+    *("chunks", "series", "tokens", "sequences", "poisson"),
+]
 
 
 def describe_machine():
@@ -36,7 +39,8 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the data, for a dry run")
     parser.add_argument("--lengths", help="a text file of sequence lengths, one to a line")
     parser.add_argument("--scratch", help="a folder on a real disk, with 25 GB free")
-    parser.add_argument("--chart", help="where to save a chart of the loaders")
+    parser.add_argument("--chart", help="where to save a chart of training")
+    parser.add_argument("--fashion-mnist", help="the folder of its IDX files")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

@@ -27,9 +27,7 @@ def run(options, report):
     cost = compare(
         {n: per_batch(e, work.steps, options.limit) for n, e in epochs.items()}, options.rounds
     )
-    report.table(
-        f"Images on {count} devices", ["", "µs per batch"], [[n, c * 1e6] for n, c in cost.items()]
-    )
+    report.per_batch(f"Images on {count} devices", cost)
     usual = cost.pop("usual pipeline")
     for name, ours in cost.items():
         report.ratio(f"{name}: speed over the usual `pmap` pipeline", usual / ours, at_least=3)

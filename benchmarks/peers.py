@@ -1,10 +1,9 @@
-"""Each loader, used as its manual advises for arrays in memory.
+"""Each loader in its strongest form for arrays in memory.
 
-Each function takes a workload, and returns a function that gives one shuffled epoch of batches on
-the device.
+Each function takes a workload, and returns a function that gives one shuffled epoch of batches, in
+NumPy where that is what the loader makes. PyTorch, Grain and tf.data gather a whole batch of
+indices at once, which is several times quicker than the row-by-row form in their manuals.
 """
-
-import itertools
 
 import jax
 import numpy as np
@@ -20,13 +19,17 @@ def ours_on_host(work):
     return jb.Loader(jax.random.key(0), work.data, work.batch_size).__iter__
 
 
-def numpy_loop(work):
-    def epoch():
-        order = np.random.permutation(work.rows)
-        for rows in order[: work.steps * work.batch_size].reshape(work.steps, -1):
-            yield jax.device_put({name: x[rows] for name, x in work.data.items()})
+def shuffled_table(work):
+    order = np.random.default_rng().permutation(work.rows)
+    return order[: work.steps * work.batch_size].reshape(work.steps, -1)
 
-    return epoch
+
+def gather(work, rows):
+    return {name: x.take(rows, 0) for name, x in work.data.items()}
+
+
+def numpy_loop(work):
+    return lambda: (gather(work, rows) for rows in shuffled_table(work))
 
 
 def datarax_pipeline(work):
@@ -70,20 +73,24 @@ def cyreal(work):
     return epoch
 
 
+class Batches:
+    """A map-style dataset whose items are the batches of a shuffled table."""
+
+    def __init__(self, work):
+        self.work, self.table = work, shuffled_table(work)
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, step):
+        return gather(self.work, self.table[step])
+
+
 def grain(work):
     import grain
 
-    class Rows:
-        def __len__(self):
-            return work.rows
-
-        def __getitem__(self, row):
-            return {name: x[row] for name, x in work.data.items()}
-
-    dataset = grain.MapDataset.source(Rows()).shuffle(seed=0).repeat()
     in_memory = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    batches = iter(dataset.batch(work.batch_size, drop_remainder=True).to_iter_dataset(in_memory))
-    return lambda: map(jax.device_put, itertools.islice(batches, work.steps))
+    return lambda: grain.MapDataset.source(Batches(work)).to_iter_dataset(in_memory)
 
 
 def jax_dataloader(work):
@@ -93,7 +100,7 @@ def jax_dataloader(work):
     loader = jdl.DataLoader(
         dataset, "jax", batch_size=work.batch_size, shuffle=True, drop_last=True
     )
-    return lambda: (jax.device_put(dict(zip(work.data, batch, strict=True))) for batch in loader)
+    return lambda: (dict(zip(work.data, batch, strict=True)) for batch in loader)
 
 
 def tensorflow():
@@ -105,20 +112,29 @@ def tensorflow():
 
 def tf_data(work):
     tf = tensorflow()
-    dataset = tf.data.Dataset.from_tensor_slices(work.data).shuffle(work.rows)
-    dataset = dataset.batch(work.batch_size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
-    return lambda: map(jax.device_put, dataset.as_numpy_iterator())
+    data = {name: tf.constant(x) for name, x in work.data.items()}
+
+    def epoch():
+        tables = tf.data.Dataset.from_tensor_slices(shuffled_table(work))
+        batches = tables.map(lambda rows: {n: tf.gather(x, rows) for n, x in data.items()})
+        return batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
+
+    return epoch
 
 
 def pytorch(work):
     import torch
 
-    dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, work.data.values()))
-    loader = torch.utils.data.DataLoader(dataset, work.batch_size, shuffle=True, drop_last=True)
-    return lambda: (
-        jax.device_put({name: x.numpy() for name, x in zip(work.data, batch, strict=True)})
-        for batch in loader
-    )
+    class Tensors(torch.utils.data.Dataset):
+        def __getitem__(self, rows):
+            return [torch.from_numpy(x).index_select(0, rows) for x in work.data.values()]
+
+    def epoch():
+        table = torch.from_numpy(shuffled_table(work))
+        for batch in torch.utils.data.DataLoader(Tensors(), None, sampler=table):
+            yield {name: x.numpy() for name, x in zip(work.data, batch, strict=True)}
+
+    return epoch
 
 
 OURS = {"jaxbatch, data on device": ours_on_device, "jaxbatch, data on host": ours_on_host}

@@ -74,7 +74,7 @@ def run(options, report):
         "jax-privacy, gathered and transferred": lambda: jax_privacy(work, True, options.limit),
     }
     cost = compare(contenders | available(rivals), options.rounds)
-    report.table("Poisson batches", ["", "µs per batch"], [[n, c * 1e6] for n, c in cost.items()])
+    report.per_batch("Poisson batches", cost)
     ours = cost["`scan`, 1M rows"]
     report.ratio(
         "`Poisson` in `scan`: speed over Bernoulli and `nonzero`",

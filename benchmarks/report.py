@@ -10,6 +10,17 @@ class Report:
         print(f"\n### {title}\n")
         print("\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines), flush=True)
 
+    def per_batch(self, title, seconds):
+        self.table(title, ["", "µs per batch"], [[who, s * 1e6] for who, s in seconds.items()])
+
+    def by_workload(self, title, contenders, costs):
+        """`costs` has the seconds of each contender that ran, for each workload."""
+        rows = [
+            [who, *(cost[who] * 1e6 if who in cost else "not run" for cost in costs.values())]
+            for who in contenders
+        ]
+        self.table(title, ["", *costs], rows)
+
     def ratio(self, measure, value, *, at_least=None, at_most=None, unit="×"):
         """Record a result for the last table. `None` is one that could not be measured."""
         target, met = "", ""

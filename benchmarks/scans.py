@@ -1,19 +1,22 @@
-"""Compiled epochs of a linear model, the order alone, and the cost of a progress bar."""
+"""Compiled epochs against other compiled loops, their memory, and the cost of a progress bar."""
 
 import collections
 import contextlib
 import functools
 import io
+import subprocess
+import sys
 
 import jax
+import numpy as np
 
 import jaxbatch as jb
 from benchmarks import peers
-from benchmarks.timing import available, compare, timed
+from benchmarks.timing import available, compare, peak_added, timed
 from benchmarks.workloads import NAMES, new_model, sgd_step, workload
 
 KEY = jax.random.key(0)
-LONGEST_EPOCH = 5  # seconds
+LONGEST_EPOCH = 2  # seconds
 
 
 def ours(work, model, **options):
@@ -33,18 +36,28 @@ def by_hand(work, model):
     return functools.partial(epoch, model, KEY, jax.device_put(work.data))
 
 
-def order_for_free(work, model):
-    """The limit: the same loop over a table of row numbers that was made beforehand."""
+def numpy_table(work, model):
+    """The strongest by hand: NumPy shuffles, and `lax.scan` gathers without checking bounds."""
 
     @jax.jit
     def epoch(model, table, data):
         def gather(rows):
-            return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), data)
+            options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+            return jax.tree.map(lambda x: x.at[rows].get(**options), data)
 
         return jax.lax.scan(lambda m, rows: sgd_step(m, gather(rows)), model, table)
 
-    table = jb.permutation_table(KEY, work.rows, work.batch_size)
-    return functools.partial(epoch, model, table, jax.device_put(work.data))
+    data = jax.device_put(work.data)
+    return lambda: epoch(model, peers.shuffled_table(work).astype(np.int32), data)
+
+
+def no_shuffle(work, model):
+    """The limit: `lax.scan` over the data as it lies."""
+    count = work.steps * work.batch_size
+    batches = {n: x[:count].reshape(work.steps, -1, *x.shape[1:]) for n, x in work.data.items()}
+    return functools.partial(
+        jax.jit(functools.partial(jax.lax.scan, sgd_step)), model, jax.device_put(batches)
+    )
 
 
 def datarax(work, model):
@@ -78,31 +91,64 @@ def quietly(function):
     return run
 
 
+def memory_added(megabytes, place):
+    """To the peak of a fresh process, by a scan whose weights are half carried and half frozen."""
+    rows = megabytes * 2**20 // 2 // 1024
+    weights, frozen = jax.block_until_ready([jax.numpy.ones((rows, 256)) + i for i in range(2)])
+    data = {"device": jax.device_put, "host": np.asarray}[place](
+        np.arange(64 * 1009, dtype=np.int32)
+    )
+
+    def step(weights, batch, frozen):
+        return weights.at[batch % rows].add(-0.1 * frozen[batch % rows]), None
+
+    def train(weights, frozen):
+        return jax.block_until_ready(
+            jb.scan(step, weights, KEY, data, 64, args=(frozen,), donate=True)
+        )
+
+    train(weights[:8], frozen[:8])  # the compiler's own memory is not the scan's
+    return peak_added(lambda: train(weights, frozen))
+
+
 def run(options, report):
-    costs, rivals = {}, {"hand-written": by_hand, "datarax": datarax, "cyreal": cyreal}
-    rivals["a table made beforehand"] = order_for_free
+    costs = {}
+    loops = {
+        "NumPy's table": numpy_table,
+        "`jax.random.permutation`": by_hand,
+        "datarax": datarax,
+        "cyreal": cyreal,
+    }
+    rivals = loops | {"no shuffle": no_shuffle}
     for name in NAMES:
         work = workload(name, options.scale)
-        model = new_model(work)
+        model = new_model(work, hidden=[32])
         epochs = {"jaxbatch": ours(work, model)} | available(rivals, work, model)
-        costs[name] = cost = compare({who: timed(f) for who, f in epochs.items()}, options.rounds)
-        speed = {who: cost[who] / cost["jaxbatch"] if who in cost else None for who in rivals}
-        target = {"small rows": 10, "images": 1.5}.get(name)
+        cost = compare({who: timed(f) for who, f in epochs.items()}, options.rounds)
+        costs[name] = {who: seconds / work.steps for who, seconds in cost.items()}
+        fastest = min(cost[who] for who in loops if who in cost)
         report.ratio(
-            f"`scan`, {name}: speed over the hand-written scan",
-            speed["hand-written"],
-            at_least=target,
+            f"`scan`, {name}: speed over the fastest compiled loop",
+            fastest / cost["jaxbatch"],
+            at_least=1,
         )
         report.ratio(
-            f"`scan`, {name}: speed over datarax",
-            speed["datarax"],
-            at_least=4 if name == "small rows" else 1,
+            f"`scan`, {name}: time over no shuffle",
+            cost["jaxbatch"] / cost["no shuffle"],
+            at_most=1.5,
         )
-    rows = [
-        [who, *(costs[name][who] * 1e3 if who in costs[name] else "not run" for name in NAMES)]
-        for who in ["jaxbatch", *rivals]
-    ]
-    report.table("Milliseconds per compiled epoch", ["", *NAMES], rows)
+    report.by_workload("Microseconds per compiled step", ["jaxbatch", *rivals], costs)
+
+    for place in ("device", "host") if sys.platform == "linux" else ():
+        added = float(
+            subprocess.check_output([sys.executable, "-m", "benchmarks.scans", "200", place])
+        )
+        report.ratio(
+            f"`scan`, 200 MB of weights, data on {place}: memory added",
+            added,
+            at_most=40,
+            unit=" MB",
+        )
 
     work = workload("small rows", options.scale)
     orders = {"ours": jb.permutation, "theirs": jax.random.permutation}
@@ -115,20 +161,24 @@ def run(options, report):
         at_least=30,
     )
 
-    model, data = new_model(work), jax.device_put(work.data)
+    model, data = new_model(work, hidden=[32]), jax.device_put(work.data)
 
     def loader(progress):
         batches = jb.Loader(KEY, data, work.batch_size, progress=progress)
         return lambda: collections.deque(map(jax.block_until_ready, batches), maxlen=0)
 
     drivers = {
-        "scan": lambda progress: ours(work, model, epochs=5, progress=progress),
+        "scan": lambda progress: ours(work, model, epochs=2, progress=progress),
         "Loader": loader,
     }
     for name, driver in drivers.items():
-        cost = compare({on: timed(quietly(driver(on))) for on in (False, True)}, 3 * options.rounds)
+        cost = compare({on: timed(quietly(driver(on))) for on in (False, True)}, 2 * options.rounds)
         report.ratio(
             f"`{name}`, small rows: time with a progress bar over without",
             cost[True] / cost[False],
             at_most=1.05,
         )
+
+
+if __name__ == "__main__":
+    print(memory_added(int(sys.argv[1]), sys.argv[2]))

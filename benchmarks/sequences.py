@@ -101,9 +101,7 @@ def speed(tokens, options, report):
         {n: per_batch(e, buckets.num_steps(), options.limit) for n, e in epochs.items()},
         options.rounds,
     )
-    report.table(
-        "Delivering buckets", ["", "µs per batch"], [[n, c * 1e6] for n, c in cost.items()]
-    )
+    report.per_batch("Delivering buckets", cost)
     for place in "device", "host":
         ratio = cost["tf.data"] / cost[place] if "tf.data" in cost else None
         report.ratio(f"Buckets, data on {place}: speed over tf.data", ratio, at_least=5)

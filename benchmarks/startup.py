@@ -1,7 +1,9 @@
 """The waits before training begins: the import, the first batch, and resuming."""
 
+import os
 import subprocess
 import sys
+import tempfile
 
 import jax
 import numpy as np
@@ -25,6 +27,13 @@ def first_batch(build, rows, place):
 
     cold()
     return cold
+
+
+def importing(name, bytecode):
+    """The warm-up fills the folder `bytecode`, as installing a package does."""
+    script = f"import time; t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
+    env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    return lambda: float(subprocess.check_output([sys.executable, "-c", script], env=env))
 
 
 def run(options, report):
@@ -71,13 +80,9 @@ def run(options, report):
     cost = compare({step: resume(step) for step in (0, 10**9)}, 10 * options.rounds)
     report.ratio("Resuming: time at step 10⁹ over step 0", cost[10**9] / cost[0], at_most=1.1)
 
-    def importing(name):
-        script = (
-            f"import time; t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
-        )
-        return lambda: float(subprocess.check_output([sys.executable, "-c", script]))
-
-    cost = compare({name: importing(name) for name in ("jax", "jaxbatch")}, 3 * options.rounds)
+    with tempfile.TemporaryDirectory() as bytecode:
+        imports = {name: importing(name, bytecode) for name in ("jax", "jaxbatch")}
+        cost = compare(imports, 3 * options.rounds)
     report.ratio(
         "`import jaxbatch`: time over `import jax`", cost["jaxbatch"] / cost["jax"], at_most=1.15
     )

@@ -3,9 +3,12 @@
 import gc
 import itertools
 import random
+import re
 import statistics
 import sys
 import time
+import tracemalloc
+from pathlib import Path
 
 import jax
 
@@ -33,6 +36,14 @@ def timed(function):
     return run
 
 
+_first = jax.jit(lambda batch: batch[0, 0])
+
+
+def consume(batch):
+    """The least of steps. It takes NumPy and JAX arrays alike, as a real one does."""
+    return _first(batch).block_until_ready()
+
+
 def per_batch(epoch, steps, limit, consume=jax.block_until_ready):
     """A contender: the seconds per batch over one epoch, or over `limit` seconds of it.
 
@@ -50,6 +61,27 @@ def per_batch(epoch, steps, limit, consume=jax.block_until_ready):
                 return elapsed / count
 
     return run
+
+
+def peak_added(function):
+    """The MB that `function()` adds to the peak resident set, mapped pages included. Linux only."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    function()
+    return status("VmHWM") - before
+
+
+def peak_allocated(function):
+    """The most bytes that Python and NumPy hold at once for `function()`."""
+    tracemalloc.start()
+    function()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
 def available(builders, *arguments):

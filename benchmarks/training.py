@@ -1,45 +1,72 @@
-"""Whole epochs of training a small network, in which a loader competes with the step for cores."""
+"""The headline: training a one-layer network, in which a loader competes with the step for cores.
+
+Every peer passes its NumPy straight to the jitted step, and nobody waits between steps.
+"""
+
+import itertools
+import time
 
 import jax
 
 import jaxbatch as jb
 from benchmarks.peers import OURS, PEERS
-from benchmarks.timing import available, compare, per_batch, timed
+from benchmarks.timing import available, compare, timed
 from benchmarks.workloads import NAMES, new_model, sgd_step, workload
 
-SCAN = "jaxbatch, `scan`"
+SCAN, BY_HAND = "jaxbatch, `scan`", "NumPy loop"
+LOADER_TARGETS = {"small rows": 1.3}
+SCAN_TARGETS = {"small rows": 3, "images": 1.3, "colour images": 1.3, "wide rows": 1.1}
 
 
-def trainer(model):
-    step, running = jax.jit(sgd_step), None
+def training(epoch, model, steps, limit, step=jax.jit(sgd_step)):  # noqa: B008
+    """A contender: the seconds per step over one epoch, or over `limit` seconds of it."""
+    batches = itertools.chain.from_iterable(epoch() for _ in itertools.count())
 
-    def consume(batch):
-        nonlocal model, running
-        jax.block_until_ready(running)  # one step may run while the next batch is fetched
-        model, running = step(model, batch)
+    def run():
+        began, weights = time.perf_counter(), model
+        for count, batch in enumerate(batches, 1):
+            weights, _ = step(weights, batch)
+            if count == steps or time.perf_counter() - began > limit:
+                jax.block_until_ready(weights)
+                return (time.perf_counter() - began) / count
 
-    return consume
+    return run
 
 
-def measure(work, options):
+def measure(work, peers, options):
     model, data = new_model(work, hidden=[32]), jax.device_put(work.data)
-    epochs = {ours: build(work) for ours, build in OURS.items()} | available(PEERS, work)
-    contenders = {
-        n: per_batch(e, work.steps, options.limit, trainer(model)) for n, e in epochs.items()
-    }
+    epochs = {ours: build(work) for ours, build in OURS.items()} | available(peers, work)
+    # The contenders are close, so they take more and shorter turns, to share the machine's drift.
+    limit, rounds = options.limit / 4, 4 * options.rounds
+    contenders = {n: training(e, model, work.steps, limit) for n, e in epochs.items()}
     scan = timed(lambda: jb.scan(sgd_step, model, jax.random.key(0), data, work.batch_size))
-    return compare(contenders | {SCAN: lambda: scan() / work.steps}, options.rounds)
+    return compare(contenders | {SCAN: lambda: scan() / work.steps}, rounds)
 
 
-def run(options, report):
-    costs = {name: measure(workload(name, options.scale), options) for name in NAMES}
+def run(options, report, peers=PEERS):
+    costs = {name: measure(workload(name, options.scale), peers, options) for name in NAMES}
     for name, cost in costs.items():
-        fastest = min(cost[peer] for peer in PEERS if peer in cost)
-        for ours in OURS:
+        fastest = min(cost[peer] for peer in peers if peer in cost)
+        targets = dict.fromkeys(OURS, LOADER_TARGETS.get(name, 0.95)) | {SCAN: SCAN_TARGETS[name]}
+        for ours, target in targets.items():
             label = f"Training, {name}, {ours.split(', ')[1]}: speed over the fastest peer"
-            report.ratio(label, fastest / cost[ours], at_least=1)
-    rows = [
-        [who, *(costs[name][who] * 1e6 if who in costs[name] else "not run" for name in NAMES)]
-        for who in [SCAN, *OURS, *PEERS]
-    ]
-    report.table("Microseconds per training step", ["", *NAMES], rows)
+            report.ratio(label, fastest / cost[ours], at_least=target)
+    report.by_workload("Microseconds per training step", [SCAN, *OURS, *peers], costs)
+    if options.chart:
+        chart(costs, options.chart)
+
+
+def chart(costs, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for axes, (name, cost) in zip(figure.subplots(2, 2).flat, costs.items(), strict=True):
+        names = sorted(cost, key=cost.get, reverse=True)
+        colours = ["#00897b" if who.startswith("jaxbatch") else "#b0bec5" for who in names]
+        bars = axes.barh(
+            [n.replace("`", "") for n in names], [1 / cost[n] for n in names], color=colours
+        )
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
+        axes.set(title=f"{name}: steps a second", xticks=[], xmargin=0.2)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)

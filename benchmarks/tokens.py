@@ -1,0 +1,99 @@
+"""Token shards, lazy packing, and running the order backwards."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxbatch as jb
+from benchmarks.timing import available, compare, consume, peak_allocated, per_batch, timed
+
+KEY, BATCH, LENGTH, SHARD = jax.random.key(0), 512, 1025, 2**18
+
+
+def grain(flat):
+    import grain
+
+    windows = np.lib.stride_tricks.sliding_window_view(flat, LENGTH)[:: LENGTH - 1]
+    dataset = grain.MapDataset.source(windows).shuffle(0).batch(BATCH, drop_remainder=True)
+    return dataset.to_iter_dataset(grain.ReadOptions(0, 0)).__iter__
+
+
+def shards(folder, options, report):
+    count, shard = max(20, int(1500 * options.scale)), np.arange(SHARD).astype(np.uint16)
+    paths = [folder / f"{i:04}.bin" for i in range(count)]
+    for path in paths:
+        shard.tofile(path)
+    np.tile(shard, count).tofile(folder / "one")
+    flat, rng = np.asarray(np.memmap(folder / "one", np.uint16, "r")), np.random.default_rng(0)
+    flat[::2048].sum()  # in the cache, and in the mapping too
+
+    def ours(paths):
+        windows = jb.Windows(jb.datasets.load_tokens(paths, np.uint16), LENGTH, LENGTH - 1)
+        return jb.Loader(KEY, windows, BATCH).__iter__
+
+    def by_hand():
+        while True:
+            starts = rng.integers(len(flat) - LENGTH, size=BATCH).tolist()
+            yield np.stack([flat[i : i + LENGTH] for i in starts])
+
+    epochs = {
+        "jaxbatch, 1,500 shards": ours(paths),
+        "jaxbatch, one file": ours(folder / "one"),
+        "slicing one mapped file": by_hand,
+    }
+    epochs |= available({"Grain, one mapped file": grain}, flat)
+    cost = compare(
+        {n: per_batch(e, 500, options.limit, consume) for n, e in epochs.items()}, options.rounds
+    )
+    report.per_batch("512 windows of 1,025 tokens", cost)
+    report.ratio(
+        "Windows from 1,500 shards: speed over slicing one mapped file",
+        cost["slicing one mapped file"] / cost["jaxbatch, 1,500 shards"],
+        at_least=1,
+    )
+
+    opening = {
+        n: timed(functools.partial(jb.datasets.load_tokens, paths[:n], np.uint16))
+        for n in (count // 10, count)
+    }
+    cost = compare(opening, options.rounds)
+    report.ratio(
+        "`load_tokens`: time for 1,500 shards over 150", cost[count] / cost[count // 10], at_most=13
+    )
+
+
+def packing(options, report):
+    lengths = np.loadtxt(options.lengths, np.int64, encoding="utf-8-sig")
+
+    def documents(lengths):  # whose tokens take no memory
+        return jb.Ragged(np.broadcast_to(np.uint16(1), lengths.sum()), np.cumsum([0, *lengths]))
+
+    n = int(10**7 * options.scale)
+    many = documents(np.random.default_rng(0).choice(lengths, n))
+    peak = peak_allocated(lambda: jb.pack(many, 2560, key=KEY, lazy=True))
+    report.ratio("Lazy `pack` of 10M documents: peak for each", peak / n, at_most=64, unit=" bytes")
+    rows = len(jb.pack(documents(lengths), 2560, key=KEY, lazy=True)["tokens"])
+    report.ratio(
+        "Lazy `pack` with a key: real tokens",
+        100 * float(lengths.sum() / (2560 * rows)),
+        at_least=99.5,
+        unit="%",
+    )
+
+
+def run(options, report):
+    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+        shards(Path(folder), options, report)
+    if options.lengths:
+        packing(options, report)
+    sizes = 1000, 2 * 10**9
+    cost = compare(
+        {n: timed(functools.partial(jb.step_of, KEY, n, 8, np.arange(1000))) for n in sizes},
+        3 * options.rounds,
+    )
+    report.ratio(
+        "`step_of`: time at 2 billion rows over 1,000", cost[sizes[1]] / cost[sizes[0]], at_most=2
+    )
