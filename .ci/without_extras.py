@@ -13,9 +13,15 @@ assert (importlib.resources.files(jb) / "py.typed").is_file()
 key, data = jax.random.key(0), np.arange(10)
 assert jb.scan(lambda total, batch: (total + batch.sum(), None), 0, key, data, 5)[0] == 45
 assert sum(batch[mask].sum() for batch, mask in jb.Loader(key, data, 4, remainder="pad")) == 45
-try:
-    jb.Loader(key, data, 5, progress=True)
-except ImportError as error:
-    assert "jaxbatch[progress]" in str(error), error
-else:
-    raise AssertionError("progress=True worked, so tqdm is installed")
+for extra, use in {
+    "progress": lambda: jb.Loader(key, data, 5, progress=True),
+    "processes": lambda: jb.Loader(key, jb.Records(data), 5, processes=True),
+    "parquet": lambda: jb.datasets.load_parquet("."),
+    "images": lambda: jb.images.decode(b"\x89PNG\r\n\x1a\n" + bytes(16)),
+}.items():
+    try:
+        use()
+    except ImportError as error:
+        assert f"jaxbatch[{extra}]" in str(error), error
+    else:
+        raise AssertionError(f"The extra {extra} is installed")
