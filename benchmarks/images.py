@@ -230,7 +230,7 @@ def workers(options, report):
 
 
 def listing(folder, options, report):
-    few, loads = max(10, int(100_000 * options.scale)), {}
+    few = max(10, int(100_000 * options.scale))
     (folder / "few/0").mkdir(parents=True), (folder / "many").mkdir()
     for i in range(few):
         (folder / f"few/0/n01440764_{i:07}.jpg").touch()

@@ -1,7 +1,7 @@
 """Helpers for code that runs unchanged on NumPy and on JAX arrays."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -76,6 +76,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     buffer = np.empty(size + 63, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % 64)
+
+
+def as_objects(values: Sequence[Any]) -> np.ndarray:
+    """A vector of the values as they are, even if they are sequences themselves."""
+    return np.fromiter(values, object, len(values))
 
 
 def with_trailing_axes(mask: Array, values: Array) -> Array:

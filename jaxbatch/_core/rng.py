@@ -63,6 +63,15 @@ def bits(rng: Rng) -> Wide:
     return Wide(*rng._words)
 
 
+def whole_order(rng: Rng, n: int) -> np.ndarray:
+    """The order of `range(n)` in NumPy, made in pieces whose temporaries fit in the cache."""
+    order = np.empty(n, np.int32)
+    for first in range(0, n, 2**15):
+        positions = np.arange(first, min(first + 2**15, n), dtype=np.uint32)
+        order[first : first + len(positions)] = rng.permute(n, positions)
+    return order
+
+
 def unpermute(rng: Rng, n: Array | int, values: np.ndarray) -> np.ndarray:
     """The inverse of `rng.permute`, in NumPy."""
     return values if rng._words is None else invert(*rng._words, n, values)

@@ -82,10 +82,7 @@ class Feed:
     def peek(self, step: int) -> Block:
         self._check_sizes()
         self._pipeline.dataset.check_device_values()
-        block = self._pipeline.read(self._plan.block(step, 1))
-        if not self._pipeline.layout.per_device:  # whose batches one process may look at alone
-            self._pipeline.check_shares(block)
-        return block
+        return self._pipeline.read(self._plan.block(step, 1))
 
     def changes(self, block: Block) -> Iterator[tuple[str, str, bool]]:
         """The fields of records that differ from the first batch's, how, and whether in dtype."""

@@ -200,10 +200,7 @@ def _batches(
         if plan:
             pipeline.check_sizes(plan)
         pipeline.layout.check_size(block.shape.size)
-        block = pipeline.read(block)
-        if not pipeline.layout.per_device:
-            pipeline.check_shares(block)
-        batch = Launcher(pipeline).stacked(block)
+        batch = Launcher(pipeline).stacked(pipeline.read(block))
         back = not on_device and sharding is None and not is_traced(batch)
         return jax.tree.map(np.array, batch) if back else batch
 

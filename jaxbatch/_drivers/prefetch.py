@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -14,6 +13,9 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.background import in_background, one_ahead
 from jaxbatch._placement.layout import Layout, PerLocalDevice, layout_of
 from jaxbatch._placement.transfer import detach, place
+
+_Pair: TypeAlias = tuple[PyTree, Any]
+"""A batch, and the iterator's position after it."""
 
 
 def prefetch_to_device(
@@ -56,44 +58,38 @@ def prefetch_to_device(
     if sharding is None:
         layout = dataclasses.replace(layout_of(PerLocalDevice(devices)), per_device=False)
         leading = len(layout.devices)
-    batches = iter(iterator)
-    if state is None:
-        return _prefetch(
-            ((batch, None) for batch in batches), size, layout, leading, lambda _: None
-        )
-    return _WithState(batches, state, size, layout, leading)
+    pairs = ((batch, copy.deepcopy(state()) if state is not None else None) for batch in iterator)
+    placed = _prefetch(pairs, size, layout, leading)
+    return _without_state(placed) if state is None else _WithState(placed, copy.deepcopy(state()))
+
+
+def _without_state(placed: Generator[_Pair, None, None]) -> Iterator[PyTree]:
+    with contextlib.closing(placed):
+        for batch, _ in placed:
+            yield batch
 
 
 class _WithState(Iterator[PyTree]):
-    def __init__(self, batches: Iterator[PyTree], state: Callable[[], Any], *placing: Any) -> None:
-        self._latest = latest = [copy.deepcopy(state())]
-        pairs = ((batch, copy.deepcopy(state())) for batch in batches)
-        size, layout, leading = placing
-        self._batches = _prefetch(
-            pairs, size, layout, leading, functools.partial(latest.__setitem__, 0)
-        )
+    def __init__(self, placed: Generator[_Pair, None, None], position: Any) -> None:
+        self._placed, self._position = placed, position
 
     def __next__(self) -> PyTree:
-        return next(self._batches)
+        batch, self._position = next(self._placed)
+        return batch
 
     def get_state(self) -> Any:
-        return copy.deepcopy(self._latest[0])
+        return copy.deepcopy(self._position)
 
     def close(self) -> None:
-        self._batches.close()
+        self._placed.close()
 
 
 def _prefetch(
-    pairs: Iterator[tuple[PyTree, Any]],
-    size: int,
-    layout: Layout,
-    leading: int | None,
-    reached: Callable[[Any], None],
-) -> Generator[PyTree, None, None]:
-    """`pairs` has each batch with the position after it, which `reached` is told in its turn."""
+    pairs: Iterator[_Pair], size: int, layout: Layout, leading: int | None
+) -> Generator[_Pair, None, None]:
     x64 = dtypes.x64_enabled()
 
-    def prepare(pair: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
+    def prepare(pair: _Pair) -> _Pair:
         batch, position = pair
         batch = detach(batch, x64)
         for path, leaf in jax.tree.leaves_with_path(batch):
@@ -111,6 +107,4 @@ def _prefetch(
 
     with contextlib.closing(in_background(pairs, prepare, size)) as prepared:
         placed = ((transfer(batch), position) for batch, position in prepared)
-        for batch, position in one_ahead(placed) if size else placed:
-            reached(position)
-            yield batch
+        yield from one_ahead(placed) if size else placed

@@ -164,8 +164,10 @@ class _State:
     def __init__(self, step: Step, carry: Any, args: Any, pipeline: Pipeline, donate: bool) -> None:
         self._step, self._finisher, self._layout = step, pipeline.finisher, pipeline.layout
         known = _replaced.setdefault(step.f, collections.defaultdict(set))
-        self._positions = known[jax.tree.structure(freeze(carry))]
-        self.carry = _near_batches(freeze(carry, self._positions), self._layout)
+        self._positions = known[jax.tree.structure(frozen := freeze(carry))]
+        if self._positions:
+            frozen = freeze(carry, self._positions)
+        self.carry = _near_batches(frozen, self._layout)
         self._args = _near_batches(freeze(args), self._layout)
         # A stream always donates, so that its blocks share one carry and one program.
         self._donate = (donate or not pipeline.is_resident) and not is_traced(
@@ -286,7 +288,8 @@ def _stream(
                 raise ValueError(
                     f"{changes[0]}, which changes what f returns. {ONE_TYPE}"
                 ) from error
-            feed.warn_of_new_dtypes(block)
+            if changes:
+                feed.warn_of_new_dtypes(block)
             ys = _write(ys if done else _allocate(y, count), y, np.int32(done))
             done += len(block)
             running.append((finished, first + done))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import offsets_of
+from jaxbatch._core.arrays import as_objects, offsets_of
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._sources.arrays import Dense
 from jaxbatch._sources.base import LeafError, Pending, Request, RowType, Source, Span, Spec
@@ -133,7 +133,7 @@ def objects_at(array: Any, rows: np.ndarray | slice) -> np.ndarray:
         values = array[rows].to_pylist()
     else:  # `take` has no kernel for the string views of polars
         values = [array[row].as_py() for row in rows.tolist()]
-    return np.fromiter(values, object, len(values))
+    return as_objects(values)
 
 
 def _holds_none(value: Any) -> bool:

@@ -19,6 +19,7 @@ from jaxbatch._core.arrays import (
     namespace,
     with_trailing_axes,
 )
+from jaxbatch._core.masked import Masked
 
 Span: TypeAlias = tuple[int, int, int]
 """`count` consecutive rows from `start`, bound for position `at`: `(start, count, at)`."""
@@ -31,6 +32,17 @@ Pending: TypeAlias = list[Callable[[], None]]
 class RowType:
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def repeated(self, length: int) -> "RowType":
+        return RowType((length, *self.shape), self.dtype)
+
+    def padded(self, length: int) -> PyTree:
+        """That of a sequence of these, which is padded to `length`."""
+        return Masked._make([self.repeated(length), RowType((length,), np.dtype(bool))])
 
 
 class Chunking(NamedTuple):
@@ -69,7 +81,7 @@ class Spec:
 
     @property
     def row_bytes(self) -> int:
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.row))
+        return sum(x.nbytes for x in jax.tree.leaves(self.row))
 
 
 class Request(NamedTuple):

@@ -127,12 +127,17 @@ class Chunked(Source):
         return self.spec.chunks.edges
 
     def read(self, request: Request) -> np.ndarray:
-        order, groups, within = _by_chunk(self.edges, np.asarray(request.rows))
-        out = aligned_empty((len(order), *self.spec.row.shape), self.dtype)
+        out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
+        for chunk, decoded, slots, within in self.visit(np.asarray(request.rows)):
+            out[slots] = self.values(decoded, chunk, within)
+        return out
+
+    def visit(self, rows: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray, np.ndarray]]:
+        """Each chunk that `rows` touch, its values, which of them lie in it, and where."""
+        order, groups, within = _by_chunk(self.edges, rows)
         served = [(chunk, where.stop - where.start) for chunk, where in groups]
         for (chunk, where), decoded in zip(groups, self.decoded(served), strict=True):
-            out[order[where]] = self.values(decoded, chunk, within[where])
-        return out
+            yield chunk, decoded, order[where], within[where]
 
     def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
         pieces = list(by_piece(spans, self.edges))

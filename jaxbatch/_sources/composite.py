@@ -5,6 +5,7 @@ import zlib
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core.arrays import is_traced
@@ -15,6 +16,12 @@ TABLES_FIX = (
     "jax.tree.map reaches the row numbers inside it as well as its values. Change the values "
     "before you wrap or split them, or change each batch in transform=."
 )
+
+
+def table_on_device(table: Any) -> jax.Array:
+    """A table of row numbers as int32, which stays concrete under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(table.astype(np.int32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +53,10 @@ class Composite(Source):
             None,
             self._seal.checksum,
         )
+
+    def refuse_changed_tables(self) -> None:
+        if self.tables_were_changed():
+            raise ValueError(f"The rows that {self!r} stands for were changed. {TABLES_FIX}")
 
     def _checksum(self) -> int | None:
         tables, checksum = jax.tree.leaves([getattr(self, name) for name in self.tables]), 0

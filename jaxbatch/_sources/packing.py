@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import aligned_empty, counting_within, offsets_of
-from jaxbatch._core.rng import PACK, Rng, from_key
+from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
 from jaxbatch._sources.base import Request, RowType, Source, Spec
 from jaxbatch._sources.best_fit import best_fit
 from jaxbatch._sources.ragged import Ragged
@@ -109,7 +109,7 @@ class _Tokens(Source):
 
     def describe(self) -> Spec:
         store = self._store.spec
-        row = RowType((self._rows.length, *store.row.shape), store.row.dtype)
+        row = store.row.repeated(self._rows.length)
         return Spec(row, store.place, store.chunks and store.chunks._replace(edges=None))
 
     def read(self, request: Request) -> np.ndarray:
@@ -179,11 +179,7 @@ def _columns(ragged: Any) -> dict[str, Ragged]:
 
 def _plan(offsets: np.ndarray, length: int, too_long: str, rng: Rng, most: int) -> _Rows:
     starts, sizes = _pieces(offsets, length, too_long)
-    order = np.empty(checks.integer("The number of sequences", len(sizes), low=0), np.int32)
-    for first in range(0, len(order), 2**16):  # so that a keyed order needs no large temporaries
-        order[first : first + 2**16] = rng.permute(
-            len(order), np.arange(first, min(first + 2**16, len(order)))
-        )
+    order = whole_order(rng, checks.integer("The number of sequences", len(sizes), low=0))
     order = order[np.argsort(-sizes[order], kind="stable")]
     rows = best_fit(sizes[order], length, most)
     order = order[np.argsort(rows, kind="stable")]

@@ -17,7 +17,6 @@ from jaxbatch._sources.base import Chunking, LeafError, Request, RowType, Spec
 from jaxbatch._sources.chunked import ChunkCache, Chunked, fulfil
 from jaxbatch._sources.columns import too_long
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.spans import group_rows
 
 
 class File(NamedTuple):
@@ -182,7 +181,7 @@ class Column(Chunked):
             raise ValueError(f"The table {error}") from None
         offsets = offsets_of(np.concatenate([np.zeros(0, int), *lengths]))
         edges = offsets[self._table.edges]
-        sizes = np.diff(edges) * Spec(self._table.kinds[self._name].value, "storage").row_bytes
+        sizes = np.diff(edges) * self._table.kinds[self._name].value.nbytes
         return Ragged(Column(self._table, self._name, sizes, edges=edges), offsets, longest=longest)
 
 
@@ -194,21 +193,15 @@ class PaddedColumn(Column):
 
     def describe(self) -> Spec:
         plain, longest = super().describe(), self._longest
-        row = (
-            RowType((longest, *plain.row.shape), plain.row.dtype),
-            RowType((longest,), np.dtype(bool)),
-        )
-        return Spec(Masked._make(row), "storage", plain.chunks, {"": longest})
+        return Spec(plain.row.padded(longest), "storage", plain.chunks, {"": longest})
 
     def read(self, request: Request) -> PyTree:
         rows, value = np.asarray(request.rows), self._table.kinds[self._name].value
         width = request.lengths.get("", self._longest)
-        order, groups, within = group_rows(rows, self.edges)
         data = np.zeros((len(rows), width, *value.shape), value.dtype)
         lengths = np.zeros(len(rows), int)
-        served = [(chunk, where.stop - where.start) for chunk, where in groups]
-        for (_, where), (values, offsets, _) in zip(groups, self.decoded(served), strict=True):
-            for slot, row in zip(order[where].tolist(), within[where].tolist(), strict=True):
+        for _, (values, offsets, _), slots, within in self.visit(rows):
+            for slot, row in zip(slots.tolist(), within.tolist(), strict=True):
                 start, stop = offsets[row : row + 2]
                 if stop - start > (limit := min(width, self._longest)):
                     raise too_long(self._name, int(rows[slot]), stop - start, limit)

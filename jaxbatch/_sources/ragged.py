@@ -12,8 +12,8 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, is_traced, namespace, offsets_of, pick
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.base import Request, RowType, Source, Spec, read_rows
-from jaxbatch._sources.composite import TABLES_FIX, Composite
+from jaxbatch._sources.base import Request, Source, Spec, read_rows
+from jaxbatch._sources.composite import TABLES_FIX, Composite, table_on_device
 from jaxbatch._sources.leaves import as_source, as_store
 from jaxbatch._sources.view import Runs, View
 
@@ -58,8 +58,7 @@ class Ragged(Composite):
         self.longest = checks.integer("longest", least if longest is None else longest, low=least)
         self.seal()
         if on_device:
-            with jax.ensure_compile_time_eval():
-                self.offsets = jnp.asarray(self.offsets.astype(np.int32))
+            self.offsets = table_on_device(self.offsets)
 
     @classmethod
     def from_list(cls, sequences: Iterable[Any]) -> "Ragged":
@@ -127,10 +126,7 @@ class Ragged(Composite):
 
     def describe(self) -> Spec:
         store = self.store.spec
-        row = Masked(
-            RowType((self.longest, *store.row.shape), store.row.dtype),
-            RowType((self.longest,), np.dtype(bool)),  # type: ignore[arg-type]
-        )
+        row = store.row.padded(self.longest)
         if (chunks := store.chunks) and chunks.edges is not None:
             # A sequence belongs to the chunk in which it starts.
             before = np.searchsorted(self.offsets, chunks.edges[:-1])

@@ -13,6 +13,7 @@ from jaxbatch._core.masked import Masked
 from jaxbatch._core.turns import check_stopped, turn
 from jaxbatch._sources.base import LeafError, Request, Source, Spec
 from jaxbatch._sources.collation import Fetched, read_records
+from jaxbatch._sources.dataset import short_name
 from jaxbatch._sources.map_style import by_position, chunks_of, require_map_style
 from jaxbatch._sources.pickling import by_reference
 from jaxbatch._sources.stacking import pad, stack
@@ -199,11 +200,8 @@ def _pad_fields(batch: PyTree, fetched: list[Fetched], lengths: Mapping[str, int
         return batch
     missing = set(lengths)
 
-    def name_of(path: Any) -> str:
-        return jax.tree_util.keystr(path, simple=True, separator="/")
-
     def visit(path: Any, node: Any) -> PyTree:
-        if (field := name_of(path)) not in lengths:
+        if (field := short_name(path)) not in lengths:
             return node
         missing.discard(field)
         pairs = zip(fetched, node, strict=True)
@@ -211,10 +209,10 @@ def _pad_fields(batch: PyTree, fetched: list[Fetched], lengths: Mapping[str, int
         return _padded(sequences, fetched, field, lengths[field])
 
     batch = jax.tree.map_with_path(
-        visit, batch, is_leaf=lambda path, _: name_of(path) in lengths, is_leaf_takes_path=True
+        visit, batch, is_leaf=lambda path, _: short_name(path) in lengths, is_leaf_takes_path=True
     )
     if missing:
-        fields = [name_of(path) for path, _ in jax.tree.leaves_with_path(batch)]
+        fields = [short_name(path) for path, _ in jax.tree.leaves_with_path(batch)]
         raise ValueError(f"longest names {sorted(missing)}, but the records' fields are {fields}.")
     return batch
 

@@ -1,7 +1,6 @@
 """Arrays that are read by indexing: HDF5, Zarr, netCDF, xarray, Dask, TensorStore and the like."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,8 +62,7 @@ class Sliceable(Chunked):
         if not rows or not size:
             return Spec(row, "storage")
         edges = np.r_[0:size:rows, size] if isinstance(rows, int) else offsets_of(rows)
-        row_bytes = math.prod(shape) * row.dtype.itemsize
-        chunks = Chunking(edges, size * row_bytes, int(np.diff(edges).max()) * row_bytes)
+        chunks = Chunking(edges, size * row.nbytes, int(np.diff(edges).max()) * row.nbytes)
         return Spec(row, "storage", chunks)
 
     def read(self, request: Request) -> np.ndarray:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._core.masked import Masked
 
 
@@ -50,12 +50,12 @@ def stack(
     if keys is None:
         arrays = [as_array(r, f"Record {n}{where}") for n, r in zip(numbers, records, strict=True)]
         if any(record is None for record in records):
-            return _as_objects(records)
+            return as_objects(records)
         shared("shape", [array.shape for array in arrays])
         stacked = np.array(arrays)
         dtypes.check_joined(arrays, stacked.dtype, numbers, f"Record {{}}{where}")
         if stacked.dtype.kind == "O" and stacked.ndim == 1:
-            return _as_objects(records)
+            return as_objects(records)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
     options: Any = {"like_torch": like_torch, "uneven": uneven}
     columns = {k: stack([r[k] for r in records], numbers, path=(*path, k), **options) for k in keys}
@@ -84,10 +84,6 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if isinstance(value, bytes | str) and value[-1:] in (b"\0", "\0"):
         return np.array([value], object).reshape(())  # NumPy's own strings drop NULs at their end
     return dtypes.to_numpy(value, name)
-
-
-def _as_objects(values: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(values, object, len(values))
 
 
 def _is_pytree_dataclass(record: Any) -> bool:

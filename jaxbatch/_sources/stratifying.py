@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import is_traced, offsets_of
-from jaxbatch._core.rng import Rng
-
-_AT_ONCE = 2**15  # positions of the order, whose temporaries still fit in the cache
+from jaxbatch._core.arrays import as_objects, is_traced, offsets_of
+from jaxbatch._core.rng import Rng, whole_order
 
 
 def stratified(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
@@ -52,14 +50,13 @@ def grouped(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
 def _order(rng: Rng, n: int) -> np.ndarray:
     if is_traced(rng):
         raise TypeError("stratify and groups need a concrete key. Split outside jit.")
-    pieces = (np.arange(i, min(i + _AT_ONCE, n), dtype=np.uint32) for i in range(0, n, _AT_ONCE))
-    return np.concatenate([rng.permute(n, positions) for positions in pieces])
+    return whole_order(rng, n)
 
 
 def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's label as a small number, in sorted order, and how often each occurs."""
     if isinstance(labels, list | tuple):  # NumPy would round wide integers, and pad strings
-        labels = np.fromiter(labels, object, len(labels))
+        labels = as_objects(labels)
     labels = checks.concrete(name, labels if is_traced(labels) else dtypes.to_numpy(labels, name))
     if labels.shape != (n,):
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -23,7 +23,7 @@ from jaxbatch._core.arrays import (
 from jaxbatch._core.rng import Rng
 from jaxbatch._sources.base import Chunking, Pending, Request, RowType, Source, Span, Spec, shrunk
 from jaxbatch._sources.collation import Fetched, read_records
-from jaxbatch._sources.composite import TABLES_FIX, Composite
+from jaxbatch._sources.composite import Composite, table_on_device
 from jaxbatch._sources.leaves import as_source
 from jaxbatch._sources.spans import by_piece, cut, group_rows
 
@@ -120,8 +120,7 @@ class View(Composite):
         return offsets_of(self.lengths)
 
     def describe(self) -> Spec:
-        if self.tables_were_changed():
-            raise ValueError(f"The rows that {self!r} stands for were changed. {TABLES_FIX}")
+        self.refuse_changed_tables()
         specs = [part.spec for part in self.parts]
         row, places = specs[0].row, {spec.place for spec in specs}
         if specs[0].is_array and row.dtype.kind in "SU":
@@ -172,14 +171,17 @@ class View(Composite):
         if self.spec.place == "device":
             return self._read_every_part(rows)
         order, groups, within = group_rows(np.asarray(rows), self._edges)
-        if self.spec.is_array and len(rows) < _FEW_ROWS * len(groups):
-            return self.spans(request.rows, np.ones_like(rows), 1)[:, 0]
 
         def allocate(row: RowType) -> np.ndarray:
             return aligned_empty((len(rows), *row.shape), row.dtype)
 
         lengths = {**self.spec.padded, **request.lengths}
         out = jax.tree.map(allocate, _padded_to(self.spec.row, lengths))
+        if self.spec.is_array and len(rows) < _FEW_ROWS * len(groups):
+            spans = np.stack([within, np.ones_like(order), order], axis=1).tolist()
+            for wait in self._copy_from(((part, spans[where]) for part, where in groups), out):
+                wait()
+            return out
         for part, where in groups:
             taken = self._part(part).read(Request(within[where], None, lengths))
             for whole, some in zip(jax.tree.leaves(out), jax.tree.leaves(taken), strict=True):
@@ -195,10 +197,10 @@ class View(Composite):
             if (table[:, 1] > 1).any():
                 return super().copy_spans(spans, out)
             table[:, 0] = self.index(table[:, 0])
-        pending = []
-        for part, within in by_piece(table, self._edges):
-            pending += self._part(part).copy_spans(within, out)
-        return pending
+        return self._copy_from(by_piece(table, self._edges), out)
+
+    def _copy_from(self, pieces: Iterable[tuple[int, Sequence[Span]]], out: np.ndarray) -> Pending:
+        return [wait for part, spans in pieces for wait in self._part(part).copy_spans(spans, out)]
 
     def fetch(self, request: Request) -> list[Fetched]:
         """The records of a view of `Records`, before collation."""
@@ -234,10 +236,7 @@ class View(Composite):
 
 
 def _for_device(table: Any) -> Any:
-    if isinstance(table, jax.Array) or not table.ndim:
-        return table
-    with jax.ensure_compile_time_eval():
-        return jnp.asarray(table.astype(np.int32))
+    return table if isinstance(table, jax.Array) or not table.ndim else table_on_device(table)
 
 
 def _padded_to(row: PyTree, lengths: Mapping[str, int]) -> PyTree:

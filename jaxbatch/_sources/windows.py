@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
 from jaxbatch._sources.base import Chunking, Request, RowType, Source, Spec
-from jaxbatch._sources.composite import TABLES_FIX, Composite
+from jaxbatch._sources.composite import Composite, table_on_device
 from jaxbatch._sources.leaves import as_source, as_store
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.segments import number_segments
@@ -80,8 +80,7 @@ class Windows(Composite):
             )
         self._count, self._firsts = int(firsts[-1]), firsts
         if ragged.spec.place == "device":
-            with jax.ensure_compile_time_eval():
-                self._firsts = jnp.asarray(firsts.astype(np.int32))
+            self._firsts = table_on_device(firsts)
         self.seal()
 
     @functools.cached_property
@@ -94,14 +93,13 @@ class Windows(Composite):
 
     def describe(self) -> Spec:
         store = self.store.spec
-        if isinstance(self.tokens, Ragged) and self.tokens.spec and self.tables_were_changed():
-            raise ValueError(f"The rows that {self!r} stands for were changed. {TABLES_FIX}")
+        self.refuse_changed_tables()
         if store.place == "device" and len(self.store) > checks.LIMIT:
             raise ValueError(
                 f"Windows on a device can have at most {checks.LIMIT:,} tokens, got "
                 f"{len(self.store):,}. Keep them on the host."
             )
-        row: PyTree = RowType((self.length, *store.row.shape), store.row.dtype)
+        row: PyTree = store.row.repeated(self.length)
         if self.cross:
             numbers = RowType((self.length,), np.dtype(np.int32))
             row = {"tokens": row, "segment_ids": numbers, "positions": numbers}

@@ -107,7 +107,9 @@ class Pipeline:
             len(range(shape.size)[self.layout.own(shape.size)]),
         )
         with our_launches():
-            empty = self._gather_elsewhere(self.read(Block(shape, None, rows[None][:0], None)))
+            empty = self._gather_elsewhere(
+                self._read_share(Block(shape, None, rows[None][:0], None))
+            )
             leaves = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype), empty.leaves
             )
@@ -118,7 +120,13 @@ class Pipeline:
                 jax.eval_shape(functools.partial(finish), self.finisher, block)
 
     def read(self, block: Block) -> Block:
-        """Read this process's share of a block, on this thread."""
+        """Read this process's share of a block on this thread, and check it against the others'."""
+        block = self._read_share(block)
+        if not self.layout.per_device:  # whose batches one process may look at alone
+            self.check_shares(block)
+        return block
+
+    def _read_share(self, block: Block) -> Block:
         return self.reader.read(block, self.layout.local(block.shape.size), dtypes.x64_enabled())
 
     def send(self, block: Block, with_steps: bool = False) -> Block:

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._core.turns import turn
 from jaxbatch._sources.collation import Fetched
 from jaxbatch._sources.dataset import Dataset
@@ -42,5 +40,5 @@ def reading(dataset: Any, combine: Combine) -> Callable[[Sequence[Any]], PyTree]
 
 
 def _read(reader: Reader, indices: Sequence[Any]) -> PyTree:
-    rows = np.fromiter(indices, object, len(indices))
+    rows = as_objects(indices)
     return reader.read(Block(Shape(len(rows)), None, rows, None)).leaves[0]

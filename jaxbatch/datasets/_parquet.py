@@ -14,7 +14,6 @@ import numpy as np
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
 from jaxbatch._sources.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
-from jaxbatch._sources.base import Spec
 from jaxbatch._sources.chunked import READS_IN_FLIGHT
 from jaxbatch._sources.deferred import Deferred
 from jaxbatch._sources.parquet import Column, File, PaddedColumn, Table
@@ -93,14 +92,8 @@ def _find(paths: list[str], filesystem: Any) -> list[File]:
             found = [File(name, os.path.getsize(name), None) for name in expand(path, _SUFFIXES)]
         else:
             found = _find_remote(path, filesystem)
-        words = {
-            word
-            for file in found
-            for word in re.findall(
-                r"[a-z]+",
-                file.path[len(os.path.commonpath([f.path for f in found[:1] + found[-1:]])) :],
-            )
-        }
+        shared = len(os.path.commonpath([found[0].path, found[-1].path]))
+        words = {word for file in found for word in re.findall(r"[a-z]+", file.path[shared:])}
         if len(found) > 1 and "train" in words and (held := words & {"test", "validation"}):
             warnings.warn(
                 f"{path} has files of both train and {min(held)}, which become one dataset. Pass a "
@@ -231,5 +224,5 @@ def _decoded_sizes(table: Table, masked: list[str]) -> dict[str, np.ndarray]:
                 stored.num_values * value_bytes[name],
             )
         for name in set(file.partition) & set(sizes):
-            sizes[name][chunk] = group.num_rows * Spec(table.kinds[name].value, "storage").row_bytes
+            sizes[name][chunk] = group.num_rows * table.kinds[name].value.nbytes
     return sizes

@@ -62,12 +62,11 @@ class Mixture(Sampler):
         self._starts, self._sizes = offsets_of(counts).astype(np.int32), counts.astype(np.uint32)
         self._counts, self.shuffle = tuple(counts.tolist()), bool(shuffle)
 
-        self._batch_sizes = _stages.read_stages(
-            "batch_size", batch_size, functools.partial(checks.integer, "batch_size")
-        )
+        self._batch_sizes = _stages.read_batch_sizes(batch_size)
         self.batch_size = _stages.before(self._batch_sizes, _stages.NEVER)
         self.shapes = tuple(dict.fromkeys(Shape(size) for _, size in self._batch_sizes))
         self._stages = _stages.lay_out(n, self._batch_sizes, "wrap")
+        self._epoch_stages = _stages.lay_out(n, self._batch_sizes, "pad")  # epochs end with a step
         if len(self._stages) == 1:
             self.steps_per_epoch = -(-n // self.batch_size)
 
@@ -85,8 +84,8 @@ class Mixture(Sampler):
 
     def num_steps(self, epochs: int = 1) -> int:
         """The number of steps in the first `epochs` epochs."""
-        stages = _stages.lay_out(self.num_examples, self._batch_sizes, "pad")
-        return _stages.first_step_of(epoch_count(epochs), self.num_examples, stages, wraps=False)
+        epoch, n = epoch_count(epochs), self.num_examples
+        return _stages.first_step_of(epoch, n, self._epoch_stages, wraps=False)
 
     def select(self, rng: Rng, steps: Array) -> Selection:
         start, size, stage = self._since_weights(steps)

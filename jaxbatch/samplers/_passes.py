@@ -1,7 +1,6 @@
 """Samplers that go through an order again and again, and cut it into batches."""
 
 import abc
-import functools
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -12,7 +11,7 @@ from jaxbatch._core.arrays import Array, namespace, uint32
 from jaxbatch._core.rng import Rng
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers import _stages
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, epoch_count, slots
+from jaxbatch.samplers._protocol import Sampler, Selection, Shape, epoch_count, running_on, slots
 
 Remainder: TypeAlias = Literal["drop", "pad", "keep", "wrap"]
 
@@ -22,9 +21,7 @@ class Passes(Sampler):
 
     def _cut(self, n: int, batch_size: Any, remainder: Remainder | None) -> None:
         self.num_examples = n
-        self._sizes = _stages.read_stages(
-            "batch_size", batch_size, functools.partial(checks.integer, "batch_size")
-        )
+        self._sizes = _stages.read_batch_sizes(batch_size)
         self.batch_size: Any = _stages.before(self._sizes, _stages.NEVER)
         checks.choice("remainder", remainder, ("drop", "pad", "keep", "wrap", None))
         self.remainder = remainder
@@ -65,9 +62,7 @@ class Passes(Sampler):
         n, slot = uint32(self.num_examples), slots(steps, max(shape.size for shape in self.shapes))
         if self.remainder == "wrap" and self.steps_per_epoch is None:
             start, size = _stages.examples_before(steps, self.num_examples, self._stages)
-            epochs, offset = start.divmod(n)
-            later, positions = divmod(offset + slot, n)
-            epochs, count = epochs + later, size
+            (epochs, positions), count = running_on(start, slot, self.num_examples), size
         else:
             epochs, offset, size = self._place(steps)
             positions, count = offset + slot, namespace(steps).minimum(size, n - offset)

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array
+from jaxbatch._core.arrays import Array, uint32
 from jaxbatch._core.rng import Rng
+from jaxbatch._core.wide import Wide
 from jaxbatch._sources.dataset import NotData
 from jaxbatch._sources.ragged import Ragged
 
@@ -160,6 +161,13 @@ class Sampler(NotData, abc.ABC):
 def slots(steps: Array, width: int) -> Array:
     """`0 .. width - 1` as a row, to broadcast against the column `steps`."""
     return steps.__array_namespace__().arange(width, dtype=np.uint32)[None]
+
+
+def running_on(start: Wide, slot: Array, n: int) -> tuple[Array, Array]:
+    """The epoch and the position of each slot from `start` on, with all epochs laid end to end."""
+    epoch, offset = start.divmod(n)
+    later, positions = divmod(offset + slot, uint32(n))
+    return epoch + later, positions
 
 
 def epoch_count(epochs: Any) -> int:

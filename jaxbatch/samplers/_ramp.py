@@ -20,6 +20,7 @@ from jaxbatch.samplers._protocol import (
     Stream,
     epoch_count,
     round_up,
+    running_on,
     slots,
 )
 
@@ -105,11 +106,11 @@ class Ramp(Sampler):
         run, width = self._run_of(steps), self.shapes[-1].size
         size = uint32(self._sizes[run])
         start = self._positions.at(run).plus(Wide.product(steps - self._first_steps[run], size))
-        epoch, offset = start.divmod(self.num_examples)
-        later, positions = divmod(offset + slots(steps, width), uint32(self.num_examples))
+        slot = slots(steps, width)
+        epochs, positions = running_on(start, slot, self.num_examples)
         return Selection(
-            rng.fold(epoch + later).permute(self.num_examples, positions),
-            slots(steps, width) < size,
+            rng.fold(epochs).permute(self.num_examples, positions),
+            slot < size,
             self._shape_indices[run][:, 0],
         )
 

@@ -32,6 +32,10 @@ def read_stages(
     return tuple(next(run) for _, run in itertools.groupby(stages, lambda stage: stage[1]))
 
 
+def read_batch_sizes(given: Any) -> tuple[tuple[int, int], ...]:
+    return read_stages("batch_size", given, lambda size: checks.integer("batch_size", size))
+
+
 def before(stages: tuple[tuple[int, Value], ...], step: int) -> Any:
     """What a state saved at `step` depends on. For one stage, that is its plain value."""
     past = tuple(stage for stage in stages if stage[0] < max(step, 1))
