@@ -47,12 +47,10 @@ def load_parquet(
         nulls: The columns that may have nulls, which come as `Masked`. Elsewhere one is an error.
         filesystem: A file system of fsspec or pyarrow, which also decides about retries.
     """
-    library = pyarrow()
+    library, given = pyarrow(), as_list(paths)
     with ThreadPoolExecutor(READS_IN_FLIGHT) as pool:
-        files = list(pool.map(_with_metadata, _find(as_list(paths), filesystem)))
-    files = _with_partitions(
-        [file for file in files if file.metadata.num_rows] or files[:1], as_list(paths)
-    )
+        files = list(pool.map(_with_metadata, _find(given, filesystem)))
+    files = _with_partitions([file for file in files if file.metadata.num_rows] or files[:1], given)
     schemas = [
         library.schema(
             [

@@ -160,6 +160,11 @@ def test_a_folder_as_spark_writes_it(tmp_path):
     assert list(load_parquet(tmp_path / "year=2023")) == ["x", "city"]
 
 
+def test_paths_may_be_an_iterator(tmp_path):
+    pq.write_table(pa.table({"x": [1, 2]}), tmp_path / "a.parquet")
+    assert values(load_parquet(tmp_path.glob("*.parquet"))["x"]) == [1, 2]
+
+
 def test_splits_in_one_folder_are_warned_of(tmp_path):
     for split in "train", "test":
         pq.write_table(TABLE.select(["id"]), write(tmp_path, f"data/{split}-00000.parquet", b""))
