@@ -57,7 +57,7 @@ def test_the_data_is_no_constant_and_is_not_copied():
 
     data = jax.ShapeDtypeStruct((1_000_000, 256), np.float32)
     memory = jax.jit(run).lower(KEY, data).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 2**21
+    assert memory.temp_size_in_bytes < 4 * 64 * 256 * 4
 
 
 @places

@@ -51,5 +51,6 @@ def test_a_state_moves_between_paddings():
 
 @pytest.mark.parametrize("name", ["start_size", "end_size", "epochs", "shapes", "multiple_of"])
 def test_sizes_must_be_positive(name):
-    with pytest.raises(ValueError, match=f"{name} must be at least (1|one example)"):
+    least = "one example" if name == "epochs" else "1"  # a ramp may last a fraction of an epoch
+    with pytest.raises(ValueError, match=f"{name} must be at least {least}"):
         jb.Ramp(10, **{"start_size": 1, "end_size": 2, "epochs": 1} | {name: 0})
