@@ -1,7 +1,8 @@
 """What a release has to keep: rows, states and signatures, at the sizes that people use.
 
 `python -m tests.released.record` adds what is new to `recorded.json`, and changes nothing that is
-there. Sizes lie on both sides of every threshold in the code that chooses rows.
+there. It holds the releases 8b4d126 and 3cf09af. Sizes lie on both sides of every threshold in the
+code that chooses rows.
 """
 
 import functools
@@ -9,31 +10,23 @@ import hashlib
 import inspect
 import json
 import re
+import tempfile
+import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxbatch as jb
+from tests.released import on_disk
+from tests.released.inputs import KEY, lengths, numbers
 
 FILE = Path(__file__).with_name("recorded.json")
-KEY = jax.random.key(2024)
 STEPS = 0, 1, 1_000_003, 2**31 - 1
 # The order's rounds change at 16, 64, 1,024 and 2**18, and its grid after each power of four.
 SIZES = sorted(
     {1, 2, 3, 60_000, 1_281_167, 2**31 - 1} | {4**i + d for i in range(1, 16) for d in (-1, 0, 1)}
 )
-
-
-def numbers(count, below):
-    """Scattered integers that depend on no library's generator."""
-    return (np.arange(1, count + 1, dtype=np.uint64) ** 2 * 2654435761 >> 7).astype(
-        np.int64
-    ) % below
-
-
-def lengths(count):
-    return numbers(count, 50) * numbers(count, 47) // 5
 
 
 def digest(tree):
@@ -95,7 +88,23 @@ def samplers():
         shuffle=True,
     )
     add(jb.Mixture, [10, 0, 100, 2000, 2**30], [1 / 3, 0, 0.29, 1e-3, 2], 1000)
+    add(jb.Buckets, lengths(25_000), 64, length_multiple_of=32, **some)
+    add(jb.Chunks, 100_000, {0: 128, 700: 1000}, chunk=999, remainder="pad")
+    add(jb.Chunks, 50, 128, lanes=4, chunk=7, remainder="wrap")
+    add(jb.Chunks, 2**31 - 1, 512, lanes=2**16, chunk=2**18)
+    for parts in 1, 2, 40:
+        cases[f"Mixture of {parts} with lanes"] = functools.partial(mixture_of_lanes, parts)
     return cases
+
+
+def mixture_of_lanes(count):
+    """Some parts are plain, and some so small that one batch goes through them many times."""
+    parts = []
+    for i in range(count):
+        chunks = numbers(3 + 7 * i, 900 if i % 4 != 1 else 2) + 1
+        size = int(chunks.sum())
+        parts.append(size if i % 5 == 2 else jb.Chunks(size, 1, lanes=3 + 5 * i, chunk=chunks))
+    return jb.Mixture(parts, numbers(count, 7) + 1, 256)
 
 
 def steps_of(sampler):
@@ -165,7 +174,35 @@ def orders():
             cases[f"Loader of {steps} steps, {place.__name__}"] = lambda s=steps, p=place: np.stack(
                 list(jb.Loader(KEY, p(np.arange(s * 16 + 3, dtype=np.int32)), 16))
             )
+    for name in "Epochs(60000, 128, remainder=drop)", "Chunks, uneven", "Mixture of 40 with lanes":
+        cases[f"step_of, {name}"] = functools.partial(steps_of_rows, name)
+    cases["a lazy split"] = lambda: jb.take(
+        jb.split(KEY, jb.Records(rows), [0.7, 0.3])[1], rows[:99]
+    )
+    nested = jb.Records({"inner": jb.Records(rows, map=lambda _, x: x)}, map=draws.map)
+    cases["map's draws, around other records"] = lambda: jb.batch_at(KEY, nested, 64, 5)
+    cases["map's draws, in a concat"] = lambda: jb.batch_at(KEY, [jb.concat([draws] * 2)], 64, 5)
+    cases["stand-ins"] = stand_ins
     return cases
+
+
+def steps_of_rows(name):
+    sampler = samplers()[name]()
+    rows = numbers(200, sampler.num_examples)
+    return jb.step_of(KEY, sampler.num_examples, sampler, rows, epoch=2)
+
+
+def stand_ins():
+    def draw(rng, row):
+        return row + 0 // (row % 7 > 1), rng.bit_generator.random_raw() >> 33
+
+    with warnings.catch_warnings(action="ignore"):
+        return jb.batch_at(KEY, jb.Records(range(1000), map=draw, errors="mask"), 256, 1)
+
+
+def in_a_new_folder(function):
+    with tempfile.TemporaryDirectory() as folder:
+        return function(Path(folder))
 
 
 def public_names():
@@ -205,13 +242,18 @@ def main():
         "Mixture of 5",
         "Ramp(50000, 32, 1024, epochs=3)",
     }
-    in_order.add("Buckets(lengths, 64, remainder=pad)")
+    in_order |= {
+        "Buckets(lengths, 64, remainder=pad)",
+        "Chunks(50, 128, lanes=4, chunk=7, remainder=wrap)",
+        "Mixture of 40 with lanes",
+    }
     now = {
         "samplers": {name: rows_of(build()) for name, build in samplers().items()},
         "samplers without a key": {
             name: rows_of(samplers()[name](), None) for name in sorted(in_order)
         },
         "orders": {name: digest(rows()) for name, rows in orders().items()},
+        "on disk": {name: digest(in_a_new_folder(f)) for name, f in on_disk.ORDERS.items()},
         "signatures": {path: signature(path) for path in public_names()},
     }
     before = json.loads(FILE.read_text()) if FILE.exists() else {}

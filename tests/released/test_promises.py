@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxbatch as jb
-from tests.released import record
+from tests.released import on_disk, record
 
 RECORDED = json.loads(record.FILE.read_text())
 SAMPLERS, ORDERS = record.samplers(), record.orders()
@@ -28,6 +28,8 @@ def test_a_sampler_gives_its_rows_and_writes_its_state(name):
         "Poisson(1025, 200, max_size=256)",
         "Weighted(1000000 counts, 256)",
         "Mixture of 17",
+        "Mixture of 2 with lanes",
+        "Chunks, uneven",
     ],
 )
 def test_a_traced_step_gives_the_same_rows(name):
@@ -40,6 +42,12 @@ def test_a_traced_step_gives_the_same_rows(name):
 @pytest.mark.parametrize("name", ORDERS)
 def test_an_order_is_unchanged(name):
     assert record.digest(ORDERS[name]()) == RECORDED["orders"][name]
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+@pytest.mark.parametrize("name", on_disk.ORDERS)
+def test_an_order_that_follows_storage_is_unchanged(name, tmp_path):
+    assert record.digest(on_disk.ORDERS[name](tmp_path)) == RECORDED["on disk"][name]
 
 
 @pytest.mark.parametrize("path", RECORDED["signatures"])
