@@ -3,6 +3,8 @@
 from jaxbatch import compat, datasets, images, samplers
 from jaxbatch._core.masked import Masked, masked_mean
 from jaxbatch._core.rng import permutation
+from jaxbatch._data.concat import concat
+from jaxbatch._data.split import split, subset
 from jaxbatch._drivers.functions import (
     batch_at,
     epoch_batches,
@@ -17,12 +19,10 @@ from jaxbatch._drivers.scan import scan
 from jaxbatch._drivers.shard_data import shard_data
 from jaxbatch._placement.layout import PerDevice
 from jaxbatch._placement.transfer import shard, unshard
-from jaxbatch._sources.joining import concat
-from jaxbatch._sources.packing import pack
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.records import Records
-from jaxbatch._sources.splitting import split, subset
-from jaxbatch._sources.windows import Windows
+from jaxbatch._sources.records.records import Records
+from jaxbatch._sources.sequences.pack import pack
+from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.sequences.windows import Windows
 from jaxbatch.compat._scico import IterateData, create_input_iter, prepare_data
 from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
 

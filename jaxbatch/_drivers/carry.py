@@ -11,7 +11,7 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.extras import is_instance
 
 
-class Replaced(Exception):
+class SettingsChanged(Exception):
     """The step gave new values to settings, which therefore have to be arrays."""
 
 
@@ -87,7 +87,7 @@ def refreeze(tree: PyTree, before: PyTree) -> PyTree:
                 "numbers can change between steps. Return it as it was."
             )
     if changed:
-        raise Replaced(*(i for i, _ in changed))
+        raise SettingsChanged(*(i for i, _ in changed))
     return _freeze(tree, leaves, structure, [i for i, _ in before.outline.settings])
 
 

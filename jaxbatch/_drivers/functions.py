@@ -9,14 +9,14 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.finish import Transform, gather_in_place, join
+from jaxbatch._pipeline.launch import Launcher
+from jaxbatch._pipeline.pipeline import Pipeline
+from jaxbatch._pipeline.plan import Plan
+from jaxbatch._pipeline.read import Reader
 from jaxbatch._placement.transfer import our_launches
-from jaxbatch._sources.dataset import Dataset
-from jaxbatch._stages.block import Block
-from jaxbatch._stages.finish import Transform, gather_in_place, join
-from jaxbatch._stages.launch import Launcher
-from jaxbatch._stages.pipeline import Pipeline
-from jaxbatch._stages.plan import Plan
-from jaxbatch._stages.read import Reader
 from jaxbatch.samplers import Sampler, Shape
 from jaxbatch.samplers._passes import Remainder
 

@@ -14,18 +14,18 @@ import jax
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.extras import require
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
-from jaxbatch._drivers.background import one_ahead
-from jaxbatch._drivers.feed import Feed
 from jaxbatch._drivers.progress import Bar, bar_class
+from jaxbatch._feed.feed import Feed
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.finish import Transform
+from jaxbatch._pipeline.launch import MOST_ARRAYS, Launcher
+from jaxbatch._pipeline.pipeline import Pipeline
+from jaxbatch._pipeline.plan import Plan, epoch_of
 from jaxbatch._placement.agreement import check_agreement
-from jaxbatch._sources.dataset import Dataset
-from jaxbatch._stages.block import Block
-from jaxbatch._stages.closures import warning_of_stale_models
-from jaxbatch._stages.finish import Transform
-from jaxbatch._stages.launch import MOST_ARRAYS, Launcher
-from jaxbatch._stages.pipeline import Pipeline
-from jaxbatch._stages.plan import Plan, epoch_of
+from jaxbatch._running.closures import warning_of_stale_models
+from jaxbatch._running.threads import one_ahead
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 from jaxbatch.samplers._stages import NEVER

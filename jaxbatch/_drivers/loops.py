@@ -12,10 +12,10 @@ import numpy as np
 from jaxbatch._core.arrays import Array, PyTree, uint32
 from jaxbatch._drivers.carry import keep_weak_types, refreeze, thaw
 from jaxbatch._drivers.progress import Reporter
-from jaxbatch._stages.block import Block
-from jaxbatch._stages.finish import Finisher, finish, gather
-from jaxbatch._stages.plan import select
-from jaxbatch._stages.programs import UserFunction, jit_for
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.finish import Finisher, finish, gather
+from jaxbatch._pipeline.plan import select
+from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch.samplers import Rng, Sampler, Shape
 
 _MOST_STEPS, _MOST_ROWS = 256, 2**15  # in a block
@@ -41,8 +41,8 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    """The static part of a whole run."""
+class Loop:
+    """The static part of `whole_loop`."""
 
     shapes: tuple[Shape, ...]
     shape_numbers: tuple[int, ...]
@@ -50,9 +50,9 @@ class Run:
     progress: bool
 
 
-def whole_run(
+def whole_loop(
     step: Step,
-    run: Run,
+    loop: Loop,
     carry: PyTree,
     args: PyTree,
     finisher: Finisher,
@@ -61,13 +61,13 @@ def whole_run(
     first: Array,
 ) -> tuple[PyTree, PyTree]:
     """Rows are chosen for a block of steps at once, which leaves no loop of ours inside a step."""
-    reporter = Reporter(sampler, run.count, finisher.layout.lead) if run.progress else None
+    reporter = Reporter(sampler, loop.count, finisher.layout.lead) if loop.progress else None
 
     def run_block(length: int, state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
         carry, done = state
         steps = first + done + jnp.arange(length, dtype=np.uint32)
         rows, mask, numbers = select(sampler, rng, steps)
-        rest, block = _prepare(finisher, Block(run.shapes[0], steps, rows, mask), run)
+        rest, block = _prepare(finisher, Block(loop.shapes[0], steps, rows, mask), loop)
 
         def branch(shape: Shape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
             rows, mask = jax.tree.map(lambda x: x[: shape.size], (one.rows, one.mask))
@@ -77,20 +77,20 @@ def whole_run(
 
         def body(carry: PyTree, both: tuple[Block, Array | None]) -> tuple[PyTree, PyTree]:
             one, number = both
-            branches = [functools.partial(branch, shape) for shape in run.shapes]
+            branches = [functools.partial(branch, shape) for shape in loop.shapes]
             if len(branches) == 1:
                 return branches[0](carry, one)
             require_same_results([jax.eval_shape(each, carry, one) for each in branches])
             return jax.lax.switch(number, branches, carry, one)
 
         if numbers is not None:
-            numbers = jnp.array(run.shape_numbers, np.int32)[numbers]
+            numbers = jnp.array(loop.shape_numbers, np.int32)[numbers]
         carry, ys = jax.lax.scan(body, carry, (block, numbers))
         done = done + uint32(length)
         return (carry, reporter.report(first, done) if reporter else done), ys
 
-    length = _block_length(run)
-    blocks, left = divmod(run.count, length)
+    length = _block_length(loop)
+    blocks, left = divmod(loop.count, length)
     state = carry, reporter.report(first, uint32(0)) if reporter else uint32(0)
     state, ys = jax.lax.scan(functools.partial(run_block, length), state, length=blocks)
     ys = jax.tree.map(lambda y: y.reshape(blocks * length, *y.shape[2:]), ys)
@@ -125,15 +125,15 @@ def _step(step: Step, carry: PyTree, args: PyTree, finisher: Finisher, block: Bl
     return refreeze(result[0], carry), result[1]
 
 
-def _block_length(run: Run) -> int:
-    most = min(_MOST_STEPS, _MOST_ROWS // max(shape.size for shape in run.shapes))
-    most = max(1, min(most, run.count // _FEWEST_REPORTS if run.progress else run.count))
+def _block_length(loop: Loop) -> int:
+    most = min(_MOST_STEPS, _MOST_ROWS // max(shape.size for shape in loop.shapes))
+    most = max(1, min(most, loop.count // _FEWEST_REPORTS if loop.progress else loop.count))
     # What is left over compiles the step again, which is worth more than the longest block.
-    divisors = (n for n in range(most, most // 16, -1) if run.count % n == 0)
+    divisors = (n for n in range(most, most // 16, -1) if loop.count % n == 0)
     return next(divisors, most)
 
 
-def _prepare(finisher: Finisher, block: Block, run: Run | None) -> tuple[Finisher, Block]:
+def _prepare(finisher: Finisher, block: Block, loop: Loop | None) -> tuple[Finisher, Block]:
     """Do for a whole block what need not be done step by step: resolve views, gather small rows."""
     if not finisher.resident:
         return finisher, block
@@ -145,7 +145,7 @@ def _prepare(finisher: Finisher, block: Block, run: Run | None) -> tuple[Finishe
         {},
         _GATHERED_BYTES // min(_MOST_STEPS * block.shape.size, max(_MOST_ROWS, block.shape.size)),
     )
-    for i, source in sources.items() if run and len(run.shapes) == 1 else ():
+    for i, source in sources.items() if loop and len(loop.shapes) == 1 else ():
         if source.spec.row_bytes <= min(_SMALL_ROW, room):
             small[i], room = source, room - source.spec.row_bytes
     together = functools.partial(gather, dataclasses.replace(finisher, resident=small))

@@ -10,9 +10,9 @@ import jax
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
-from jaxbatch._drivers.background import in_background, one_ahead
 from jaxbatch._placement.layout import Layout, PerLocalDevice, layout_of
 from jaxbatch._placement.transfer import detach, place
+from jaxbatch._running.threads import in_background, one_ahead
 
 _Pair: TypeAlias = tuple[PyTree, Any]
 """A batch, and the iterator's position after it."""

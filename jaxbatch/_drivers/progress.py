@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.extras import require
-from jaxbatch._stages.plan import epoch_of
+from jaxbatch._pipeline.plan import epoch_of
 from jaxbatch.samplers import Sampler
 
 _INTERVAL = 0.05  # seconds between updates from a Python loop

@@ -13,19 +13,19 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_compiling, is_traced, uint32
-from jaxbatch._drivers.carry import Replaced, freeze, numeric_settings, thaw
-from jaxbatch._drivers.feed import ONE_TYPE, Feed
-from jaxbatch._drivers.loops import Run, Step, read_block, require_same_results, whole_run
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._drivers.carry import SettingsChanged, freeze, numeric_settings, thaw
+from jaxbatch._drivers.loops import Loop, Step, read_block, require_same_results, whole_loop
 from jaxbatch._drivers.progress import Bar, bar_class, can_report
+from jaxbatch._feed.feed import ONE_TYPE, Feed
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.finish import Transform
+from jaxbatch._pipeline.pipeline import Pipeline
+from jaxbatch._pipeline.plan import Plan, check_steps, epoch_of
 from jaxbatch._placement.layout import Layout, replicated
 from jaxbatch._placement.transfer import mesh_of
-from jaxbatch._sources.dataset import Dataset
-from jaxbatch._stages.block import Block
-from jaxbatch._stages.closures import warning_of_stale_models
-from jaxbatch._stages.finish import Transform
-from jaxbatch._stages.pipeline import Pipeline
-from jaxbatch._stages.plan import Plan, check_steps, epoch_of
-from jaxbatch._stages.programs import user_function
+from jaxbatch._running.closures import warning_of_stale_models
+from jaxbatch._running.programs import user_function
 from jaxbatch.samplers import Sampler, Shape
 from jaxbatch.samplers._passes import Remainder
 
@@ -131,10 +131,10 @@ def scan(
                 pipeline.check_by_tracing(plan)
             ys = _stream(state, plan, pipeline, feed, int(first), count, progress)
         else:
-            run = Run(
+            loop = Loop(
                 plan.shapes, plan.shape_numbers, count, bool(progress and count and can_report())
             )
-            (ys,) = state.advance(whole_run, run, plan.sampler, plan.rng, uint32(first))
+            (ys,) = state.advance(whole_loop, loop, plan.sampler, plan.rng, uint32(first))
             if progress:  # so that the bar is finished before anything else is printed
                 jax.block_until_ready((state.carry, ys))
     return thaw(state.carry), ys
@@ -190,7 +190,7 @@ class _State:
                         static, self.carry, self._args, self._finisher, *arguments
                     )
                 return rest
-            except Replaced as replaced:
+            except SettingsChanged as replaced:
                 positions = replaced.args
             except (AttributeError, TypeError) as error:
                 # `f` may use a number in an Equinox module as only an array can be used.

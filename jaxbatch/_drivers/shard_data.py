@@ -8,14 +8,14 @@ from jax.sharding import Sharding
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.transfer import put
-from jaxbatch._sources.arrays import Dense
-from jaxbatch._sources.base import Source
-from jaxbatch._sources.dataset import Dataset
+from jaxbatch._sources.interface.source import Source
 from jaxbatch._sources.leaves import unwrap
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.windows import Windows
+from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.sequences.windows import Windows
+from jaxbatch._sources.stores.dense import Dense
 
 
 def shard_data(data: PyTree, sharding: Any) -> PyTree:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._stages.plan import Plan, epoch_of
+from jaxbatch._pipeline.plan import Plan, epoch_of
 
 VERSION = 1
 _LIKELY_DIGEST = 2**20  # a saved number is a setting or a digest of one, and does not say which

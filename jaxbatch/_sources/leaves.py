@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import is_traced, is_typed_key
-from jaxbatch._sources import arrow
-from jaxbatch._sources.arrays import Dense
-from jaxbatch._sources.base import Source
-from jaxbatch._sources.mapped import as_mapped
-from jaxbatch._sources.sliceable import Sliceable
-from jaxbatch._sources.sparse import Sparse, is_sparse
+from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.stores import arrow
+from jaxbatch._sources.stores.dense import Dense
+from jaxbatch._sources.stores.lazy_array import LazyArray
+from jaxbatch._sources.stores.mapped import as_mapped
+from jaxbatch._sources.stores.sparse import Sparse, is_sparse
 
 
 def as_source(leaf: Any, name: str = "data") -> Source:
@@ -24,11 +24,11 @@ def as_source(leaf: Any, name: str = "data") -> Source:
             return Sparse(leaf, name)
         if arrow.is_column(leaf):
             # These are built on `as_source`.
-            from jaxbatch._sources.columns import column_leaf
+            from jaxbatch._sources.tables.columns import column_leaf
 
             return as_source(column_leaf(leaf, name, None), name)
         _refuse_unless_sliceable(leaf, name)
-        return Sliceable(leaf)
+        return LazyArray(leaf)
     array = (
         off_host_memory(leaf, name) if isinstance(leaf, jax.Array) else dtypes.to_numpy(leaf, name)
     )

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree, is_traced, offsets_of
-from jaxbatch._sources.arrays import Dense
-from jaxbatch._sources.base import Request, Source
-from jaxbatch._sources.dataset import Dataset
-from jaxbatch._sources.deferred import Deferred
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.sparse import Sparse
-from jaxbatch._sources.view import Index, Runs, View
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._sources.interface.source import Request, Source
+from jaxbatch._sources.sequences.deferred import Deferred
+from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.stores.dense import Dense
+from jaxbatch._sources.stores.sparse import Sparse
+from jaxbatch._sources.views.view import Index, Runs, View
 
 _AT_ONCE = 2**13  # rows, whose numbers would otherwise outweigh small values many times
 

@@ -1,14 +1,14 @@
 """Interfaces that people already have training code for. They need no PyTorch or TensorFlow."""
 
 from jaxbatch.compat._by_length import BySequenceLengthSampler
-from jaxbatch.compat._numpy_batcher import NumpyBatcher
-from jaxbatch.compat._private import (
+from jaxbatch.compat._differential_privacy import (
     benchmark,
     imdb_loader,
     movielens_loader,
     stackoverflow_tag_loader,
     stackoverflow_tag_loader_cached,
 )
+from jaxbatch.compat._numpy_batcher import NumpyBatcher
 from jaxbatch.compat._torch_style import (
     FlattenAndCast,
     InfiniteDataLoader,

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array
+from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
-from jaxbatch._sources.dataset import Dataset, count_examples
 
 
 class NumpyBatcher:

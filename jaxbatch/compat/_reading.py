@@ -1,17 +1,17 @@
-"""Map-style datasets with collation of their own, read through the shared stage."""
+"""Map-style datasets with collation of their own, read through the shared phase."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxbatch._core.arrays import PyTree, as_objects
-from jaxbatch._core.turns import turn
-from jaxbatch._sources.collation import Fetched
-from jaxbatch._sources.dataset import Dataset
-from jaxbatch._sources.map_style import by_position
-from jaxbatch._sources.records import Records, records_of
-from jaxbatch._stages.block import Block
-from jaxbatch._stages.read import Reader
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.read import Reader
+from jaxbatch._running.turns import turn
+from jaxbatch._sources.records.batch import Fetched
+from jaxbatch._sources.records.map_style import by_position
+from jaxbatch._sources.records.records import Records, records_of
 from jaxbatch.samplers import Shape
 
 Combine: TypeAlias = Callable[[Any, list[Any]], PyTree]

@@ -12,13 +12,13 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.rng import from_key
+from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
-from jaxbatch._sources.base import Source
-from jaxbatch._sources.dataset import Dataset, count_examples
+from jaxbatch._sources.interface.source import Source
 from jaxbatch._sources.leaves import as_source
-from jaxbatch._sources.view import View, consecutive
+from jaxbatch._sources.views.view import View, consecutive
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
-from jaxbatch._drivers.background import in_background
-from jaxbatch._drivers.processes import Pool
-from jaxbatch._sources.map_style import require_map_style
-from jaxbatch._sources.records import call_collate
-from jaxbatch._sources.stacking import stack
+from jaxbatch._running.processes import Pool
+from jaxbatch._running.threads import in_background
+from jaxbatch._sources.records.default_collate import stack
+from jaxbatch._sources.records.map_style import require_map_style
+from jaxbatch._sources.records.records import call_collate
 from jaxbatch.compat._reading import reading
 from jaxbatch.compat._workers import Workers, epoch_seeds
 

@@ -5,11 +5,11 @@ from typing import Any, Self
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._sources.dataset import count_examples
-from jaxbatch._sources.map_style import require_map_style
-from jaxbatch._sources.stacking import as_array, stack
+from jaxbatch._data.dataset import count_examples
+from jaxbatch._sources.records.default_collate import as_array, stack
+from jaxbatch._sources.records.map_style import require_map_style
 from jaxbatch.compat._reading import reading
-from jaxbatch.samplers._ramp import ramp_runs, ramp_size, steps_before
+from jaxbatch.samplers._ramp import plateaus_of, ramp_size, steps_before
 
 
 class BatchSizeVaryingDataLoader:
@@ -62,7 +62,7 @@ class Pass:
         self.last_batch_size: int | None = None
 
     def __len__(self) -> int:
-        return steps_before(ramp_runs(*self._ramp), self._total) - 1
+        return steps_before(plateaus_of(*self._ramp), self._total) - 1
 
     def __iter__(self) -> Self:
         return self

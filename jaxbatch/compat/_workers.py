@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxbatch._core.arrays import PyTree
-from jaxbatch._core.turns import turn
+from jaxbatch._running.turns import turn
 
 Seeds: TypeAlias = tuple[int, int]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._sources.arrow import OBJECTS
-from jaxbatch._sources.base import Request, Source, Spec
+from jaxbatch._sources.interface.source import Request, Source, Spec
+from jaxbatch._sources.stores.arrow import OBJECTS
 from jaxbatch.datasets._files import PathLike, describe_folder
 from jaxbatch.datasets._paths import walk
 
@@ -76,7 +76,7 @@ def load_image_folder(
             stacklevel=2,
         )
     labels = np.repeat(np.array([label_of[name] for name in found], np.int32), counts)
-    return {"image": Files(str(folder), files), "label": labels}, names
+    return {"image": ImageFiles(str(folder), files), "label": labels}, names
 
 
 class Names:
@@ -106,7 +106,7 @@ class Encoded(bytes):
     path: str
 
 
-class Files(Source):
+class ImageFiles(Source):
     def __init__(self, root: str, names: Sequence[bytes]) -> None:
         self._root, self._names = root, Names.of(names)
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
-from jaxbatch._sources.chunked import READS_IN_FLIGHT
-from jaxbatch._sources.deferred import Deferred
-from jaxbatch._sources.parquet import Column, File, PaddedColumn, Table
+from jaxbatch._sources.sequences.deferred import Deferred
+from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
+from jaxbatch._sources.stores.chunked import READS_IN_FLIGHT
+from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile
 from jaxbatch.datasets._files import first_bytes
 from jaxbatch.datasets._paths import Paths, as_list, expand, is_data
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
@@ -83,11 +83,13 @@ def load_parquet(
     return leaves
 
 
-def _find(paths: list[str], filesystem: Any) -> list[File]:
+def _find(paths: list[str], filesystem: Any) -> list[TableFile]:
     files = []
     for path in paths:
         if filesystem is None and "://" not in path:
-            found = [File(name, os.path.getsize(name), None) for name in expand(path, _SUFFIXES)]
+            found = [
+                TableFile(name, os.path.getsize(name), None) for name in expand(path, _SUFFIXES)
+            ]
         else:
             found = _find_remote(path, filesystem)
         shared = len(os.path.commonpath([found[0].path, found[-1].path]))
@@ -102,7 +104,7 @@ def _find(paths: list[str], filesystem: Any) -> list[File]:
     return files
 
 
-def _find_remote(url: str, filesystem: Any) -> list[File]:
+def _find_remote(url: str, filesystem: Any) -> list[TableFile]:
     fsspec = require("fsspec", "Reading from a URL or a file system", "parquet")
     path = url
     if filesystem is None:
@@ -134,7 +136,7 @@ def _find_remote(url: str, filesystem: Any) -> list[File]:
             if name == root or is_data(name[len(root) + 1 :], _SUFFIXES)
         }
     files = [
-        File(name, info.get("size"), filesystem)
+        TableFile(name, info.get("size"), filesystem)
         for name, info in sorted(found.items())
         if info["type"] == "file"
     ]
@@ -143,7 +145,7 @@ def _find_remote(url: str, filesystem: Any) -> list[File]:
     return files
 
 
-def _with_metadata(file: File) -> File:
+def _with_metadata(file: TableFile) -> TableFile:
     if file.filesystem is None:
         first_bytes(Path(file.path))
     elif file.size is None:  # as in the listing of a web server
@@ -152,7 +154,7 @@ def _with_metadata(file: File) -> File:
         return file._replace(metadata=opened.metadata)
 
 
-def _with_partitions(files: list[File], given: list[str]) -> list[File]:
+def _with_partitions(files: list[TableFile], given: list[str]) -> list[TableFile]:
     """Folders such as `year=2024`, below those that were given, are columns."""
     above = {name for path in given for name in Path(path).absolute().parts if "*" not in name}
     texts = []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core.arrays import locate, offsets_of
-from jaxbatch._sources.files import File
+from jaxbatch._sources.stores.files import LocalFile
 from jaxbatch.datasets._files import PathLike, first_bytes
 from jaxbatch.datasets._paths import Paths, expand
 
@@ -39,7 +39,7 @@ def load_tar(paths: Paths, *, cache: PathLike | None = None) -> "Shards":
     names = expand(paths, (".tar", ".tgz", ".tar.gz"))
     folder = None if cache is None else Path(cache).expanduser()
     indexes = [_scan(name) if folder is None else _cached(name, folder) for name in names]
-    return Shards([File(name) for name in names], indexes)
+    return Shards([LocalFile(name) for name in names], indexes)
 
 
 class _Index(NamedTuple):
@@ -53,7 +53,7 @@ class _Index(NamedTuple):
 
 
 class Shards:
-    def __init__(self, files: list[File], indexes: list[_Index]) -> None:
+    def __init__(self, files: list[LocalFile], indexes: list[_Index]) -> None:
         self._files, self._indexes = files, indexes
         self._edges = offsets_of([len(index.firsts) - 1 for index in indexes])
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._sources.base import Source
-from jaxbatch._sources.files import File
-from jaxbatch._sources.mapped import MappedArray
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.view import View
+from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.stores.files import LocalFile
+from jaxbatch._sources.stores.mapped import MappedArray
+from jaxbatch._sources.views.view import View
 from jaxbatch.datasets._files import PathLike, first_bytes, truncated
 from jaxbatch.datasets._npy import read_header
 from jaxbatch.datasets._paths import Paths, expand
@@ -84,7 +84,7 @@ def load_megatron(prefix: PathLike) -> Ragged:
     total = int(offsets[-1])
     if (held := data.stat().st_size) != total * dtype.itemsize:
         raise truncated(data, (total,), total * dtype.itemsize, held)
-    return Ragged(MappedArray(File(str(data)), 0, (total,), dtype), offsets[firsts])
+    return Ragged(MappedArray(LocalFile(str(data)), 0, (total,), dtype), offsets[firsts])
 
 
 def _shard(path: Path, dtype: np.dtype | None) -> MappedArray:
@@ -118,4 +118,4 @@ def _shard(path: Path, dtype: np.dtype | None) -> MappedArray:
         )
     else:
         offset, count = 0, size // dtype.itemsize
-    return MappedArray(File(str(path)), offset, (count,), dtype)
+    return MappedArray(LocalFile(str(path)), offset, (count,), dtype)

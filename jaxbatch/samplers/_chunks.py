@@ -23,8 +23,8 @@ from jaxbatch._core.arrays import (
     varying_like,
 )
 from jaxbatch._core.rng import Rng, bits, unpermute
-from jaxbatch._sources.base import Chunking
-from jaxbatch._sources.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._sources.interface.source import Chunking
 from jaxbatch.samplers._passes import Passes, Remainder
 from jaxbatch.samplers._protocol import Stream, slots
 from jaxbatch.samplers._stages import Staged

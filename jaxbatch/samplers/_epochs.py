@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.rng import Rng, unpermute
-from jaxbatch._sources.dataset import count_examples
+from jaxbatch._data.dataset import count_examples
 from jaxbatch.samplers._passes import Passes, Remainder
 from jaxbatch.samplers._protocol import Stream
 from jaxbatch.samplers._stages import Staged

@@ -12,8 +12,8 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, locate, namespace, offsets_of, uint32
 from jaxbatch._core.rng import Rng, unpermute
 from jaxbatch._core.wide import Wide
-from jaxbatch._sources.base import Source
-from jaxbatch._sources.dataset import count_examples
+from jaxbatch._data.dataset import count_examples
+from jaxbatch._sources.interface.source import Source
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._epochs import Epochs

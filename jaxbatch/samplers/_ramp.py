@@ -11,7 +11,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, namespace, uint32
 from jaxbatch._core.rng import Rng
 from jaxbatch._core.wide import Wide
-from jaxbatch._sources.dataset import count_examples
+from jaxbatch._data.dataset import count_examples
 from jaxbatch.samplers._partition import best_ceilings
 from jaxbatch.samplers._protocol import (
     Sampler,
@@ -72,7 +72,7 @@ class Ramp(Sampler):
         self.epochs = int(passes) if passes.denominator == 1 else float(passes)
         multiple = checks.integer("multiple_of", multiple_of)
 
-        first_steps, positions, sizes = np.array(self._runs()).T
+        first_steps, positions, sizes = np.array(self._plateaus()).T
         # The final size lasts for ever. Weigh it as lasting as long as the ramp before it.
         durations = np.diff(first_steps, append=2 * first_steps[-1] + 1)
         padded, which = np.unique(round_up(sizes, multiple), return_inverse=True)
@@ -85,33 +85,34 @@ class Ramp(Sampler):
         self._sizes = sizes.astype(np.int32)
         self._shape_indices = np.asarray(np.searchsorted(ceilings, sizes), np.int32)
 
-    def _runs(self) -> tuple["Run", ...]:
-        return ramp_runs(self.start_size, self.end_size, self._total)
+    def _plateaus(self) -> tuple["Plateau", ...]:
+        return plateaus_of(self.start_size, self.end_size, self._total)
 
-    def _run_of(self, steps: Array) -> Array:
+    def _plateau_of(self, steps: Array) -> Array:
         return namespace(self, steps).searchsorted(self._first_steps, steps, side="right") - 1
 
     def size_at(self, step: Array | int) -> Array | int:
         """The number of real examples at `step`, which may be traced or an array of steps."""
         xp = namespace(self, step)
         steps = checks.indices("step", step, checks.LIMIT + 1)
-        size = xp.asarray(self._sizes)[self._run_of(uint32(steps))]
+        size = xp.asarray(self._sizes)[self._plateau_of(uint32(steps))]
         return int(size) if isinstance(size, np.generic) else size
 
     def num_steps(self, epochs: int = 1) -> int:
         """The number of steps in the first `epochs` epochs."""
-        return steps_before(self._runs(), epoch_count(epochs) * self.num_examples)
+        return steps_before(self._plateaus(), epoch_count(epochs) * self.num_examples)
 
     def select(self, rng: Rng, steps: Array) -> Selection:
-        run, width = self._run_of(steps), self.shapes[-1].size
-        size = uint32(self._sizes[run])
-        start = self._positions.at(run).plus(Wide.product(steps - self._first_steps[run], size))
+        plateau, width = self._plateau_of(steps), self.shapes[-1].size
+        size = uint32(self._sizes[plateau])
+        taken = Wide.product(steps - self._first_steps[plateau], size)
+        start = self._positions.at(plateau).plus(taken)
         slot = slots(steps, width)
         epochs, positions = running_on(start, slot, self.num_examples)
         return Selection(
             rng.fold(epochs).permute(self.num_examples, positions),
             slot < size,
-            self._shape_indices[run][:, 0],
+            self._shape_indices[plateau][:, 0],
         )
 
     def _streams(self, keyed: bool) -> list[Stream]:
@@ -122,7 +123,7 @@ class Ramp(Sampler):
         return {"start_size": self.start_size, "end_size": self.end_size, "epochs": self.epochs}
 
 
-class Run(NamedTuple):
+class Plateau(NamedTuple):
     """Consecutive batches of one size."""
 
     first_step: int
@@ -136,23 +137,23 @@ def ramp_size(start: int, end: int, total: int, position: int) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def ramp_runs(start: int, end: int, total: int) -> tuple[Run, ...]:
-    """A ramp over `total` examples, as one run for each size that occurs. The last never ends."""
-    runs = [Run(0, 0, start)]
+def plateaus_of(start: int, end: int, total: int) -> tuple[Plateau, ...]:
+    """A ramp over `total` examples, as a plateau for each size. The last never ends."""
+    plateaus = [Plateau(0, 0, start)]
     span = total - 1
-    while runs[-1].size != end:
-        step, position, size = runs[-1]
+    while plateaus[-1].size != end:
+        step, position, size = plateaus[-1]
         if end > start:
             changes_at = -((start - size - 1) * span // (end - start))
         else:
             changes_at = (start - size) * span // (start - end) + 1
         batches = max(1, -((position - changes_at) // size))
         position += batches * size
-        runs.append(Run(step + batches, position, ramp_size(start, end, total, position)))
-    return tuple(runs)
+        plateaus.append(Plateau(step + batches, position, ramp_size(start, end, total, position)))
+    return tuple(plateaus)
 
 
-def steps_before(runs: tuple[Run, ...], position: int) -> int:
+def steps_before(plateaus: tuple[Plateau, ...], position: int) -> int:
     """The number of batches that begin before `position`."""
-    run = runs[bisect.bisect_right(runs, position, key=lambda run: run.position) - 1]
-    return run.first_step - (run.position - position) // run.size
+    last = plateaus[bisect.bisect_right(plateaus, position, key=lambda x: x.position) - 1]
+    return last.first_step - (last.position - position) // last.size

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from tests.feed.test_caching import write_parquet
 from tests.helpers import KEY, run_python
 from tests.placement import process
 from tests.servers import serving
-from tests.sources.test_chunked import write_parquet
 
 ROWS = np.arange(9, dtype=np.int32)
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._sources import files
-from jaxbatch._sources.base import Request
-from jaxbatch._sources.dataset import Dataset
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._pipeline.plan import Plan
+from jaxbatch._pipeline.read import Reader
+from jaxbatch._sources.interface.source import Request
 from jaxbatch._sources.leaves import as_source
-from jaxbatch._stages.plan import Plan
-from jaxbatch._stages.read import Reader
+from jaxbatch._sources.stores import files
 from tests.helpers import KEY, run_python
 from tests.sources import cases
 from tests.sources.cases import CHUNKED, MAPPED, SOURCES, STORED, VIEWS, ids_of, table

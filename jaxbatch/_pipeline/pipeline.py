@@ -1,0 +1,199 @@
+"""Which leaves go through which phase.
+
+A leaf on the host is read. One that is *resident*, on the devices that build the batch, is gathered
+in the program that finishes it. One on other devices is gathered there, and sent like a host leaf.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import PyTree, is_traced
+from jaxbatch._core.rng import TRANSFORM, Rng
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.finish import Finisher, Transform, finish, gather_in_place
+from jaxbatch._pipeline.plan import Plan
+from jaxbatch._pipeline.read import Reader, narrow
+from jaxbatch._placement.agreement import check_same_shapes
+from jaxbatch._placement.layout import (
+    Layout,
+    check_axis,
+    count_parts,
+    devices_of,
+    layout_of,
+    replicated,
+    same_place,
+)
+from jaxbatch._placement.transfer import mesh_of, our_launches, send
+from jaxbatch._running.programs import user_function
+from jaxbatch._sources.interface.source import Source
+from jaxbatch.samplers import Shape
+
+
+class Pipeline:
+    """The `reader` and the `finisher` for a dataset, and the way from one to the other.
+
+    `traced` is the reason, if there is one, that rows will be chosen inside a program. Every leaf
+    then has to be resident.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        sharding: Any,
+        transform: Transform | None = None,
+        key: Rng | None = None,
+        *,
+        traced: str | None = None,
+    ) -> None:
+        if transform is not None:
+            checks.function("transform", transform, "key", "example")
+        if traced:
+            dataset.require_on_device(traced)
+        self.dataset, self._transform = dataset, transform  # the finisher holds it only weakly
+        self.layout = layout = _with_home(layout_of(sharding), dataset)
+        self.reader = Reader(dataset, key)
+        on_device = {i: x for i, x in enumerate(dataset.sources) if i not in self.reader.sources}
+        self.elsewhere = {
+            i: source
+            for i, source in on_device.items()
+            if not _is_resident(source, dataset.names[i], layout, traced)
+        }
+        self.finisher = Finisher(
+            {i: source for i, source in on_device.items() if i not in self.elsewhere},
+            None if key is None or transform is None else key.fold(TRANSFORM),
+            dataset.structure,
+            None if transform is None else user_function(transform, watch=True),
+            layout,
+        )
+        self.collated = [i for i, source in self.reader.sources.items() if source.spec.collated]
+        self.is_resident = len(self.finisher.resident) == len(dataset.sources)
+        self.row_bytes = sum(source.spec.row_bytes for source in dataset.sources)
+
+    @functools.cached_property
+    def on_cpu(self) -> bool:
+        return (self.layout.devices or jax.devices())[0].platform == "cpu"
+
+    def check_sizes(self, plan: Plan) -> None:
+        for i, shape in enumerate(plan.shapes):
+            if i and getattr(plan.sampler, "remainder", None) == "keep":
+                fix = 'It is a short batch of remainder="keep": pass remainder="pad".'
+            elif len(plan.shapes) > 1 or plan.sampler.masked:
+                fix = "Buckets, Ramp and Poisson round their sizes with multiple_of=."
+            else:
+                fix = ""
+            self.layout.check_size(shape.size, fix)
+
+    def check_by_tracing(self, plan: Plan) -> None:
+        """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
+        sharded = {count_parts(s, 1) for s in self.layout.shardings if s} - {1}
+        if self.collated:  # whose shapes are unknown, but for the lengths that they are padded to
+            is_plain = len(self.layout.shardings) == 1 and not self.finisher.transform
+            for shape in plan.shapes if sharded and is_plain else ():
+                for _, length in shape.length or ():  # type: ignore[union-attr]
+                    check_axis("Axis 1 of a bucket", length, max(sharded))
+        elif self.finisher.transform or self.layout.shardings:
+            for shape in plan.shapes if sharded else plan.shapes[:1]:
+                self._trace(shape, plan.sampler.masked)
+
+    def _trace(self, shape: Shape, masked: bool) -> None:
+        rows, size = (
+            np.zeros(shape.size, np.int32),
+            len(range(shape.size)[self.layout.own(shape.size)]),
+        )
+        with our_launches():
+            empty = self._gather_elsewhere(
+                self._read_share(Block(shape, None, rows[None][:0], None))
+            )
+            leaves = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype), empty.leaves
+            )
+            mask = rows == 0 if masked else None
+            block = self.trimmed(Block(shape, np.uint32(0), rows, mask, leaves))
+            # A new function, or JAX would keep what the transform closes over for ever.
+            with mesh_of(self.layout.lead):
+                jax.eval_shape(functools.partial(finish), self.finisher, block)
+
+    def read(self, block: Block) -> Block:
+        """Read this process's share of a block on this thread, and check it against the others'."""
+        block = self._read_share(block)
+        if not self.layout.per_device:  # whose batches one process may look at alone
+            self.check_shares(block)
+        return block
+
+    def _read_share(self, block: Block) -> Block:
+        return self.reader.read(block, self.layout.local(block.shape.size), dtypes.x64_enabled())
+
+    def send(self, block: Block, with_steps: bool = False) -> Block:
+        """A block that was read, with its values on the batch's devices."""
+        size, axis = block.shape.size, block.rows.ndim - 1
+        with our_launches():
+            leaves = self._gather_elsewhere(block).leaves
+            leaves = jax.tree.map(lambda x: send(x, self.layout, size, axis), leaves)
+        return self.trimmed(dataclasses.replace(block, leaves=leaves), with_steps)
+
+    def trimmed(self, block: Block, with_steps: bool = False) -> Block:
+        """Without what the finisher has no use for, since each argument costs a transfer."""
+        steps = block.steps if self.finisher.rng or with_steps else None
+        rows = block.rows if self.finisher.resident else None
+        return Block(block.shape, steps, rows, block.mask, block.leaves)
+
+    def check_shares(self, block: Block) -> None:
+        """Each process has collated its own share. If their shapes differ, a program would hang."""
+        if self.collated and self.layout.spans_processes:
+            names = self.dataset.names
+            shares = {names[i]: block.leaves[i] for i in self.collated}
+            check_same_shapes(shares, block.rows.ndim, self.layout.devices)
+
+    def narrowed(self, block: Block) -> Block:
+        """For a block that was read before x64 was turned off."""
+        names, rows = self.dataset.names, block.rows[..., self.layout.local(block.shape.size)]
+        leaves = {i: narrow(x, names[i], False, rows) for i, x in block.leaves.items()}
+        return dataclasses.replace(block, leaves=leaves)
+
+    def _gather_elsewhere(self, block: Block) -> Block:
+        if not self.elsewhere:
+            return block
+        local = Block(block.shape, None, block.rows[..., self.layout.local(block.shape.size)], None)
+        leaves: dict[int, PyTree] = {
+            i: gather_in_place(source, local, i) for i, source in self.elsewhere.items()
+        }
+        return dataclasses.replace(block, leaves=block.leaves | leaves)
+
+
+def _is_resident(source: Source, name: str, layout: Layout, traced: str | None) -> bool:
+    array, lead = _main_array(source), layout.lead
+    if lead is None or is_traced(source) or same_place(array.sharding, lead):
+        return True
+    if not array.is_fully_addressable:
+        raise ValueError(
+            f"{name} is spread over several processes as {array.sharding}, so its batches have "
+            "to stay on that mesh. Pass a NamedSharding on it, or keep the data on the host."
+        )
+    if traced and array.committed:
+        raise ValueError(
+            f"{name} is on {array.sharding}, not on the batch's devices, and {traced}. Move it "
+            "there first, with jaxbatch.shard_data."
+        )
+    return bool(traced)
+
+
+def _main_array(source: Source) -> jax.Array:
+    return next(x for x in jax.tree.leaves(source) if isinstance(x, jax.Array))
+
+
+def _with_home(layout: Layout, dataset: Dataset) -> Layout:
+    """Without a sharding, batches are built where the user put the data."""
+    if layout.lead is not None or dataset.is_traced():
+        return layout
+    arrays = [_main_array(source) for source in dataset.sources if source.spec.place == "device"]
+    homes = [array.sharding for array in arrays if array.committed]
+    if not homes:
+        return layout
+    home = max(homes, key=lambda sharding: sharding.num_devices)
+    return Layout(lead=replicated(home), devices=devices_of(home))

@@ -1,0 +1,225 @@
+"""The first phase: from a key and steps to row numbers."""
+
+import bisect
+import functools
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, is_traced, uint32
+from jaxbatch._core.rng import SAMPLING, from_key
+from jaxbatch._data.dataset import Dataset, count_examples, lookup, short_name
+from jaxbatch._pipeline.block import Block
+from jaxbatch._placement.transfer import our_launches
+from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
+
+# NumPy's cost per call is shared by this many rows, whose temporaries still fit in the cache.
+_ROWS_AT_ONCE = 2**15
+_STEPS_WORTH_COMPILING = 2**10
+
+
+class Plan:
+    """A key and a sampler, checked against the data (or its size) that they are for."""
+
+    def __init__(self, key: Any, data: Dataset | PyTree, sampler: Any, remainder: Any) -> None:
+        self.key = from_key(key)
+        self.rng = self.key.fold(SAMPLING)
+        dataset = data if isinstance(data, Dataset) else None
+        sampler = _as_sampler(sampler, count_examples(dataset.size if dataset else data), remainder)
+        sampler.check(self.key.keyed, dataset.ragged() if dataset else {})
+        for parts in {source.spec.parts for source in dataset.sources} - {()} if dataset else ():
+            sampler._check_parts(parts)
+        self.sampler = sampler if is_traced(sampler) else jax.tree.map(jax.device_get, sampler)
+
+        shapes = [_for_dataset(shape, dataset) for shape in sampler.shapes]
+        self.shapes = tuple(dict.fromkeys(shapes))
+        """The sampler's shapes that differ on this dataset, as a `Block` has them."""
+        self.shape_numbers = tuple(map(self.shapes.index, shapes))
+        self.width = max(shape.size for shape in shapes)
+
+    def is_traced(self) -> bool:
+        return is_traced(self.rng, self.sampler)
+
+    def require_one_shape(self, what: str) -> None:
+        if len(self.shapes) > 1:
+            raise ValueError(
+                f"{what} needs batches of one shape, but {self.sampler!r} gives {len(self.shapes)} "
+                "shapes. Use scan or Loader, or batch_at with a concrete step. Or ask for one "
+                'shape, with remainder="pad", Buckets(boundaries=1) or Ramp(shapes=1).'
+            )
+
+    def epoch_range(self, epoch: Any, epochs: int = 1) -> tuple[Array | int, int]:
+        """The first step of `epoch`, and the number of steps in `epochs` epochs from there."""
+        epoch, per_epoch = checks.counter("epoch", epoch), self.sampler.steps_per_epoch
+        if not is_traced(epoch):
+            first = self.sampler.num_steps(epoch)
+            return first, self.sampler.num_steps(epoch + epochs) - first
+        if per_epoch is None:
+            raise ValueError(
+                f"The epochs of {self.sampler!r} differ in length, so epoch cannot be traced. "
+                "Pass a Python int, or count steps: scan(start=, steps=) or batch_at."
+            )
+        return epoch * uint32(per_epoch), epochs * per_epoch
+
+    def block(self, first: Array | int, count: int) -> Block:
+        """`count` steps from `first` on, which must have one shape."""
+        check_steps(first, count)
+        if self.is_traced() or is_traced(first):
+            steps, (rows, mask, _) = _select_in_jax(self.sampler, self.rng, uint32(first), count)
+            return Block(self.shapes[0], steps, rows, mask)
+        first = int(first)
+        if not count:
+            return next(self.blocks(0, 1, 1))[:0]
+        blocks = list(self.blocks(first, first + count, max(1, _ROWS_AT_ONCE // self.width)))
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)
+
+    def blocks(self, start: int, stop: int, length: int, *, even: bool = False) -> Iterator[Block]:
+        """The steps from `start` to `stop` in NumPy, in blocks of at most `length`.
+
+        With `even`, a block has either `length` steps or one, so that few programs serve them all.
+        """
+        most = max(1, _ROWS_AT_ONCE // (self.width * length)) * length
+        count = length  # small at first, for a quick first batch
+        while start < stop:
+            check_steps(start, 1)
+            count = min(count, stop - start, checks.LIMIT + 1 - start)
+            try:
+                runs = self._runs(start, count)
+            except Exception:
+                if count == 1:
+                    raise
+                count = most = 1  # deliver the steps before the one at fault
+                continue
+            for run in runs:
+                whole = len(run) // length * length if even else len(run)
+                yield from (run[i : i + length] for i in range(0, whole, length))
+                yield from (run[i : i + 1] for i in range(whole, len(run)))
+            start, count = start + count, min(8 * count, most)
+
+    def device_blocks(self, start: int, stop: int, length: int) -> Iterator[Block]:
+        """`blocks`, but a long run is chosen on the default device, always `length` rows at once.
+
+        Only `Epochs` is known to have no tables to transfer, and no rows that need checking.
+        """
+        is_safe = type(self.sampler) is Epochs and len(self.shapes) == 1
+        if is_safe and stop - start >= _STEPS_WORTH_COMPILING:
+            yield from self.blocks(start, start + length, length)  # before waiting for the compiler
+            start += length
+            with our_launches():
+                rng = jax.device_put(self.rng)
+                upcoming = _select_in_jax(self.sampler, rng, uint32(start), length)
+            while start < stop and start + length <= checks.LIMIT:
+                _, (rows, mask, _) = upcoming
+                with our_launches():  # early, so that whoever reads the rows need not wait
+                    upcoming = _select_in_jax(self.sampler, rng, uint32(start + length), length)
+                steps = np.arange(start, min(start + length, stop), dtype=np.uint32)
+                yield Block(self.shapes[0], steps, rows, mask)
+                start += length
+        yield from self.blocks(start, stop, length)
+
+    def _runs(self, first: int, count: int) -> list[Block]:
+        steps = np.arange(first, first + count, dtype=np.uint32)
+        with np.errstate(over="ignore"):
+            rows, mask, shapes = jax.tree.map(np.asarray, select(self.sampler, self.rng, steps))
+        checks.indices(
+            f"The rows of {type(self.sampler).__name__}", rows, self.sampler.num_examples
+        )
+        numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
+        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), count]
+        runs = []
+        for a, b in itertools.pairwise(edges):
+            shape = self.shapes[numbers[a]]
+            real = None if mask is None else mask[a:b, : shape.size]
+            runs.append(Block(shape, steps[a:b], rows[a:b, : shape.size], real))
+        return runs
+
+
+def select(sampler: Sampler, rng: Rng, steps: Array) -> Selection:
+    """Call a sampler on a vector of steps, and hold it to the protocol."""
+    rows, mask, shape = sampler.select(rng, steps[:, None])
+    table = (len(steps), max(shape.size for shape in sampler.shapes))
+    several = len(sampler.shapes) > 1
+    got = (
+        rows.shape,
+        getattr(mask, "shape", None),
+        getattr(shape, "shape", None) if several else None,
+    )
+    wanted = table, table if sampler.masked else None, table[:1] if several else None
+    if got != wanted or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"{type(sampler).__name__}.select must give integer rows, a mask and shape indices of "
+            f"shapes {wanted}, to match its `shapes` and `masked`; got {got}, with "
+            f"{rows.dtype} rows."
+        )
+    indices = shape.astype(np.int32) if several and shape is not None else None
+    return Selection(rows.astype(np.int32), mask, indices)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _select_in_jax(sampler: Sampler, rng: Rng, first: Array, count: int) -> tuple[Array, Selection]:
+    steps = first + jnp.arange(count, dtype=np.uint32)
+    return steps, select(sampler, rng, steps)
+
+
+def check_steps(first: Array | int, count: int) -> None:
+    if not is_traced(first) and first + count - 1 > checks.LIMIT:
+        raise ValueError(
+            f"This reaches step {first + count - 1:,}, but the last step is {checks.LIMIT:,}. "
+            "Go on from step 0 with a new key."
+        )
+
+
+def epoch_of(sampler: Sampler, step: int) -> int:
+    """The epoch that `step` belongs to."""
+    if sampler.steps_per_epoch is not None:
+        return step // sampler.steps_per_epoch
+    bound = 1
+    while sampler.num_steps(bound) <= step:
+        bound *= 2
+    return bisect.bisect_right(range(bound), step, key=sampler.num_steps) - 1
+
+
+def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
+    if isinstance(sampler, np.ndarray | jax.Array) and sampler.ndim:
+        raise TypeError(
+            f"sampler must be a batch size or a sampler, got an array of shape {sampler.shape}. "
+            "Pass all the data as one pytree, such as (x, y), and then the batch size."
+        )
+    is_stages = isinstance(sampler, Mapping) and all(isinstance(step, int) for step in sampler)
+    if is_stages or isinstance(sampler, numbers.Number | np.ndarray | jax.Array):
+        return Epochs(size, sampler, remainder=remainder)
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            "sampler must be a batch size or a jaxbatch sampler, such as Epochs(data, 128); "
+            f"got {sampler!r}."
+        )
+    if remainder is not None:
+        raise ValueError(
+            f"remainder={remainder!r} only goes with a plain batch size. Leave it out, and pass it "
+            "to the sampler if that takes one."
+        )
+    if sampler.num_examples != size:
+        raise ValueError(
+            f"The sampler was built for {sampler.num_examples} examples, but the data has {size}. "
+            "Build it from this data. The data of a Mixture is the concat of its parts."
+        )
+    return sampler
+
+
+def _for_dataset(shape: Shape, dataset: Dataset | None) -> Shape:
+    if dataset is None or shape.length is None:
+        return Shape(shape.size)
+    lengths = []
+    for i, (path, source) in enumerate(zip(dataset.paths, dataset.sources, strict=True)):
+        for field in source.spec.padded:
+            if isinstance(length := shape.length, tuple):
+                name = "/".join(filter(None, [short_name(path), field]))
+                length = length[lookup(name, [name for name, _ in length])][1]
+            lengths.append((f"{i}/{field}", length))
+    return Shape(shape.size, tuple(lengths) or None)

@@ -1,0 +1,1 @@
+"""What runs things: threads, their turns in user code, processes and compiled programs."""

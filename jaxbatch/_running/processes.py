@@ -1,0 +1,193 @@
+"""Worker processes, which run the reading phase. They start afresh, and open no accelerator."""
+
+import contextlib
+import functools
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from concurrent.futures import Future
+from typing import Any
+
+from jaxbatch._core.extras import require
+from jaxbatch._running.threads import timed_out
+from jaxbatch._running.turns import check_stopped, turn
+
+_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+_given: Any = None  # in a worker: its copy of the reader, or the error of unpickling that
+
+
+class Pool:
+    """Workers that each get `reader` once. They start when first needed, and last until closed."""
+
+    def __init__(self, reader: Any, workers: int) -> None:
+        self._loky = require("loky", "processes=True", "processes")
+        self._reader, self._count = reader, workers
+        self._payload: bytes | None = _dumps(reader)  # now, so that a failure is at the call
+        self._workers: dict[int, Any] = {}
+        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for number in range(workers):
+            self._idle.put(number)
+        self._lock = threading.Lock()
+        weakref.finalize(self, _shut_down, self._workers)
+
+    def read(self, *arguments: Any, **options: Any) -> Any:
+        """`reader.read`, in whichever worker is idle."""
+        number = self._idle.get()
+        try:
+            return self.submit(number, "read", *arguments, **options)(None)
+        finally:
+            self._idle.put(number)
+
+    def submit(self, number: int, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of worker `number`'s `reader`. Gives `wait(timeout)` for the result."""
+        worker = self._start()[number]
+        try:
+            future = worker.submit(_call, method, arguments, options)
+        except self._loky.BrokenProcessPool as error:
+            (future := Future()).set_exception(error)
+        return functools.partial(self._result, number, worker, future)
+
+    def _result(self, number: int, worker: Any, future: Any, timeout: float | None) -> Any:
+        try:
+            result, trace, warned = future.result(timeout)
+        except TimeoutError:
+            self.close()
+            raise timed_out(timeout) from None
+        except self._loky.BrokenProcessPool as error:
+            if self._workers.get(number) is worker:
+                del self._workers[number]  # another takes its place, if the loop goes on
+            raise RuntimeError(
+                "A worker process died. It may have run out of memory, or crashed in a library. "
+                "Leave out processes=True to see the failure in this process."
+            ) from error
+        for message, category in warned:
+            warnings.warn(message, category, stacklevel=1)
+        if trace:
+            raise result from _InWorker(trace)
+        return result
+
+    def replace(self, reader: Any) -> None:
+        """Give the workers another `reader`, without starting them again."""
+        self._reader, self._payload = reader, _dumps(reader)
+        for worker in list(self._workers.values()):
+            with contextlib.suppress(self._loky.BrokenProcessPool):
+                worker.submit(_receive, self._payload)
+
+    def close(self) -> None:
+        with self._lock:
+            _shut_down(self._workers)
+
+    def _start(self) -> dict[int, Any]:
+        with self._lock:
+            check_stopped()
+            if missing := [n for n in range(self._count) if n not in self._workers]:
+                payload, self._payload = self._payload or _dumps(self._reader), None
+                # An executor to each, so that a worker which dies takes no other's batch with it.
+                for number in missing:
+                    self._workers[number] = self._loky.ProcessPoolExecutor(1, env=_ENVIRONMENT)
+                    self._workers[number].submit(_begin, payload, os.getpid())
+            return dict(self._workers)
+
+
+class _InWorker(Exception):
+    """Carries a worker's traceback."""
+
+
+def _shut_down(workers: dict[int, Any]) -> None:
+    while workers:
+        # Waiting fails where the garbage collector runs this on the executor's own thread.
+        with contextlib.suppress(RuntimeError):
+            workers.popitem()[1].shutdown(kill_workers=True)
+
+
+def _dumps(reader: Any) -> bytes:
+    dumps = require("cloudpickle", "processes=True", "processes").dumps
+    with turn(reader):
+        try:
+            return dumps(reader)
+        except Exception as error:
+            name, value = _culprit(
+                dumps,
+                *next(
+                    (pair for pair in reader.named_parts() if _fails(dumps, pair[1])),
+                    ("data", reader),
+                ),
+            )
+            raise TypeError(
+                f"processes=True sends the data to each worker, but {name}, a "
+                f"{type(value).__name__}, cannot be pickled ({error}). Create it on first use, in "
+                "the worker; or leave out processes=True."
+            ) from error
+
+
+def _fails(dumps: Any, value: Any) -> bool:
+    try:
+        dumps(value)
+    except Exception:
+        return True
+    return False
+
+
+def _culprit(dumps: Any, name: str, value: Any, depth: int = 8) -> tuple[str, Any]:
+    """The innermost part of `value` that cannot be pickled."""
+    parts: dict[str, Any] = {}
+    if isinstance(value, dict | list | tuple):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        parts = {f"{name}[{key!r}]": part for key, part in pairs}
+    elif code := getattr(value, "__code__", None):
+        used = {n: x for n, x in value.__globals__.items() if n in code.co_names}
+        used |= {
+            n: cell.cell_contents
+            for n, cell in zip(code.co_freevars, value.__closure__ or (), strict=True)
+        }
+        parts = {f"{variable!r} in {name}": part for variable, part in used.items()}
+    if isinstance(state := getattr(value, "__dict__", None), dict):
+        parts |= {f"{name}.{attribute}": part for attribute, part in state.items()}
+    failing = next((pair for pair in parts.items() if _fails(dumps, pair[1])), None)
+    return _culprit(dumps, *failing, depth - 1) if failing and depth else (name, value)
+
+
+def _begin(payload: bytes, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _receive(payload)
+
+
+def _receive(payload: bytes) -> None:
+    global _given
+    try:
+        _given = pickle.loads(payload)
+    except Exception as error:
+        _given = error
+
+
+def _end_with(parent: int) -> None:
+    psutil = require("psutil", "processes=True", "processes")
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _call(method: str, arguments: Any, options: Any) -> tuple[Any, str, list[Any]]:
+    """The result or the error, the error's traceback, and the warnings."""
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        try:
+            if isinstance(_given, Exception):
+                raise _given
+            result, trace = getattr(_given, method)(*arguments, **options), ""
+        except Exception as error:
+            result, trace = error, "\n" + traceback.format_exc()
+            try:
+                pickle.loads(sys.modules["cloudpickle"].dumps(error))
+            except Exception:
+                result = RuntimeError(f"{type(error).__name__}: {error}")
+    return result, trace, [(str(warning.message), warning.category) for warning in caught]

@@ -1,0 +1,1 @@
+"""What every source implements, and what a read is given."""

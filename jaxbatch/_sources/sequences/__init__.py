@@ -1,0 +1,1 @@
+"""Sources whose rows are runs of consecutive values in a store."""

@@ -1,0 +1,53 @@
+"""A `Ragged` whose lengths nobody has counted, since reading its rows does not need them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.source import Request, Source, Spec
+from jaxbatch._sources.sequences.ragged import Ragged
+
+
+class Deferred(Ragged):
+    """`rows` gives the padded rows. `count` makes the pass over the data, if anything asks."""
+
+    def __init__(self, rows: Source, count: Callable[[], Ragged]) -> None:
+        self.rows, self._count, self.longest = rows, count, rows.spec.padded[""]
+
+    @functools.cached_property
+    def counted(self) -> Ragged:
+        return self._count()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("values", "offsets"):
+            return getattr(self.counted, name)
+        raise AttributeError(name)
+
+    @functools.cached_property
+    def store(self) -> Source:
+        return self.counted.store
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def describe(self) -> Spec:
+        return self.rows.spec
+
+    def read(self, request: Request) -> Masked:
+        return self.rows.read(request)
+
+    def examples(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [data[mask] for data, mask in Source.examples(self, rows)]
+
+    def arrays_in_memory(self) -> list[np.ndarray]:
+        return []
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Any) -> Any:
+        return Ragged._unflatten(static, children)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deferred, (self.rows, self._count)

@@ -1,0 +1,184 @@
+"""Sequences of different lengths, stored end to end."""
+
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import Array, is_traced, namespace, offsets_of, pick
+from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.source import Request, Source, Spec, read_rows
+from jaxbatch._sources.leaves import as_source, as_store
+from jaxbatch._sources.views.composite import TABLES_FIX, Composite, table_on_device
+from jaxbatch._sources.views.view import Runs, View
+
+
+class Ragged(Composite):
+    """A leaf whose row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+    In a batch it is a `Masked` of shape `(batch, length, ...)`, zero-padded to the length of its
+    bucket, or to `longest` without buckets. It is a pytree, so `jax.device_put` moves it and `jit`
+    accepts it.
+
+    Args:
+        values: `(total, ...)`, in memory, memory-mapped or on a device.
+        offsets: `(n + 1,)` integers that rise from 0 to `total`.
+        longest: The length to pad to; that of the longest sequence by default. It is static, so
+            traced offsets need it.
+
+    Examples:
+        >>> tokens = jb.Ragged.from_list([[5, 6, 7], [], [8]])
+        >>> tokens.lengths
+        array([3, 0, 1])
+        >>> jb.take(tokens, [2, 0]).data
+        array([[8, 0, 0],
+               [5, 6, 7]])
+    """
+
+    children, tables, static = ("values",), ("offsets",), ("longest",)
+    _parts: tuple[int, ...] = ()
+
+    def __init__(self, values: Any, offsets: Any, *, longest: int | None = None) -> None:
+        self.values: Any = np.asarray(values) if isinstance(values, list | tuple) else values
+        self.store = as_store(self.values, "values")
+        if is_traced(offsets):
+            if longest is None:
+                raise TypeError("Traced offsets need longest=. Or build the Ragged outside jit.")
+            self.offsets, self.longest = offsets, checks.integer("longest", longest, low=0)
+            return
+        on_device = self.store.spec.place == "device"
+        limit = checks.LIMIT if on_device else 2**62
+        self.offsets = _checked_offsets(checks.counts("offsets", offsets, limit), len(self.store))
+        least = int(self.lengths.max(initial=0))
+        self.longest = checks.integer("longest", least if longest is None else longest, low=least)
+        self.seal()
+        if on_device:
+            self.offsets = table_on_device(self.offsets)
+
+    @classmethod
+    def from_list(cls, sequences: Iterable[Any]) -> "Ragged":
+        """Join sequences, which may be empty and may have trailing feature axes, on the host."""
+        arrays = [dtypes.to_numpy(x, f"sequences[{i}]") for i, x in enumerate(sequences)]
+        first = next((x for x in arrays if x.shape[:1] != (0,)), np.zeros(0, np.int32))
+        for i, array in enumerate(arrays):
+            if array.dtype.kind not in "biuf":
+                dtypes.check_numeric(array.dtype, f"sequences[{i}]")
+            if not array.ndim:
+                raise ValueError(f"sequences[{i}] is the scalar {array}. Pass a list of sequences.")
+            if len(array) and array.shape[1:] != first.shape[1:]:
+                raise ValueError(
+                    f"sequences[{i}] has shape {array.shape}, and an earlier one {first.shape}. "
+                    "Only the first axis may differ."
+                )
+        # An empty list is float64 to NumPy, and must not decide the dtype.
+        values = np.concatenate([x for x in arrays if len(x)] or [first])
+        dtypes.check_joined(arrays, values.dtype, range(len(arrays)), "sequences[{}]")
+        return cls(values, offsets_of(np.array([len(x) for x in arrays], np.int64)))
+
+    @classmethod
+    def from_padded(cls, array: Array, lengths: Array) -> "Ragged":
+        """Keep the first `lengths[i]` entries of each `array[i]`, of shape `(n, length, ...)`."""
+        if not isinstance(array, jax.Array):
+            array = dtypes.to_numpy(array, "array")
+        if array.ndim < 2:
+            raise ValueError(f"array must have shape (examples, length, ...), got {array.shape}.")
+        counts = checks.counts("lengths", lengths, array.shape[1])
+        if len(counts) != len(array):
+            raise ValueError(f"lengths has {len(counts)} entries, for {len(array)} rows of array.")
+        return cls(array[np.arange(array.shape[1]) < counts[:, None]], offsets_of(counts))
+
+    def truncate(self, length: int) -> "Ragged":
+        """A view of the first `length` entries of each sequence. Nothing is read or copied.
+
+        Examples:
+            >>> jb.Ragged.from_list([[5, 6, 7], [8]]).truncate(2)[0]
+            array([5, 6])
+        """
+        length = checks.integer("length", length, low=0)
+        starts = checks.concrete("The offsets of a Ragged", self.offsets)[:-1].astype(np.int64)
+        offsets = offsets_of(np.minimum(self.lengths, length))
+        values = View([self.store], Runs(starts, offsets), int(offsets[-1]))
+        return Ragged(values, offsets, longest=min(self.longest, length))
+
+    @functools.cached_property
+    def lengths(self) -> Array:
+        """The length of each sequence, in NumPy unless the offsets are traced."""
+        if is_traced(self.offsets):
+            return jnp.diff(self.offsets)
+        lengths = np.diff(jax.device_get(self.offsets))
+        lengths.flags.writeable = False
+        return lengths
+
+    @functools.cached_property
+    def store(self) -> Source:
+        # The constructor sets this. So these offsets have been through a pytree, and may differ.
+        store = as_source(self.values, "values")
+        self._check_offsets(len(store))
+        return store
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def describe(self) -> Spec:
+        store = self.store.spec
+        row = store.row.padded(self.longest)
+        if (chunks := store.chunks) and chunks.edges is not None:
+            # A sequence belongs to the chunk in which it starts.
+            before = np.searchsorted(self.offsets, chunks.edges[:-1])
+            chunks = chunks._replace(edges=np.unique([0, *before, len(self)]))
+        return Spec(row, store.place, chunks, {"": self.longest}, parts=self._parts)
+
+    def read(self, request: Request) -> Masked:
+        rows, width = request.rows, request.lengths.get("", self.longest)
+        xp = namespace(rows)
+        offsets, dtype = (self.offsets, np.int32) if xp is jnp else (np.asarray(self.offsets), int)
+        starts, ends = (pick(offsets, at).astype(dtype) for at in (rows, rows + 1))
+        mask = xp.arange(width, dtype=dtype)[None] < (ends - starts)[:, None]
+        return Masked(self.store.spans(starts, ends - starts, width), mask)
+
+    def examples(self, rows: np.ndarray) -> list[np.ndarray]:
+        lengths = self.lengths[rows]
+        padded = read_rows(self, Request(rows, None, {"": int(lengths.max(initial=0))})).data
+        return [row[:length] for row, length in zip(padded, lengths.tolist(), strict=True)]
+
+    def arrays_in_memory(self) -> list[np.ndarray]:
+        return self.store.arrays_in_memory()
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sequence without padding, or several as a `Masked`."""
+        taken = super().__getitem__(index)
+        return taken.data[: int(taken.mask.sum())] if taken.mask.ndim == 1 else taken
+
+    def _check_offsets(self, total: int) -> None:
+        dtype = self.offsets.dtype
+        is_sound = dtype.kind in "iu" and np.iinfo(dtype).max >= min(total, checks.LIMIT)
+        if is_sound and not is_traced(self.offsets):
+            offsets = jax.device_get(self.offsets).astype(np.int64)
+            lengths = np.diff(offsets)
+            is_sound = offsets[0] == 0 and offsets[-1] == total
+            is_sound &= 0 <= lengths.min(initial=0) <= lengths.max(initial=0) <= self.longest
+        if not is_sound:
+            raise ValueError(f"The offsets of a Ragged no longer fit its values. {TABLES_FIX}")
+        if self.tables_were_changed():
+            warnings.warn(f"The offsets of a Ragged were changed. {TABLES_FIX}", stacklevel=1)
+
+
+def _checked_offsets(offsets: np.ndarray, total: int) -> np.ndarray:
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != total:
+        got = f"from {offsets[0]} to {offsets[-1]}" if len(offsets) else "none"
+        raise ValueError(
+            f"offsets must run from 0 to the number of values, {total}; got {got}. "
+            "Given lengths, pass np.cumsum([0, *lengths])."
+        )
+    if (falls := np.diff(offsets) < 0).any():
+        at = falls.argmax()
+        raise ValueError(
+            f"offsets must not decrease, but go from {offsets[at]} to {offsets[at + 1]}, which "
+            f"gives sequence {at} a negative length."
+        )
+    return offsets

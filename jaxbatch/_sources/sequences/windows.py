@@ -1,0 +1,161 @@
+"""Slices of one long array, or of each of many."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
+from jaxbatch._sources.interface.source import Chunking, Request, RowType, Source, Spec
+from jaxbatch._sources.interface.spans import cut
+from jaxbatch._sources.leaves import as_source, as_store
+from jaxbatch._sources.sequences.padding import number_segments
+from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.views.composite import Composite, table_on_device
+
+
+class Windows(Composite):
+    """A leaf whose row `i` is `tokens[i * stride : i * stride + length]`. Nothing is copied.
+
+    Windows of a `Ragged` are those inside each of its sequences, in order, and a short sequence
+    has none. Tokens after the last whole window are in no row. It is a pytree, so `jax.device_put`
+    moves it and `jit` accepts it.
+
+    Args:
+        tokens: `(total, ...)` or a `Ragged`, in memory, on disk or on a device.
+        length: The length of a window.
+        stride: The distance between the starts of windows; `length` by default.
+        cross: Run across the sequences of a `Ragged`. A row is then `"tokens"`, `"segment_ids"`
+            and `"positions"`: segments count from 1 in each row, and positions from 0 in each.
+
+    Examples:
+        >>> jb.take(jb.Windows(np.arange(10), 4, stride=3), [0, 2])
+        array([[0, 1, 2, 3],
+               [6, 7, 8, 9]])
+        >>> series = jb.Ragged.from_list([[1, 2, 3], [4], [5, 6]])
+        >>> jb.Windows(series, 2, stride=1)[:].tolist()
+        [[1, 2], [2, 3], [5, 6]]
+        >>> jb.Windows(series, 3, cross=True)[1]["segment_ids"].tolist()
+        [1, 2, 2]
+    """
+
+    children, tables, static = ("tokens",), ("_firsts",), ("length", "stride", "cross", "_count")
+
+    def __init__(
+        self, tokens: Any, length: int, stride: int | None = None, *, cross: bool = False
+    ) -> None:
+        self.tokens: Any = np.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
+        self.length = checks.integer("length", length)
+        self.stride = self.length if stride is None else checks.integer("stride", stride)
+        self.cross = bool(cross)
+        self._firsts: Array | None = None  # the first window of each sequence, and the end
+        self._count: int | None = None
+        if not isinstance(tokens, Ragged):
+            self.store = as_store(self.tokens, "tokens")
+            if cross:
+                raise TypeError(
+                    "cross=True runs across the sequences of a Ragged, but tokens is one array. "
+                    "Leave it out, or pass Ragged(tokens, offsets)."
+                )
+        elif not cross:
+            self._number_windows(tokens)
+        if len(self.store) < self.length:
+            raise ValueError(
+                f"length={length} is more than the {len(self.store)} tokens. Lower it."
+            )
+
+    def _number_windows(self, ragged: Ragged) -> None:
+        if is_traced(ragged.offsets):
+            raise TypeError(
+                "The windows of a Ragged depend on its lengths. Build them outside jit."
+            )
+        firsts = offsets_of(np.maximum((ragged.lengths - self.length) // self.stride + 1, 0))
+        if not firsts[-1]:
+            raise ValueError(
+                f"No sequence is long enough for a window of {self.length}: the longest has "
+                f"{ragged.lengths.max(initial=0)}. Lower length, or pass cross=True."
+            )
+        self._count, self._firsts = int(firsts[-1]), firsts
+        if ragged.spec.place == "device":
+            self._firsts = table_on_device(firsts)
+        self.seal()
+
+    @functools.cached_property
+    def store(self) -> Source:
+        is_ragged = isinstance(self.tokens, Ragged)
+        return self.tokens.store if is_ragged else as_source(self.tokens, "tokens")
+
+    def __len__(self) -> int:
+        return self._count or max((len(self.store) - self.length) // self.stride + 1, 0)
+
+    def describe(self) -> Spec:
+        store = self.store.spec
+        self.refuse_changed_tables()
+        if store.place == "device" and len(self.store) > checks.LIMIT:
+            raise ValueError(
+                f"Windows on a device can have at most {checks.LIMIT:,} tokens, got "
+                f"{len(self.store):,}. Keep them on the host."
+            )
+        row: PyTree = store.row.repeated(self.length)
+        if self.cross:
+            numbers = RowType((self.length,), np.dtype(np.int32))
+            row = {"tokens": row, "segment_ids": numbers, "positions": numbers}
+        longest = self.tokens.longest if self._count else len(self.store)
+        overlaps = self.stride < self.length <= longest - self.stride
+        chunks = store.chunks and self._chunks(store.chunks)
+        return Spec(row, store.place, chunks, overlaps=overlaps)
+
+    def _chunks(self, chunks: Chunking) -> Chunking:
+        """A window belongs to the chunk in which it starts."""
+        if (edges := chunks.edges) is None:
+            return chunks
+        if self._firsts is None:
+            before = np.minimum(-(-edges // self.stride), len(self))
+        else:
+            series = locate(self.tokens.offsets, edges)
+            within = -((self.tokens.offsets[series] - edges) // self.stride)
+            before = np.minimum(self._firsts[series] + within, self._firsts[series + 1])
+        return chunks._replace(edges=np.unique(before))
+
+    def resolve(self, rows: Array) -> tuple[Source, Array]:
+        if self._firsts is None:
+            return self, rows
+        return Windows(self.store, self.length, 1), self._starts(rows, unroll=False)
+
+    def read(self, request: Request) -> PyTree:
+        starts = self._starts(request.rows)
+        counts = namespace(starts).full_like(starts, self.length)
+        tokens = self.store.spans(starts, counts, self.length)
+        if not self.cross:
+            return tokens
+        return {"tokens": tokens, **number_segments(self._begins(starts))}
+
+    def arrays_in_memory(self) -> list[np.ndarray]:
+        return self.store.arrays_in_memory()
+
+    def _starts(self, rows: Array, *, unroll: bool = True) -> Array:
+        rows = rows if isinstance(rows, jax.Array) else rows.astype(np.int64)
+        if self._firsts is None:
+            return rows * self.stride
+        tables = [self._firsts, self.tokens.offsets]
+        if not isinstance(rows, jax.Array) and not is_traced(tables):
+            tables = [np.asarray(table) for table in tables]
+        series = locate(tables[0], rows, unroll=unroll)
+        first, offset = (pick(table, series).astype(rows.dtype) for table in tables)
+        return offset + (rows - first) * self.stride
+
+    def _begins(self, starts: Array) -> Array:
+        """Which tokens of each window begin a segment."""
+        offsets, length = self.tokens.offsets, self.length
+        if isinstance(starts, jax.Array):
+            columns = jnp.arange(length, dtype=starts.dtype)[None]
+            tokens = starts[:, None] + columns
+            first = pick(offsets, locate(offsets, tokens)).astype(starts.dtype)
+            return (first == tokens) | (columns == 0)
+        begins = np.zeros(len(starts) * length, bool)
+        spans = np.stack([starts, np.full_like(starts, length), np.arange(len(starts)) * length], 1)
+        begins[cut(spans, np.asarray(offsets))[1][:, 2]] = True
+        return begins.reshape(-1, length)

@@ -1,0 +1,1 @@
+"""Sources that hold values: in memory, on a device, in a file or in chunks."""

@@ -1,0 +1,39 @@
+"""SciPy's sparse matrices, made dense one batch at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._core.extras import is_instance
+from jaxbatch._sources.interface.source import Request, RowType, Source, Spec
+
+
+def is_sparse(leaf: Any) -> bool:
+    return is_instance(leaf, "scipy.sparse", "spmatrix", "sparray")
+
+
+class Sparse(Source):
+    def __init__(self, matrix: Any, name: str) -> None:
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"{name} is sparse with shape {matrix.shape}, not a matrix. Pass its .toarray()."
+            )
+        self.matrix = matrix.tocsr()
+        if not self.matrix.has_canonical_format:  # so that the values checked are the sums
+            self.matrix = self.matrix.copy()
+            self.matrix.sum_duplicates()
+
+    def __len__(self) -> int:
+        return self.matrix.shape[0]
+
+    def describe(self) -> Spec:
+        return Spec(RowType(self.matrix.shape[1:], dtypes.native(self.matrix.dtype)), "memory")
+
+    def read(self, request: Request) -> np.ndarray:
+        chosen = self.matrix[np.asarray(request.rows)]
+        return chosen.toarray(out=aligned_empty(chosen.shape, self.dtype))
+
+    def arrays_in_memory(self) -> list[np.ndarray]:
+        return [self.matrix.data]

@@ -1,0 +1,1 @@
+"""The columns of Arrow tables and Parquet files."""

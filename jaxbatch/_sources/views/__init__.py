@@ -1,0 +1,1 @@
+"""Sources that give chosen rows of other sources."""

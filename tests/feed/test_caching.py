@@ -1,0 +1,240 @@
+"""The cache of decoded chunks, and storage behind a URL."""
+
+import collections
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch._feed import caching
+from tests.helpers import KEY, assert_same, stack
+from tests.servers import serving
+from tests.sources import cases
+
+pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+
+
+class Store:
+    """An array in chunks, whose rows hold their number. It counts the opening of each chunk."""
+
+    dtype = np.dtype(np.int32)
+
+    def __init__(self, n, chunk, width=1):
+        self.shape, self.chunks, self.opened = (n, width), (chunk, width), collections.Counter()
+
+    def __getitem__(self, index):
+        rows = np.arange(*index.indices(self.shape[0])) if isinstance(index, slice) else index
+        self.opened.update(set((rows // self.chunks[0]).tolist()))
+        return np.repeat(rows.astype(np.int32)[:, None], self.shape[1], 1)
+
+
+def times_read(store):
+    return store.opened.total() * store.chunks[0] / store.shape[0]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: x, jb.Records, lambda x: jb.subset(x, np.arange(8000) % 3 > 0)],
+    ids=["plain", "records", "filtered"],
+)
+@pytest.mark.parametrize(("size", "workers"), [(7, 1), (100, 3)])
+def test_an_epoch_opens_each_chunk_about_once(wrap, size, workers):
+    data = wrap(store := Store(8000, 25))
+    sampler = jb.Chunks(data, size, lanes=16, remainder="pad")
+    rows = [
+        batch[mask]
+        for batch, mask in map(jax.device_get, jb.Loader(KEY, data, sampler, workers=workers))
+    ]
+    assert 1 <= times_read(store) <= 1.1
+    assert sorted(np.concatenate(rows).ravel()) == np.ravel(data[:]).tolist()
+
+
+@pytest.mark.parametrize("key", [None, KEY], ids=["in order", "full shuffle"])
+def test_reading_in_order_and_a_small_shuffle_use_the_cache(key):
+    store = Store(1000, 100)
+    assert_same(
+        stack(jb.Loader(key, jb.Records(store), 10))[..., 0], jb.permutation_table(key, 1000, 10)
+    )
+    assert times_read(store) == 1
+
+
+def test_resuming_opens_only_the_chunks_in_use():
+    store = Store(10**6, 1000, 2**13)
+    sampler = jb.Chunks(store, 128, lanes=4)
+    batch = next(jb.Loader(KEY, store, sampler, start=5000, prefetch=0).stream())
+    assert set(store.opened) == set((batch[:, 0] // 1000).tolist())
+
+
+def test_leaves_that_are_chunked_differently_follow_the_largest():
+    data = {
+        "x": Store(8000, 25, 50),
+        "fine": Store(8000, 5),
+        "coarse": Store(8000, 1100),
+        "y": np.arange(8000),
+    }
+    for batch in jb.Loader(KEY, data, jb.Chunks(data, 64, lanes=8)):
+        assert all((batch[name][:, 0] == batch["y"]).all() for name in ("x", "fine", "coarse"))
+    assert max(times_read(data[name]) for name in ("x", "fine", "coarse")) <= 1.1
+
+
+def test_parts_of_a_mixture_keep_their_lanes():
+    stores = [Store(4000, 25), Store(4000, 25)]
+    sampler = jb.Mixture([jb.Chunks(x, 1, lanes=4) for x in stores], [19, 1], 20)
+    list(jb.Loader(KEY, jb.Records(jb.concat(stores)), sampler).stream(200))
+    assert [max(x.opened.values()) for x in stores] == [1, 1]
+
+
+def test_memory_is_flat_at_ten_times_the_data():
+    def peak(n):
+        store = Store(n, 50, 2048)
+        loader = jb.Loader(KEY, store, jb.Chunks(store, 512, lanes=16))
+        loader.peek()
+        tracemalloc.start()
+        collections.deque(loader, maxlen=0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert peak(50_000) < 1.5 * peak(5000)
+
+
+def test_what_will_hurt_is_said_at_the_call_and_the_advice_works():
+    store = Store(10**6, 256, 1024)
+    with pytest.warns(
+        UserWarning, match=r"data\['x'\] .* about 256 times over.*Chunks\(data, batch_size\)\."
+    ):
+        jb.Loader(KEY, {"x": store}, 8)
+    (
+        jb.Loader(KEY, store, jb.Chunks(store, 8)),
+        jb.Loader(None, store, 8),
+        jb.Loader(KEY, Store(10**6, 1, 1024), 8),
+    )
+
+    part, rows = jb.split(KEY, (store, np.arange(10**6)), [0.9, 0.1])[0]
+    with pytest.warns(UserWarning, match="in rising order"):
+        jb.Loader(None, part, 8)
+    with pytest.raises(ValueError, match=r"subset\(data, np.sort\(rows\)\)"):
+        jb.Chunks(part, 8)
+    part = jb.subset(store, np.sort(rows))
+    assert set(jb.Loader(KEY, part, jb.Chunks(part, 8)).peek()[:, 0].tolist()) < set(rows)
+
+    heavy = Store(10**7, 2**16, 1024)
+    for call in (
+        lambda: jb.Chunks(heavy, 8),
+        lambda: jb.Loader(KEY, heavy, jb.Chunks(10**7, 8, chunk=2**16)),
+    ):
+        with pytest.warns(UserWarning, match="64 lanes need 16.0 GiB.*lanes=16"):
+            call()
+    jb.Chunks(heavy, 8, lanes=16)
+
+
+def test_a_shuffle_too_large_to_cache_still_gives_its_rows(monkeypatch, tmp_path):
+    monkeypatch.setattr(caching, "KEPT_WHOLE", 100)
+    data = {
+        kind: cases.SOURCES[kind](np.arange(24), tmp_path / kind) for kind in ("zarr", "parquet")
+    }
+    with pytest.warns(UserWarning, match="4 times over"):
+        batch = next(iter(jb.Loader(KEY, data, 8)))
+    assert (
+        cases.ids_of(batch["zarr"])
+        == cases.ids_of(batch["parquet"])
+        == jb.indices_at(KEY, 24, 8, 0).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [*cases.CHUNKED, "zarr 2", "sharded zarr", "ragged HDF5", "windows of Zarr", "parquet lists"],
+)
+def test_every_kind_of_storage_gives_its_chunks_to_lanes(kind, tmp_path):
+    options = {"zarr 2": {"zarr_format": 2}, "sharded zarr": {"shards": (12, cases.WIDTH)}}.get(
+        kind
+    )
+    ids, path = np.arange(24), tmp_path / "x"
+    data = (
+        cases.zarr(cases.table(ids), path, **options) if options else cases.SOURCES[kind](ids, path)
+    )
+    sampler = jb.Chunks(data, 6, lanes=2)
+    assert (
+        list(map(cases.ids_of, jb.Loader(KEY, data, sampler)))
+        == jb.permutation_table(KEY, 24, sampler).tolist()
+    )
+    if kind not in ("ragged HDF5", "windows of Zarr"):
+        assert_same(sampler.fingerprint(), jb.Chunks(24, 6, lanes=2, chunk=4).fingerprint())
+
+
+def write_parquet(folder, groups=80, rows=100):
+    rng, n = np.random.default_rng(0), groups * rows
+    lists = pa.ListArray.from_arrays(np.arange(n + 1, dtype=np.int32) * 20, rng.random(20 * n))
+    table = pa.table({"row": np.arange(n), "x": rng.random(n), "lists": lists, "unused": lists})
+    for i in range(2):
+        pq.write_table(table[i * n // 2 :][: n // 2], folder / f"part-{i}.parquet", rows)
+    return table.select(["row", "x", "lists"])
+
+
+@pytest.mark.parametrize("longest", [None, {"lists": 20}])
+def test_over_http_the_columns_in_use_are_fetched_once_and_several_at_a_time(longest, tmp_path):
+    table = write_parquet(tmp_path)
+    stored = sum(path.stat().st_size for path in tmp_path.iterdir())
+    with serving(tmp_path) as server:
+        data = jb.datasets.load_parquet(server.url, table.column_names, longest=longest)
+        assert (sum(server.sent) < stored / 10) == bool(longest)
+        server.sent.clear()
+        server.delay, server.most_open = 0.01, 0
+        batches = stack(jb.Loader(KEY, data, jb.Chunks(data, 50, lanes=4)))
+    assert 0.45 < sum(server.sent) / stored < 0.58
+    assert (server.most_open > 2, len(server.sent) < 2 * 80) == (True, True)
+    expected = np.array(table["lists"].to_pylist())[batches["row"]]
+    np.testing.assert_allclose(batches["lists"].data, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "zarr"])
+def test_a_read_that_fails_raises_in_its_turn_and_the_loader_goes_on(kind, tmp_path):
+    write_parquet(tmp_path), cases.zarr(np.arange(8000), tmp_path / "x", chunks=(100,))
+    with serving(tmp_path) as server:
+        if kind == "zarr":
+            data = pytest.importorskip("zarr").open_array(f"{server.url}/x.zarr", mode="r")
+        else:
+            data = jb.datasets.load_parquet(f"{server.url}/*.parquet", ["row"])["row"]
+        sampler = jb.Chunks(data, 20, lanes=4)
+        loader, seen = jb.Loader(KEY, data, sampler), []
+        with pytest.raises(Exception, match="503"):
+            for batch in loader:
+                seen.append(batch)
+                server.is_failing = True
+        server.is_failing = False
+        assert 0 < loader.step == len(seen) < 400
+        assert_same(
+            stack([*seen, *loader.stream(400 - loader.step)]),
+            jb.permutation_table(KEY, 8000, sampler),
+        )
+
+
+def test_file_systems_of_fsspec_and_pyarrow(tmp_path):
+    write_parquet(tmp_path, groups=4)
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.put(str(tmp_path), f"/{tmp_path.name}", recursive=True)
+    memory.touch(f"/{tmp_path.name}/_SUCCESS")
+    for path, filesystem in [
+        (f"memory://{tmp_path.name}", None),
+        (f"/{tmp_path.name}/*", memory),
+        (str(tmp_path), pytest.importorskip("pyarrow.fs").LocalFileSystem()),
+    ]:
+        assert jb.datasets.load_parquet(path, ["row"], filesystem=filesystem)["row"][
+            :
+        ].tolist() == list(range(400))
+    with pytest.raises(FileNotFoundError, match="matches no Parquet"):
+        jb.datasets.load_parquet("memory://nothing")
+
+
+def test_sparse_matrices_stay_sparse_until_a_batch():
+    sparse = pytest.importorskip("scipy.sparse")
+    matrix = sparse.csr_matrix((np.float32([1, 2, 5]), [1, 1, 0], [0, 2, 2, 3]), (3, 10**5))
+    parts = jb.split(KEY, matrix, [2, 1])
+    joined = jb.concat([*parts, jb.subset(matrix, [0])])
+    assert all(map(sparse.issparse, [*parts, joined]))
+    assert sorted(jb.Loader(KEY, joined, 4).peek().sum(1).tolist()) == [0, 3, 3, 5]
+    assert matrix.nnz == 3
