@@ -23,7 +23,7 @@ from jaxbatch._sources.records.records import Records
 from jaxbatch._sources.sequences.pack import pack
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.sequences.windows import Windows
-from jaxbatch.compat._scico import IterateData, create_input_iter, prepare_data
+from jaxbatch.compat import IterateData, create_input_iter, prepare_data
 from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
 
 __version__ = "0.2.0"

@@ -142,3 +142,8 @@ def _gathered_sharding(array: jax.Array, rows: Array) -> NamedSharding | None:
     used = set(jax.tree.leaves(leading))
     trailing = [None if used & set(jax.tree.leaves(axes)) else axes for axes in of_array.spec]
     return NamedSharding(mesh, PartitionSpec(*leading, *trailing[1:]))
+
+
+def short_name(path: Sequence[Any]) -> str:
+    """A path in a pytree as users write it, such as `"image/pixels"`."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")

@@ -42,8 +42,11 @@ def is_in_memory(value: Any) -> bool:
     return is_pandas or is_instance(value, "torch", "Tensor")
 
 
-def to_numpy(value: Any, name: str) -> np.ndarray:
-    """View a pandas, PyTorch or other in-memory array as NumPy, without a copy where possible."""
+def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
+    """View a pandas, PyTorch or other in-memory array as NumPy, without a copy where possible.
+
+    Code that runs in a worker has to pass `x64`, which is otherwise this thread's setting.
+    """
     if type(value) in _PLAIN:
         return np.asarray(value)
     if isinstance(value, bytes):  # NumPy takes a subclass for a number
@@ -55,7 +58,7 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
             return value.detach().float().numpy().astype(jnp.bfloat16)
         return value.numpy(force=True)
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame"):
-        return _merge_columns(value, name)
+        return _merge_columns(value, name, x64_enabled() if x64 is None else x64)
     if hasattr(value, "_mask") and np.ma.is_masked(value):
         raise TypeError(
             f"{name} is a masked array, whose mask would be lost. "
@@ -83,14 +86,14 @@ def _refuse_missing(column: Any, name: str) -> None:
         )
 
 
-def _merge_columns(frame: Any, name: str) -> np.ndarray:
+def _merge_columns(frame: Any, name: str, x64: bool) -> np.ndarray:
     series = [frame.iloc[:, i] for i in range(frame.shape[1])] if hasattr(frame, "iloc") else frame
     columns = [(column.name, to_numpy(column, f"{name}[{column.name!r}]")) for column in series]
     array = frame.to_numpy()
     if array.dtype == object and columns:  # as with bool columns beside numbers
         array = np.stack([column for _, column in columns], axis=1)
     for label, column in columns:
-        if _is_rounded(column, device_dtype(array.dtype, x64_enabled())):
+        if _is_rounded(column, device_dtype(array.dtype, x64)):
             raise ValueError(
                 f"{name} has floats beside the integer column {label!r}, which would be rounded. "
                 "Pass a dict of its columns, so that each keeps its dtype."
@@ -99,13 +102,13 @@ def _merge_columns(frame: Any, name: str) -> np.ndarray:
 
 
 def check_joined(
-    arrays: Sequence[np.ndarray], dtype: np.dtype, numbers: Sequence[Any], name: str
+    arrays: Sequence[np.ndarray], dtype: np.dtype, numbers: Sequence[Any], name: str, x64: bool
 ) -> None:
     """Refuse arrays whose values change in their common `dtype`. `name` has `{}` for a number."""
     for number, array in zip(numbers, arrays, strict=True):
         if array.dtype.kind == dtype.kind or dtype.kind == "O" or not array.size:
             continue
-        if dtype.kind in "SU" or _is_rounded(array, device_dtype(dtype, x64_enabled())):
+        if dtype.kind in "SU" or _is_rounded(array, device_dtype(dtype, x64)):
             raise ValueError(
                 f"{name.replace('{}', str(number), 1)} holds {array.dtype} values that would "
                 f"change beside the {dtype} of the others. Give them all one dtype."

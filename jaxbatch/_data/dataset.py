@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree, is_traced
+from jaxbatch._core.arrays import PyTree, is_traced, short_name
+from jaxbatch._sources.interface.records import RecordSource
 from jaxbatch._sources.interface.source import Chunking, Source
-from jaxbatch._sources.leaves import as_source
 from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.tables.columns import as_source
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
 _CHECKED_AHEAD = 2**24
@@ -39,6 +40,8 @@ class Dataset:
         self.names = [name + jax.tree_util.keystr(path) for path in self.paths]
         self.sources = [_source(x, name) for (_, x), name in zip(leaves, self.names, strict=True)]
         self.size = len(self.sources[0])
+        self.records = [i for i, x in enumerate(self.sources) if isinstance(x, RecordSource)]
+        """The positions of the leaves whose shapes are known only when a batch is read."""
         for name, source in zip(self.names, self.sources, strict=True):
             if source.spec.place != "device" and numeric:
                 for row in jax.tree.leaves(source.spec.row):
@@ -118,10 +121,6 @@ def _source(leaf: Any, name: str) -> Source:
             "its number of examples where that is enough."
         )
     return as_source(leaf, name)
-
-
-def short_name(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def lookup(leaf: str, names: Sequence[str]) -> int:

@@ -15,8 +15,8 @@ from jaxbatch._core.arrays import PyTree, is_traced
 from jaxbatch._core.rng import SPLIT, from_key
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.stratify import grouped, stratified
-from jaxbatch._sources.selecting import select_rows
-from jaxbatch._sources.views.view import Listed, Shuffled, consecutive
+from jaxbatch._sources.interface.index import Index, Listed, Shuffled, consecutive
+from jaxbatch._sources.views.view import select_rows
 
 
 def subset(data: PyTree, rows: Any) -> PyTree:
@@ -49,7 +49,7 @@ def subset(data: PyTree, rows: Any) -> PyTree:
         raise ValueError(f"rows must be a vector, got shape {rows.shape}. For batches, use take.")
     checked = checks.indices("rows", rows, dataset.size)
     rows = checked.copy() if checked is rows else checked  # the user may go on to change them
-    return select_rows(dataset, Listed(rows), len(rows))
+    return _select(dataset, Listed(rows), len(rows))
 
 
 def split(
@@ -96,12 +96,17 @@ def split(
         chosen = (
             stratified(rng, stratify, counts) if groups is None else grouped(rng, groups, counts)
         )
-        return tuple(select_rows(dataset, Listed(rows), len(rows)) for rows in chosen)
+        return tuple(_select(dataset, Listed(rows), len(rows)) for rows in chosen)
     parts = []
     for start, size in zip(itertools.accumulate([0, *counts]), counts, strict=False):
         index = Shuffled(rng, start, dataset.size) if rng.keyed else consecutive(start, size)
-        parts.append(select_rows(dataset, index, size))
+        parts.append(_select(dataset, index, size))
     return tuple(parts)
+
+
+def _select(dataset: Dataset, index: Index, size: int) -> PyTree:
+    leaves = [select_rows(source, index, size).as_leaf() for source in dataset.sources]
+    return jax.tree.unflatten(dataset.structure, leaves)
 
 
 def _warn_of_shared_values(dataset: Dataset) -> None:

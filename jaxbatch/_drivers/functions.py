@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core import checks
+from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
 from jaxbatch._data.dataset import Dataset
@@ -207,7 +207,8 @@ def _batches(
     # Nothing has to meet in one program, so every leaf stays where it is.
     if traced:
         dataset.require_on_device(traced)
-    leaves, mask = dict(Reader(dataset, key).read(block).leaves), block.mask
+    read = Reader(dataset, key).read(block, slice(None), dtypes.x64_enabled(), for_device=False)
+    leaves, mask = dict(read.leaves), block.mask
     if on_device:
         rows = Block(block.shape, None, block.rows, None)
         with our_launches():

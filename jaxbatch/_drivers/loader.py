@@ -267,7 +267,7 @@ class Loader:
         length = feed.block_length(most, per_run or 2**62)
         # With many small batches to a dispatch, choosing their rows in NumPy is most of the cost.
         is_near = pipeline.is_resident or (
-            pipeline.on_cpu and not (feed.depth or pipeline.collated)
+            pipeline.on_cpu and not (feed.depth or pipeline.dataset.records)
         )
         on_device = length > 16 and is_near and len(pipeline.layout.devices) <= 1
         choose = plan.device_blocks if on_device else plan.blocks

@@ -1,5 +1,6 @@
 """A whole dataset spread over devices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,9 +13,6 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.transfer import put
 from jaxbatch._sources.interface.source import Source
-from jaxbatch._sources.leaves import unwrap
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.sequences.windows import Windows
 from jaxbatch._sources.stores.dense import Dense
 
 
@@ -37,42 +35,24 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     dataset, layout = Dataset(data), layout_of(sharding)
     if layout.lead is None or layout.per_device:
         raise TypeError(f"sharding must be a device or a Sharding, got {sharding!r}.")
-    arrays = [
-        _stored(source, name) for source, name in zip(dataset.sources, dataset.names, strict=True)
-    ]
+    arrays = [source.stored() for source in dataset.sources]
+    for array, name in zip(arrays, dataset.names, strict=True):
+        if not array.spec.is_array:
+            raise TypeError(
+                f"{name} is not stored as one array. Make arrays of it first, with take."
+            )
     # The first axis is padded below. A size of 0 lets only the others be checked.
     shapes = [jax.ShapeDtypeStruct((0, *array.shape[1:]), array.dtype) for array in arrays]
     targets = jax.tree.leaves(layout.targets(jax.tree.unflatten(dataset.structure, shapes)))
     leaves = [
-        _around(source, _place(array, target, name), replicated(target))
-        for source, array, target, name in zip(
-            dataset.sources, arrays, targets, dataset.names, strict=True
-        )
+        source.over(_place(source.stored(), target, name), functools.partial(_place_table, target))
+        for source, target, name in zip(dataset.sources, targets, dataset.names, strict=True)
     ]
     return jax.tree.unflatten(dataset.structure, leaves)
 
 
-def _stored(source: Source, name: str) -> Source:
-    """The array that holds a leaf's values."""
-    if isinstance(source, Ragged | Windows):
-        return source.store
-    if not source.spec.is_array:
-        raise TypeError(f"{name} is not stored as one array. Make arrays of it first, with take.")
-    return source
-
-
-def _around(source: Any, values: Any, everywhere: Sharding) -> Any:
-    """`source` over other `values`, with its tables on all their devices."""
-    if not isinstance(source, Ragged | Windows):
-        return values
-    inner = source.values if isinstance(source, Ragged) else source.tokens
-
-    def place(leaf: Any) -> Any:
-        if leaf is inner:
-            return _around(inner, values, everywhere) if isinstance(inner, Ragged) else values
-        return put(dtypes.narrow(np.asarray(leaf), "offsets", x64=False), everywhere)
-
-    return jax.tree.map(place, source, is_leaf=lambda node: node is inner)
+def _place_table(sharding: Sharding, table: Any) -> Any:
+    return put(dtypes.narrow(np.asarray(table), "offsets", x64=False), replicated(sharding))
 
 
 def _place(source: Source, sharding: Sharding, name: str) -> Any:
@@ -83,4 +63,4 @@ def _place(source: Source, sharding: Sharding, name: str) -> Any:
         rows = np.minimum(np.arange(*index[0].indices(shape[0])), size - 1)
         return dtypes.narrow(np.asarray(source[rows])[:, *index[1:]], name, x64, rows)
 
-    return unwrap(Dense(jax.make_array_from_callback(shape, sharding, piece), size))
+    return Dense(jax.make_array_from_callback(shape, sharding, piece), size).as_leaf()

@@ -1,26 +1,20 @@
 """Which leaves of chunked data a run caches, for how long, and what it is warned of."""
 
 import warnings
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
+from jaxbatch._pipeline.read import Caching
+from jaxbatch._sources.interface.cache import ChunkCache
 from jaxbatch._sources.interface.source import Chunking
-from jaxbatch._sources.stores.chunked import ChunkCache
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 
 KEPT_WHOLE = 2**30
 """The most bytes that are kept decoded for a whole run, as a full shuffle needs."""
 _ODD_ONE = 2**27  # a leaf up to this size is kept whole if lanes would cut its chunks up
-
-
-class Caching(NamedTuple):
-    cache: ChunkCache
-    leaves: dict[int, bool]
-    """The leaves that go through it, by position, and whether each is kept whole."""
 
 
 def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:

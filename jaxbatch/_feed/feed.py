@@ -53,7 +53,9 @@ class Feed:
     def block_length(self, most: int, steps: int) -> int:
         """How many batches share one dispatch, in a run of `steps`."""
         pipeline, plan = self._pipeline, self._plan
-        if pipeline.collated or len(plan.shapes) > 2:  # each length is a program for every shape
+        if (
+            pipeline.dataset.records or len(plan.shapes) > 2
+        ):  # each length is a program for every shape
             return 1
         batch_bytes = max(1, pipeline.row_bytes * plan.width)
         if self._sources and batch_bytes < 2 * LARGE_ARRAY_BYTES:
@@ -89,7 +91,7 @@ class Feed:
         names = self._pipeline.dataset.names
         types = {
             names[i] + jax.tree_util.keystr(path): (x.dtype, x.shape[2:])
-            for i in self._pipeline.collated
+            for i in self._pipeline.dataset.records
             for path, x in jax.tree.leaves_with_path(block.leaves[i])
         }
         kind = block.shape, dtypes.x64_enabled()
@@ -103,7 +105,7 @@ class Feed:
                 )
 
     def warn_of_new_dtypes(self, block: Block) -> None:
-        for name, change, is_dtype in self.changes(block) if self._pipeline.collated else ():
+        for name, change, is_dtype in self.changes(block) if self._pipeline.dataset.records else ():
             if is_dtype and name not in self._warned:
                 self._warned.add(name)
                 warnings.warn(f"{change}, so your step is compiled again. {ONE_TYPE}", stacklevel=1)
@@ -122,7 +124,7 @@ class Feed:
         """Blocks to read as one. A read visits every open chunk, so small rows want long runs."""
         pipeline, rows, most = self._pipeline, 0, 0
         limit = min(_ROWS_IN_A_RUN, _BLOCK_BYTES // 2 // max(pipeline.row_bytes, 1))
-        if pipeline.collated or not pipeline.reader.caching:
+        if pipeline.dataset.records or not pipeline.reader.caching:
             limit = 0
         run: list[Block] = []
         try:

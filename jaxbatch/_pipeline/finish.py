@@ -16,7 +16,7 @@ from jaxbatch._pipeline.block import Block
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.transfer import constrain
 from jaxbatch._running.programs import UserFunction, jit_for
-from jaxbatch._sources.interface.source import Request, Source, read_rows
+from jaxbatch._sources.interface.source import Request, Source
 
 Transform: TypeAlias = Callable[[Any, PyTree], PyTree]
 _STATIC = {"static": True}
@@ -77,14 +77,14 @@ def gather(finisher: Finisher, block: Block) -> dict[int, PyTree]:
     for i, source in finisher.resident.items():
         rows = block.rows[i] if isinstance(block.rows, dict) else block.rows
         request = Request(spread(rows[own], finisher.layout), None, block.lengths(i))
-        leaves[i] = read_rows(source, request)
+        leaves[i] = source.read_shaped(request)
     return leaves
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def gather_in_place(source: Source, block: Block, leaf: int) -> PyTree:
     """Rows of a leaf on its own devices, whichever those are."""
-    return read_rows(source, Request(block.rows, None, block.lengths(leaf)))
+    return source.read_shaped(Request(block.rows, None, block.lengths(leaf)))
 
 
 def join(structure: Any, leaves: dict[int, PyTree], mask: Array | None) -> PyTree:

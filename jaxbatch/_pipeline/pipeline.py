@@ -71,7 +71,6 @@ class Pipeline:
             None if transform is None else user_function(transform, watch=True),
             layout,
         )
-        self.collated = [i for i, source in self.reader.sources.items() if source.spec.collated]
         self.is_resident = len(self.finisher.resident) == len(dataset.sources)
         self.row_bytes = sum(source.spec.row_bytes for source in dataset.sources)
 
@@ -92,7 +91,9 @@ class Pipeline:
     def check_by_tracing(self, plan: Plan) -> None:
         """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
         sharded = {count_parts(s, 1) for s in self.layout.shardings if s} - {1}
-        if self.collated:  # whose shapes are unknown, but for the lengths that they are padded to
+        if (
+            self.dataset.records
+        ):  # whose shapes are unknown, but for the lengths that they are padded to
             is_plain = len(self.layout.shardings) == 1 and not self.finisher.transform
             for shape in plan.shapes if sharded and is_plain else ():
                 for _, length in shape.length or ():  # type: ignore[union-attr]
@@ -145,9 +146,9 @@ class Pipeline:
 
     def check_shares(self, block: Block) -> None:
         """Each process has collated its own share. If their shapes differ, a program would hang."""
-        if self.collated and self.layout.spans_processes:
+        if self.dataset.records and self.layout.spans_processes:
             names = self.dataset.names
-            shares = {names[i]: block.leaves[i] for i in self.collated}
+            shares = {names[i]: block.leaves[i] for i in self.dataset.records}
             check_same_shapes(shares, block.rows.ndim, self.layout.devices)
 
     def narrowed(self, block: Block) -> Block:

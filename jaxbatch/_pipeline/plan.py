@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, is_traced, uint32
+from jaxbatch._core.arrays import Array, PyTree, is_traced, short_name, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
-from jaxbatch._data.dataset import Dataset, count_examples, lookup, short_name
+from jaxbatch._data.dataset import Dataset, count_examples, lookup
 from jaxbatch._pipeline.block import Block
 from jaxbatch._placement.transfer import our_launches
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import zlib
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -11,11 +12,17 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._feed.caching import Caching
 from jaxbatch._pipeline.block import Block
-from jaxbatch._sources.interface.source import Request, Source, read_rows
+from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
+from jaxbatch._sources.interface.source import Request, Source, naming
 
-_ALL, _NOTHING = slice(None), contextlib.nullcontext()
+Slots: TypeAlias = slice | np.ndarray
+
+
+class Caching(NamedTuple):
+    cache: ChunkCache
+    leaves: dict[int, bool]
+    """The leaves that go through it, by position, and whether each is kept whole."""
 
 
 class Reader:
@@ -30,30 +37,26 @@ class Reader:
         is_random = any(source.spec.random for source in self.sources.values())
         self._rng = key.fold(MAP) if is_random and key and key.keyed else None
 
-    def read(
-        self, block: Block, slots: slice | np.ndarray = _ALL, x64: bool | None = None
-    ) -> Block:
-        """`block`, with the values of its `slots`.
-
-        Given the `x64` setting of the thread that will use them, they are in a device's dtypes.
-        """
+    def read(self, block: Block, slots: Slots, x64: bool, for_device: bool = True) -> Block:
+        """`block`, with the values of its `slots`. `x64` is the setting of whoever asks."""
         if not self.sources:
             return block
         rows, leaves = np.asarray(block.rows), {}
         rows = rows[..., slots] if rows.ndim else rows
-        cache, cached = self.caching or (None, {})
-        with cache.block(block.rows.size) if cache else _NOTHING:
+        cache, kept = self.caching or (None, {})
+        with cache.block(block.rows.size) if cache else contextlib.nullcontext():
             for i, source in self.sources.items():
                 keys = self._keys(block, slots, i) if source.spec.random else None
-                with cache.leaf(cached[i]) if cache and i in cached else _NOTHING:
-                    values = read_rows(source, Request(rows, keys, block.lengths(i)), self.names[i])
-                leaves[i] = values if x64 is None else narrow(values, self.names[i], x64, rows)
+                own = LeafCache(cache, kept[i]) if cache and i in kept else None
+                with naming(self.names[i]):
+                    values = source.read_shaped(Request(rows, keys, block.lengths(i), own, x64))
+                leaves[i] = narrow(values, self.names[i], x64, rows) if for_device else values
         return dataclasses.replace(block, leaves=leaves)
 
     def named_parts(self) -> list[tuple[str, Source]]:
         return [(self.names[i], source) for i, source in self.sources.items()]
 
-    def _keys(self, block: Block, slots: slice | np.ndarray, leaf: int) -> np.ndarray | None:
+    def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
         if self._rng is None or block.steps is None:
             return None
         # By its path, a leaf keeps its draws when another is added beside it.

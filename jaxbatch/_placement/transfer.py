@@ -59,7 +59,7 @@ def detach(batch: PyTree, x64: bool) -> PyTree:
         if isinstance(leaf, jax.Array):
             return leaf
         name = f"batch{jax.tree_util.keystr(path)}"
-        array = dtypes.to_numpy(leaf, name)
+        array = dtypes.to_numpy(leaf, name, x64)
         narrowed = dtypes.narrow(array, name, x64)
         return narrowed.copy() if narrowed is array else narrowed
 

@@ -9,6 +9,7 @@ from jaxbatch.compat._differential_privacy import (
     stackoverflow_tag_loader_cached,
 )
 from jaxbatch.compat._numpy_batcher import NumpyBatcher
+from jaxbatch.compat._scico import IterateData, create_input_iter, prepare_data
 from jaxbatch.compat._torch_style import (
     FlattenAndCast,
     InfiniteDataLoader,
@@ -22,12 +23,15 @@ __all__ = [
     "BySequenceLengthSampler",
     "FlattenAndCast",
     "InfiniteDataLoader",
+    "IterateData",
     "NumpyBatcher",
     "NumpyLoader",
     "benchmark",
+    "create_input_iter",
     "imdb_loader",
     "movielens_loader",
     "numpy_collate",
+    "prepare_data",
     "stackoverflow_tag_loader",
     "stackoverflow_tag_loader_cached",
 ]

@@ -1,44 +1,36 @@
-"""Map-style datasets with collation of their own, read through the shared phase."""
+"""Map-style datasets with a collation of their own, read as `Records` are."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
-from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.read import Reader
 from jaxbatch._running.turns import turn
-from jaxbatch._sources.records.batch import Fetched
+from jaxbatch._sources.interface.source import Request, naming
+from jaxbatch._sources.records.batch import Slot
 from jaxbatch._sources.records.map_style import by_position
 from jaxbatch._sources.records.records import Records, records_of
-from jaxbatch.samplers import Shape
 
-Combine: TypeAlias = Callable[[Any, list[Any]], PyTree]
-"""A function of the records and their indices. It may return anything."""
+Combine: TypeAlias = Callable[[Any, list[Any], bool], PyTree]
+"""A function of the records, their indices and the x64 setting. It may return anything."""
 
 
-class _Unchecked(Records):
+class AnyBatches(Records):
     """As in PyTorch, a sampler may give any index that the dataset takes, such as a dict's keys."""
 
     def __init__(self, dataset: Any, combine: Combine) -> None:
-        self._combine = combine
+        self._combine, self._x64 = combine, dtypes.x64_enabled()
         super().__init__(dataset)
 
     @functools.cached_property
     def _records(self) -> Any:
         return self.dataset if isinstance(self.dataset, Mapping) else by_position(self.dataset)
 
-    def combine(self, fetched: list[Fetched], lengths: Mapping[str, int]) -> PyTree:
+    def collated(self, slots: list[Slot], request: Request) -> PyTree:
         with turn(self.dataset):
-            return self._combine(records_of(fetched), [item.number for item in fetched])
+            return self._combine(records_of(slots), [x.item.number for x in slots], request.x64)
 
-
-def reading(dataset: Any, combine: Combine) -> Callable[[Sequence[Any]], PyTree]:
-    """A function from indices to their batch, which can be pickled."""
-    return functools.partial(_read, Reader(Dataset(_Unchecked(dataset, combine), "dataset")))
-
-
-def _read(reader: Reader, indices: Sequence[Any]) -> PyTree:
-    rows = as_objects(indices)
-    return reader.read(Block(Shape(len(rows)), None, rows, None)).leaves[0]
+    def batch(self, indices: Sequence[Any]) -> PyTree:
+        with naming("dataset"):
+            return self.read(Request(as_objects(indices), x64=self._x64))

@@ -16,9 +16,11 @@ from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
+from jaxbatch._sources.interface.index import consecutive
+from jaxbatch._sources.interface.records import RecordSource
 from jaxbatch._sources.interface.source import Source
-from jaxbatch._sources.leaves import as_source
-from jaxbatch._sources.views.view import View, consecutive
+from jaxbatch._sources.tables.columns import as_source
+from jaxbatch._sources.views.view import View
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape
 
 
@@ -183,10 +185,10 @@ def _first_rows(dt: PyTree) -> PyTree:
             f"{name} has {len(source)} rows, but dt['image'] has {n}. Only the first {n} are used.",
             stacklevel=7,
         )
-        return (
-            leaf[:n]
-            if isinstance(leaf, np.ndarray | jax.Array)
-            else View([source], consecutive(0, n), n)
-        )
+        if isinstance(leaf, np.ndarray | jax.Array):
+            return leaf[:n]
+        if isinstance(source, RecordSource):
+            return source.select(consecutive(0, n), n)
+        return View([source], consecutive(0, n), n)
 
     return jax.tree.map_with_path(cut, dt, is_leaf=lambda x: isinstance(x, Source))

@@ -17,7 +17,7 @@ from jaxbatch._running.threads import in_background
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import require_map_style
 from jaxbatch._sources.records.records import call_collate
-from jaxbatch.compat._reading import reading
+from jaxbatch.compat._reading import AnyBatches
 from jaxbatch.compat._workers import Workers, epoch_seeds
 
 _log = logging.getLogger("jaxbatch")
@@ -35,7 +35,7 @@ def numpy_collate(examples: Sequence[Any]) -> PyTree:
     """
     if not len(examples):
         raise ValueError("examples is empty. There must be at least one to collate.")
-    return stack(examples, range(len(examples)), like_torch=True)
+    return stack(examples, range(len(examples)), dtypes.x64_enabled(), like_torch=True)
 
 
 class FlattenAndCast:
@@ -121,10 +121,10 @@ class NumpyLoader:
         groups = self._groups()
         # What reads must not refer to the loader, which would then be pickled with it.
         batched = self.batch_size is not None or self.batch_sampler is not None
-        read = reading(self.dataset, functools.partial(_combine, self.collate_fn, batched))
+        batches = AnyBatches(self.dataset, functools.partial(_combine, self.collate_fn, batched))
         if not count:
-            return in_background(groups, read, 0)
-        workers = Workers(read, self.worker_init_fn)
+            return in_background(groups, batches.batch, 0)
+        workers = Workers(batches, self.worker_init_fn)
         jobs = ((i % count, seeds, group) for i, group in enumerate(groups))
         if self._processes:
             if self._pool:  # as in PyTorch, they see what has changed in the dataset
@@ -223,9 +223,9 @@ class InfiniteDataLoader(NumpyLoader):
         )
 
 
-def _combine(collate: Any, batched: bool, records: Any, indices: list[Any]) -> PyTree:
+def _combine(collate: Any, batched: bool, records: Any, indices: list[Any], x64: bool) -> PyTree:
     if batched and collate is None:
-        return stack(records, indices, like_torch=True)
+        return stack(records, indices, x64, like_torch=True)
     result = records if batched else records[0]
     return jax.tree.map(
         _array_to_numpy, call_collate(collate, result, indices) if collate else result

@@ -8,7 +8,7 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._sources.records.default_collate import as_array, stack
 from jaxbatch._sources.records.map_style import require_map_style
-from jaxbatch.compat._reading import reading
+from jaxbatch.compat._reading import AnyBatches
 from jaxbatch.samplers._ramp import plateaus_of, ramp_size, steps_before
 
 
@@ -55,7 +55,7 @@ class BatchSizeVaryingDataLoader:
 class Pass:
     def __init__(self, loader: BatchSizeVaryingDataLoader, dry: bool) -> None:
         self._size, self._dry = len(loader.dataset), dry
-        self._read = reading(loader.dataset, _collate_pairs)
+        self._read = AnyBatches(loader.dataset, _collate_pairs).batch
         self._total = self._size * loader.epochs
         self._ramp = loader.start_batch_size, loader.end_batch_size, self._total
         self.position = 0
@@ -77,16 +77,15 @@ class Pass:
         return batch
 
 
-def _collate_pairs(records: list[Any], indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _collate_pairs(records: list[Any], indices: list[int], x64: bool) -> tuple[np.ndarray, ...]:
     for index, record in zip(indices, records, strict=True):
         if not isinstance(record, tuple | list) or len(record) != 2:
             raise TypeError(f"dataset[{index}] must be a (point, label) pair, got {record!r:.80}.")
-    points, labels = (_column(values, indices) for values in zip(*records, strict=True))
-    return points, labels
+    return tuple(_column(values, indices, x64) for values in zip(*records, strict=True))
 
 
-def _column(values: tuple[Any, ...], indices: list[int]) -> np.ndarray:
-    array = stack([as_array(value, "A record") for value in values], indices)
+def _column(values: tuple[Any, ...], indices: list[int], x64: bool) -> np.ndarray:
+    array = stack([as_array(value, "A record", x64) for value in values], indices, x64)
     from_python = all(type(value) in (int, float, list, tuple) for value in values)
     if from_python and array.dtype == np.float64:
         return dtypes.narrow(array, "A record", x64=False)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._running.turns import turn
+from jaxbatch.compat._reading import AnyBatches
 
 Seeds: TypeAlias = tuple[int, int]
 
@@ -28,14 +29,12 @@ def epoch_seeds(epoch: int) -> Seeds:
 class Workers:
     """In the main process, one of these takes the turns of all the workers."""
 
-    def __init__(
-        self, read: Callable[[Sequence[Any]], PyTree], init: Callable[[int], None] | None
-    ) -> None:
-        self._read, self._init = read, init
+    def __init__(self, batches: AnyBatches, init: Callable[[int], None] | None) -> None:
+        self._batches, self._init = batches, init
         self._states: dict[int, tuple[Seeds, Any]] = {}
 
     def named_parts(self) -> list[tuple[str, Any]]:
-        return [("worker_init_fn", self._init), *self._read.args[0].named_parts()]  # type: ignore[attr-defined]
+        return [("worker_init_fn", self._init), ("dataset", self._batches)]
 
     def begin(self, worker: int, seeds: Seeds) -> None:
         """Seed a worker as PyTorch does, and run `worker_init_fn`."""
@@ -51,7 +50,7 @@ class Workers:
         if self._states.get(worker, [None])[0] != seeds:
             self.begin(worker, seeds)
         with self._as_worker(worker, seeds):
-            return self._read(indices)
+            return self._batches.batch(indices)
 
     @contextlib.contextmanager
     def _as_worker(self, worker: int, seeds: Seeds) -> Iterator[None]:

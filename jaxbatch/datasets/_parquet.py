@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.cache import READS_IN_FLIGHT
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
-from jaxbatch._sources.stores.chunked import READS_IN_FLIGHT
 from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile
 from jaxbatch.datasets._files import first_bytes
 from jaxbatch.datasets._paths import Paths, as_list, expand, is_data

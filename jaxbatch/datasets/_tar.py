@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core.arrays import locate, offsets_of
+from jaxbatch._sources.interface.source import wait_for
 from jaxbatch._sources.stores.files import LocalFile
 from jaxbatch.datasets._files import PathLike, first_bytes
 from jaxbatch.datasets._paths import Paths, expand
@@ -77,8 +78,7 @@ class Shards:
             content = np.empty(size, np.uint8).data
             pending += self._files[shard].read([(start, size, 0)], content)
             reads.append((index, members, start, content))
-        for wait in pending:
-            wait()
+        wait_for(pending)
         return [_sample(*read) for read in reads]
 
     def __repr__(self) -> str:

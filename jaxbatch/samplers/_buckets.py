@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, is_traced, namespace, uint32
+from jaxbatch._core.arrays import Array, is_traced, namespace, short_name, uint32
 from jaxbatch._core.rng import Rng
-from jaxbatch._data.dataset import count_examples, lookup, short_name
+from jaxbatch._data.dataset import count_examples, lookup
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch.samplers._partition import best_ceilings
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape, round_up, slots

@@ -17,8 +17,8 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader
 from jaxbatch._sources.interface.source import Request
-from jaxbatch._sources.leaves import as_source
 from jaxbatch._sources.stores import files
+from jaxbatch._sources.tables.columns import as_source
 from tests.helpers import KEY, run_python
 from tests.sources import cases
 from tests.sources.cases import CHUNKED, MAPPED, SOURCES, STORED, VIEWS, ids_of, table
@@ -49,7 +49,7 @@ def test_rows_come_by_position_unchanged_and_as_the_spec_says(kind, view, maker)
     source = as_source(leaf)
     assert len(source) == 24
     assert (source.spec.place == "device") == isinstance(jax.tree.leaves(batch)[0], jax.Array)
-    if not source.spec.collated:
+    if source.spec.row is not None:
         said = jax.tree.map(lambda row: (row.shape, row.dtype), source.spec.row)
         assert said == jax.tree.map(lambda x: (x.shape[1:], x.dtype), batch)
 
@@ -90,7 +90,7 @@ def test_another_process_reads_every_kind_without_starting_a_backend(maker, tmp_
     script = """
 import pickle, sys
 reader, block = pickle.load(open(sys.argv[1], "rb"))
-pickle.dump(list(reader.read(block, x64=False).leaves.values()), open(sys.argv[1], "wb"))
+pickle.dump(list(reader.read(block, slice(None), False).leaves.values()), open(sys.argv[1], "wb"))
 """
     run_python("-c", script, tmp_path / "job", JAX_PLATFORMS="none")
     expected = VIEWS["nested"](table)[1][job[1].rows].tolist()

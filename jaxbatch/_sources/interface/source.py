@@ -1,16 +1,17 @@
 """The one interface through which rows are read, whatever holds them."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxbatch._core import checks
+from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import (
     Array,
     PyTree,
@@ -20,9 +21,13 @@ from jaxbatch._core.arrays import (
     with_trailing_axes,
 )
 from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface.index import Index
 
 Span: TypeAlias = tuple[int, int, int]
 """`count` consecutive rows from `start`, bound for position `at`: `(start, count, at)`."""
+
+Spans: TypeAlias = Sequence[Span]
 
 Pending: TypeAlias = list[Callable[[], None]]
 """Reads that storage has been asked for. Calling one waits for it."""
@@ -60,13 +65,12 @@ class Spec:
     """What a source gives, and how it is stored."""
 
     row: PyTree
-    """One row, as a pytree of `RowType`. It is `None` if the source is `collated`."""
+    """One row, as a pytree of `RowType`. It is `None` for records, whose shapes nobody knows
+    until they are read."""
     place: Literal["device", "memory", "storage"]
     chunks: Chunking | None = None
     padded: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The greatest length of each field that is padded. The whole row is the field ""."""
-    collated: bool = False
-    """Whether a batch is made as a whole by code that alone knows its shapes."""
     masks_errors: bool = False
     random: bool = False
     """Whether requests need keys."""
@@ -85,16 +89,26 @@ class Spec:
 
 
 class Request(NamedTuple):
+    """Everything that a read needs."""
+
     rows: Array
     """Valid row numbers: JAX for a source on a device, and otherwise NumPy."""
     keys: np.ndarray | None = None
     """Two uint32 for each row, if the source is `random` and the user gave a key."""
     lengths: Mapping[str, int] = {}
     """What to pad fields to, where that is not their greatest length."""
+    cache: LeafCache | None = None
+    x64: bool = False
+    """The setting of whoever asked. The thread or process that reads may have another."""
+
+    def only(self, slots: Any) -> "Request":
+        """The request for some of these rows."""
+        keys = None if self.keys is None else self.keys[slots]
+        return self._replace(rows=self.rows[slots], keys=keys)
 
 
 class LeafError(ValueError):
-    """A fault in the data. Its message follows the name of the leaf, which `read_rows` knows."""
+    """A fault in the data. `naming` puts the name of the leaf in front of its message."""
 
 
 class Source(abc.ABC):
@@ -118,7 +132,24 @@ class Source(abc.ABC):
     def spec(self) -> Spec:
         return self.describe()
 
-    def spans(self, starts: Array, counts: Array, width: int) -> Array:
+    def read_shaped(self, request: Request) -> PyTree:
+        """`read`, for rows of any shape, whose last axis is a batch."""
+        rows, keys = request.rows, request.keys
+        if self.spec.place == "device":
+
+            def read(rows: Array) -> PyTree:
+                return self.read(request._replace(rows=rows))
+
+            for _ in rows.shape[1:]:
+                read = jax.vmap(read)
+            return read(rows) if rows.ndim else jax.tree.map(lambda x: x[0], read(rows[None]))
+        if rows.ndim == 1:
+            return self.read(request)
+        flat_keys = None if keys is None else keys.reshape(-1, 2)
+        taken = self.read(request._replace(rows=rows.ravel(), keys=flat_keys))
+        return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:])[()], taken)
+
+    def spans(self, starts: Array, counts: Array, width: int, cache: LeafCache | None) -> Array:
         """`counts[i]` consecutive rows from each `starts[i]`, zero-padded to `width`."""
         if self.spec.place == "device":
             return self.gather_spans(starts, counts, width)
@@ -127,15 +158,15 @@ class Source(abc.ABC):
         if (counts < width).any():
             out[...] = 0
         spans = zip(starts.tolist(), counts.tolist(), range(0, len(out), width or 1), strict=False)
-        for wait in self.copy_spans([span for span in spans if span[1]], out):
-            wait()
+        wait_for(self.copy_spans([span for span in spans if span[1]], out, cache))
         return out.reshape(len(starts), width, *row.shape)
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         """Copy each span into `out`. Storage overrides it with a quicker way than row by row."""
         starts, counts, at = np.array(spans, np.int64).reshape(-1, 3).T
         within = counting_within(counts)
-        out[np.repeat(at, counts) + within] = self.read(Request(np.repeat(starts, counts) + within))
+        rows = np.repeat(starts, counts) + within
+        out[np.repeat(at, counts) + within] = self.read(Request(rows, cache=cache))
         return []
 
     def gather_spans(self, starts: Array, counts: Array, width: int) -> Array:
@@ -145,21 +176,45 @@ class Source(abc.ABC):
         real = within < counts[:, None]
         if not len(self):
             return xp.zeros(real.shape + row.shape, row.dtype)
-        values = read_rows(self, Request(xp.where(real, starts[:, None] + within, 0)))
+        values = self.read_shaped(Request(xp.where(real, starts[:, None] + within, 0)))
         return xp.where(with_trailing_axes(real, values), values, xp.zeros((), values.dtype))
 
     def resolve(self, rows: Array) -> tuple["Source", Array]:
         """A source and rows of it that give the same, with all the arithmetic on `rows` done."""
         return self, rows
 
-    def examples(self, rows: np.ndarray) -> list[Any]:
+    def examples(self, request: Request) -> list[Any]:
         """Each row by itself, as indexing gives it."""
-        leaves, structure = jax.tree.flatten(read_rows(self, Request(rows)))
-        return [jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(len(rows))]
+        leaves, structure = jax.tree.flatten(self.read(request))
+        return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
+
+    def inner(self) -> Sequence["Source"]:
+        """The sources that this one reads from."""
+        return ()
 
     def arrays_in_memory(self) -> list[np.ndarray]:
         """The values that are in host memory, for checking them ahead of use."""
-        return []
+        return [array for source in self.inner() for array in source.arrays_in_memory()]
+
+    def as_leaf(self) -> Any:
+        """What the user is given for it. A source that only wraps an array gives the array."""
+        return self
+
+    def select(self, index: Index, size: int) -> "Source | None":
+        """The source of `size` chosen rows, or `None` if a plain view serves."""
+        return None
+
+    def join(self, parts: Sequence["Source"], names: Sequence[str]) -> "Source | None":
+        """`parts` end to end, of which this is the first; or `None` if a plain view serves."""
+        return None
+
+    def stored(self) -> "Source":
+        """The one array that holds its values."""
+        return self
+
+    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
+        """The same rows, with `values` in place of `stored()`, and its tables placed anew."""
+        return values
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -176,8 +231,9 @@ class Source(abc.ABC):
         elif isinstance(index, int | np.integer):
             index = range(len(self))[index]
         rows = checks.indices("indices", index, len(self))
-        on_device = self.spec.place == "device"
-        return read_rows(self, Request(jax.numpy.asarray(rows) if on_device else rows), repr(self))
+        rows = jax.numpy.asarray(rows) if self.spec.place == "device" else rows
+        with naming(repr(self)):
+            return self.read_shaped(Request(rows, x64=dtypes.x64_enabled()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self.spec.is_array:
@@ -193,33 +249,30 @@ class Source(abc.ABC):
         return f"<{type(self).__name__} of {len(self)} rows>"
 
 
-def read_rows(source: Source, request: Request, name: str | None = None) -> PyTree:
-    """`source.read`, for rows of any shape, whose last axis is a batch. All reads come here."""
-    rows, keys, lengths = request
-    if source.spec.place == "device":
+def read_all(source: Source, size: int, index: Callable[[Array], Array]) -> np.ndarray:
+    """The rows `index(range(size))`, in pieces, since their numbers can outweigh their values."""
+    out = np.empty((size, *source.spec.row.shape), source.dtype)
+    at_once = max(1, min(2**13, 2**20 // max(source.spec.row_bytes, 1)))
+    for start in range(0, size, at_once):
+        rows = index(np.arange(start, min(start + at_once, size)))
+        out[start : start + at_once] = source.read(Request(rows))
+    return out
 
-        def read(rows: Array) -> PyTree:
-            return source.read(Request(rows, None, lengths))
 
-        for _ in rows.shape[1:]:
-            read = jax.vmap(read)
-        return read(rows) if rows.ndim else jax.tree.map(lambda x: x[0], read(rows[None]))
-    if source.spec.collated and math.prod(rows.shape[:-1]) > 1:
-        requests = zip(rows, [None] * len(rows) if keys is None else keys, strict=True)
-        batches = [read_rows(source, Request(*each, lengths), name) for each in requests]
-        return jax.tree.map(lambda *xs: np.stack(xs), *batches)
+def wait_for(pending: Pending) -> None:
+    for wait in pending:
+        wait()
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Around the reading of a leaf, to put its name in the errors."""
     try:
-        flat_keys = None if keys is None else keys.reshape(-1, 2)
-        taken = source.read(Request(rows.ravel(), flat_keys, lengths))
+        yield
     except LeafError as error:
-        if name is None:
-            raise
         raise ValueError(f"{name} {error}") from error.__cause__
     except StopIteration as error:  # it would end the caller's loop
-        raise RuntimeError(f"Reading {name or source} raised {error!r}.") from error
-    if rows.ndim == 1:
-        return taken
-    return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:])[()], taken)
+        raise RuntimeError(f"Reading {name} raised {error!r}.") from error
 
 
 def shrunk(was: int, now: int) -> LeafError:

@@ -1,4 +1,4 @@
-"""The default collate function, and the padding of fields whose length varies."""
+"""The default collate function, which stacks each field of the records."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
-from jaxbatch._core.masked import Masked
 
 
 def stack(
     records: Sequence[Any],
     numbers: Sequence[Any],
+    x64: bool,
     *,
     like_torch: bool = False,
     uneven: Collection[str] = (),
@@ -25,7 +25,7 @@ def stack(
     A list of numbers is one field, and tuples stay tuples. `like_torch` makes lists of fields of
     both.
     """
-    if field_name(path) in uneven:
+    if "/".join(map(str, path)) in uneven:
         return list(records)
     where = "".join(f"[{key!r}]" for key in path)
 
@@ -43,21 +43,23 @@ def stack(
     if not like_torch and _is_pytree_dataclass(first):
         shared("the structure", [jax.tree.structure(record) for record in records])
         fields = [dict(_children(record)) for record in records]
-        columns = stack(fields, numbers, uneven=uneven, path=path)
+        columns = stack(fields, numbers, x64, uneven=uneven, path=path)
         outline = jax.tree.structure(first, lambda x: x is not first and x is not None)
         return jax.tree.unflatten(outline, list(columns.values()))
     keys = shared("the fields", [_fields(record, like_torch) for record in records])
     if keys is None:
-        arrays = [as_array(r, f"Record {n}{where}") for n, r in zip(numbers, records, strict=True)]
+        arrays = [
+            as_array(r, f"Record {n}{where}", x64) for n, r in zip(numbers, records, strict=True)
+        ]
         if any(record is None for record in records):
             return as_objects(records)
         shared("shape", [array.shape for array in arrays])
         stacked = np.array(arrays)
-        dtypes.check_joined(arrays, stacked.dtype, numbers, f"Record {{}}{where}")
+        dtypes.check_joined(arrays, stacked.dtype, numbers, f"Record {{}}{where}", x64)
         if stacked.dtype.kind == "O" and stacked.ndim == 1:
             return as_objects(records)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
-    options: Any = {"like_torch": like_torch, "uneven": uneven}
+    options: Any = {"x64": x64, "like_torch": like_torch, "uneven": uneven}
     columns = {k: stack([r[k] for r in records], numbers, path=(*path, k), **options) for k in keys}
     if isinstance(first, Mapping):
         return columns
@@ -66,24 +68,10 @@ def stack(
     return (tuple if isinstance(first, tuple) and not like_torch else list)(columns.values())
 
 
-def field_name(path: Sequence[Any]) -> str:
-    return "/".join(map(str, path))
-
-
-def pad(sequences: Sequence[np.ndarray], width: int) -> Masked:
-    filled = [sequence for sequence in sequences if len(sequence)] or sequences
-    dtype = dtypes.native(np.result_type(*{sequence.dtype for sequence in filled}))
-    data = np.zeros((len(sequences), width, *filled[0].shape[1:]), dtype)
-    for row, sequence in zip(data, sequences, strict=True):
-        if len(sequence):
-            row[: len(sequence)] = sequence
-    return Masked(data, np.arange(width) < np.array([len(x) for x in sequences])[:, None])
-
-
-def as_array(value: Any, name: str) -> np.ndarray:
+def as_array(value: Any, name: str, x64: bool) -> np.ndarray:
     if isinstance(value, bytes | str) and value[-1:] in (b"\0", "\0"):
         return np.array([value], object).reshape(())  # NumPy's own strings drop NULs at their end
-    return dtypes.to_numpy(value, name)
+    return dtypes.to_numpy(value, name, x64)
 
 
 def _is_pytree_dataclass(record: Any) -> bool:

@@ -1,17 +1,21 @@
 """Whatever holds records, read by position."""
 
+import abc
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import Chunking, Source
-from jaxbatch._sources.leaves import as_source, is_sliceable
+from jaxbatch._sources.interface.source import Request, Source
 from jaxbatch._sources.stores.lazy_array import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
+from jaxbatch._sources.stores.recognise import is_sliceable
 from jaxbatch._sources.stores.sparse import is_sparse
+from jaxbatch._sources.tables.columns import as_source
 
 
 def by_position(dataset: Any) -> Any:
@@ -34,16 +38,12 @@ def by_position(dataset: Any) -> Any:
     return dataset
 
 
-def chunks_of(records: Any) -> Chunking | None:
-    if isinstance(records, _Columns):
-        chunkings = filter(None, map(chunks_of, records.columns.values()))
-        return max(chunkings, key=lambda chunks: chunks.total_bytes, default=None)
-    return records.source.spec.chunks if isinstance(records, _SourceRecords) else None
-
-
-def read_together(records: Any, indices: list[Any]) -> list[Any]:
+def read_together(records: Any, request: Request) -> Any:
+    """Several records in one call, or `NotImplemented` if they come only one at a time."""
+    if isinstance(records, OwnRecords):
+        return records.read(request)
     batched = getattr(records, "__getitems__", None)
-    return batched(indices) if callable(batched) else [records[index] for index in indices]
+    return batched(request.rows.tolist()) if callable(batched) else NotImplemented
 
 
 def require_map_style(dataset: Any) -> None:
@@ -75,38 +75,47 @@ class _Series:
         return None if is_instance(value, "pandas.api.typing", "NAType") else value
 
 
-class _SourceRecords:
+class OwnRecords(abc.ABC):
+    """Records that we read ourselves, and can therefore pass the whole request to."""
+
+    @abc.abstractmethod
+    def read(self, request: Request) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def sources(self) -> list[Source]: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(Request(as_objects([index]), x64=dtypes.x64_enabled()))[0]
+
+
+class _SourceRecords(OwnRecords):
     def __init__(self, source: Source) -> None:
         self.source = source
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.__getitems__([index])[0]
+    def sources(self) -> list[Source]:
+        return [self.source]
 
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
-        rows = np.asarray(indices)
-        is_plain = rows.ndim == 1 and self.source.spec.place != "device"
-        if self.source.spec.collated or not (
-            is_plain and 0 <= rows.min() <= rows.max() < len(self)
-        ):
+    def read(self, request: Request) -> list[Any]:
+        rows = np.asarray(indices := request.rows.tolist())  # PyTorch's samplers give any index
+        is_plain = rows.ndim == 1 and 0 <= rows.min() <= rows.max() < len(self)
+        if not is_plain or self.source.spec.place == "device":
             return [self.source[index] for index in indices]
-        return self.source.examples(rows)
+        return self.source.examples(Request(rows, None, {}, request.cache, request.x64))
 
 
-class _Columns:
-    def __init__(self, columns: Mapping[str, Any]) -> None:
-        for name, column in columns.items():
-            if isinstance(column, Masked):
-                continue
+class _Columns(OwnRecords):
+    def __init__(self, columns: Mapping[Any, Any] | Masked) -> None:
+        self.columns, self._is_masked = {}, isinstance(columns, Masked)
+        for name, column in (columns._asdict() if isinstance(columns, Masked) else columns).items():
             if isinstance(column, str | bytes):
                 raise TypeError(f"dataset[{name!r}] must be a column, got {column!r:.60}.")
             require_map_style(column)
-        self.columns = {
-            name: _MaskedColumn(x._asdict()) if isinstance(x, Masked) else by_position(x)
-            for name, x in columns.items()
-        }
+            self.columns[name] = (
+                _Columns(column) if isinstance(column, Masked) else by_position(column)
+            )
         lengths = {name: len(column) for name, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns of dataset must have one length, got {lengths}.")
@@ -114,17 +123,18 @@ class _Columns:
     def __len__(self) -> int:
         return min(map(len, self.columns.values()), default=0)
 
-    def __getitem__(self, index: Any) -> dict[str, Any]:
-        return {name: column[index] for name, column in self.columns.items()}
+    def sources(self) -> list[Source]:
+        return [s for x in self.columns.values() if isinstance(x, OwnRecords) for s in x.sources()]
 
-    def __getitems__(self, indices: list[Any]) -> list[dict[str, Any]]:
-        columns = [read_together(column, indices) for column in self.columns.values()]
-        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+    def read(self, request: Request) -> list[Any]:
+        rows = zip(
+            *(_read_column(column, request) for column in self.columns.values()), strict=True
+        )
+        if self._is_masked:
+            return list(map(Masked._make, rows))
+        return [dict(zip(self.columns, row, strict=True)) for row in rows]
 
 
-class _MaskedColumn(_Columns):
-    def __getitem__(self, index: Any) -> Any:
-        return Masked(**super().__getitem__(index))
-
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
-        return [Masked(**record) for record in super().__getitems__(indices)]
+def _read_column(column: Any, request: Request) -> list[Any]:
+    values = read_together(column, request)
+    return [column[i] for i in request.rows.tolist()] if values is NotImplemented else values

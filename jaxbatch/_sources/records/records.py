@@ -1,25 +1,31 @@
 """Map-style datasets, whose examples are read one at a time and then stacked."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, short_name
 from jaxbatch._core.masked import Masked
-from jaxbatch._data.dataset import short_name
 from jaxbatch._running.turns import check_stopped, turn
-from jaxbatch._sources.interface.source import LeafError, Request, Source, Spec
-from jaxbatch._sources.records.batch import Fetched, read_records
-from jaxbatch._sources.records.default_collate import pad, stack
-from jaxbatch._sources.records.map_style import by_position, chunks_of, require_map_style
+from jaxbatch._sources.interface.records import Fetched
+from jaxbatch._sources.interface.source import LeafError, Request, RowType, Source, Spec
+from jaxbatch._sources.records.batch import Collated, Owner, Slot
+from jaxbatch._sources.records.default_collate import stack
+from jaxbatch._sources.records.map_style import (
+    OwnRecords,
+    by_position,
+    read_together,
+    require_map_style,
+)
+from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.stores.pickling import by_reference
 
 
-class Records(Source):
+class Records(Collated):
     """A leaf over anything with `__len__` and `__getitem__`, read by position.
 
     That covers PyTorch datasets, Hugging Face datasets, Grain sources, lists and our own sources.
@@ -83,60 +89,73 @@ class Records(Source):
         state = {name: x for name, x in vars(self).items() if name not in ("_records", "spec")}
         return state | {"dataset": by_reference(self.dataset)}
 
+    def inner(self) -> Sequence[Source]:
+        return self._records.sources() if isinstance(self._records, OwnRecords) else ()
+
     def describe(self) -> Spec:
+        stored = [source.spec.chunks for source in self.inner() if source.spec.chunks]
         return Spec(
             None,
             "storage",
-            chunks_of(self._records),
+            max(stored, key=lambda chunks: chunks.total_bytes, default=None),
             self.longest,
-            collated=True,
             masks_errors=self.errors == "mask",
             random=self.map is not None,
         )
 
-    def read(self, request: Request) -> PyTree:
-        return read_records(self, request)
+    def owners(self, rows: np.ndarray) -> Iterator[tuple[Owner, np.ndarray, np.ndarray]]:
+        yield self, np.arange(len(rows)), rows
 
     def fetch(self, request: Request) -> list[Fetched]:
-        indices = request.rows.tolist()
-        keys = [None] * len(indices) if request.keys is None else request.keys
         with turn(self.dataset):
-            fetched = self._read_together(indices) or [self._read_one(i) for i in indices]
-            return [self._mapped(item, key) for item, key in zip(fetched, keys, strict=True)]
+            indices = request.rows.tolist()
+            try:
+                records = read_together(self._records, request)
+            except Exception as error:
+                fetched = self._fetch_each(request)  # to find the one at fault
+                if any(item.error for item in fetched):
+                    return fetched
+                raise _reworded(error, f"Reading records {indices} together failed") from error
+            if records is NotImplemented:
+                return self._fetch_each(request)
+        is_list = isinstance(records, list | tuple) and len(records) == len(indices)
+        if self.map is None and not is_list:
+            return [Fetched(index, None, whole=records) for index in indices]
+        return [Fetched(*pair) for pair in zip(indices, records, strict=True)]
 
-    def combine(self, fetched: list[Fetched], lengths: Mapping[str, int]) -> PyTree:
-        # Some may come from other `Records` with the same `collate`.
-        records, numbers = records_of(fetched), [item.number for item in fetched]
+    def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
+        if self.map is None:
+            return fetched
+        with turn(self.dataset):
+            return [
+                self._map_one(x, None if keys is None else keys[i]) for i, x in enumerate(fetched)
+            ]
+
+    def collated(self, slots: list[Slot], request: Request) -> PyTree:
+        """Some of the `slots` may come from other `Records` with the same `collate`."""
+        records, numbers = records_of(slots), [slot.item.number for slot in slots]
         with turn(self.dataset):
             if self.collate is None:
-                return _pad_fields(stack(records, numbers, uneven=lengths), fetched, lengths)
-            batch = _pad_fields(call_collate(self.collate, records, numbers), fetched, lengths)
-            return jax.tree.map_with_path(functools.partial(_checked, len(numbers)), batch)
+                batch = stack(records, numbers, request.x64, uneven=request.lengths)
+                return _pad_fields(batch, slots, request)
+            batch = _pad_fields(call_collate(self.collate, records, numbers), slots, request)
+            return jax.tree.map_with_path(
+                functools.partial(_checked, len(slots), request.x64), batch
+            )
 
-    def _read_together(self, indices: list[Any]) -> list[Fetched] | None:
-        if not callable(batched := getattr(self._records, "__getitems__", None)):
-            return None
-        try:
-            records = batched(indices)
-        except Exception as error:
-            fetched = [self._read_one(index) for index in indices]  # to find the one at fault
-            if any(item.error for item in fetched):
-                return fetched
-            raise _reworded(error, f"Reading records {indices} together failed") from error
-        if self.map is None and not (
-            isinstance(records, list | tuple) and len(records) == len(indices)
-        ):
-            return [Fetched(self, index, None, whole=records) for index in indices]
-        return [Fetched(self, *pair) for pair in zip(indices, records, strict=True)]
+    def _fetch_each(self, request: Request) -> list[Fetched]:
+        fetched, records = [], self._records
+        is_own = isinstance(records, OwnRecords)
+        for i, index in enumerate(request.rows.tolist()):
+            check_stopped()
+            try:
+                record = records.read(request.only([i]))[0] if is_own else records[index]
+                fetched.append(Fetched(index, record))
+            except Exception as error:
+                fetched.append(self._failed(index, error, f"Reading record {index} failed"))
+        return fetched
 
-    def _read_one(self, index: Any) -> Fetched:
-        check_stopped()
-        try:
-            return Fetched(self, index, self._records[index])
-        except Exception as error:
-            return self._failed(index, error, f"Reading record {index} failed")
-
-    def _mapped(self, item: Fetched, key: np.ndarray | None) -> Fetched:
+    def _map_one(self, item: Fetched, key: np.ndarray | None) -> Fetched:
         if self.map is None or item.error:
             return item
         check_stopped()
@@ -146,18 +165,19 @@ class Records(Source):
             return self._failed(item.number, error, f"map failed on record {item.number}")
         if record is None:
             raise TypeError(f"map must return the record, but gave None for record {item.number}.")
-        return Fetched(self, item.number, record)
+        return Fetched(item.number, record)
 
     def _failed(self, index: Any, error: Exception, context: str) -> Fetched:
         named = _reworded(error, context)
         named.__cause__ = error
         if self.errors == "raise":
             raise named
-        return Fetched(self, index, None, named)
+        return Fetched(index, None, named)
 
 
-def records_of(fetched: list[Fetched]) -> Any:
-    return [item.record for item in fetched] if fetched[0].whole is None else fetched[0].whole
+def records_of(slots: list[Slot]) -> Any:
+    whole = slots[0].item.whole
+    return [slot.item.record for slot in slots] if whole is None else whole
 
 
 def call_collate(collate: Callable[[Any], PyTree], records: Any, numbers: list[Any]) -> PyTree:
@@ -184,9 +204,9 @@ def _reworded(error: Exception, context: str) -> Exception:
     return RuntimeError(f"{context}: {error!r}")
 
 
-def _checked(count: int, path: Any, leaf: Any) -> np.ndarray:
+def _checked(count: int, x64: bool, path: Any, leaf: Any) -> np.ndarray:
     name = f"collate(...){jax.tree_util.keystr(path)}"
-    array = dtypes.to_numpy(leaf, name)
+    array = dtypes.to_numpy(leaf, name, x64)
     if array.shape[:1] != (count,):
         raise ValueError(
             f"{name} has shape {array.shape} for {count} records. Every leaf must be an array "
@@ -195,8 +215,8 @@ def _checked(count: int, path: Any, leaf: Any) -> np.ndarray:
     return array.astype(dtypes.native(array.dtype))  # a copy, as `collate` may refill its buffer
 
 
-def _pad_fields(batch: PyTree, fetched: list[Fetched], lengths: Mapping[str, int]) -> PyTree:
-    if not lengths:
+def _pad_fields(batch: PyTree, slots: list[Slot], request: Request) -> PyTree:
+    if not (lengths := request.lengths):
         return batch
     missing = set(lengths)
 
@@ -204,9 +224,8 @@ def _pad_fields(batch: PyTree, fetched: list[Fetched], lengths: Mapping[str, int
         if (field := short_name(path)) not in lengths:
             return node
         missing.discard(field)
-        pairs = zip(fetched, node, strict=True)
-        sequences = [_sequence(item, value, field, lengths[field]) for item, value in pairs]
-        return _padded(sequences, fetched, field, lengths[field])
+        sequences = [_sequence(*pair, field, request) for pair in zip(slots, node, strict=True)]
+        return _padded(sequences, [slot.item.number for slot in slots], field, request)
 
     batch = jax.tree.map_with_path(
         visit, batch, is_leaf=lambda path, _: short_name(path) in lengths, is_leaf_takes_path=True
@@ -217,16 +236,17 @@ def _pad_fields(batch: PyTree, fetched: list[Fetched], lengths: Mapping[str, int
     return batch
 
 
-def _sequence(item: Fetched, value: Any, field: str, width: int) -> np.ndarray:
+def _sequence(slot: Slot, value: Any, field: str, request: Request) -> np.ndarray:
+    item, width = slot.item, request.lengths[field]
     name = f"Record {item.number}" + (f"[{field!r}]" if field else "")
-    array = dtypes.to_numpy(value, name)
+    array = dtypes.to_numpy(value, name, request.x64)
     if not array.ndim:
         raise ValueError(
             f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there."
         )
     if item.error:  # it only stands in for another, whose length chose the bucket
         array = array[:width]
-    if len(array) > min(width, longest := item.owner.longest[field]):
+    if len(array) > min(width, longest := slot.owner.longest[field]):
         limit = (
             f"longest={longest}. Raise that"
             if len(array) > longest
@@ -237,14 +257,17 @@ def _sequence(item: Fetched, value: Any, field: str, width: int) -> np.ndarray:
     return array.astype(np.int64) if isinstance(value, list) and not value else array
 
 
-def _padded(sequences: list[np.ndarray], fetched: list[Fetched], field: str, width: int) -> Masked:
-    filled = [(item.number, x) for item, x in zip(fetched, sequences, strict=True) if len(x)]
+def _padded(
+    sequences: list[np.ndarray], numbers: list[Any], field: str, request: Request
+) -> Masked:
+    filled = [(number, x) for number, x in zip(numbers, sequences, strict=True) if len(x)]
     for number, sequence in filled:
         if sequence.shape[1:] != filled[0][1].shape[1:]:
             raise ValueError(
                 f"Record {number} has {field or 'a sequence'} of shape {sequence.shape}, and "
                 f"record {filled[0][0]} of {filled[0][1].shape}. Only the first axis may differ."
             )
-    padded = pad(sequences, width)
-    dtypes.check_joined(sequences, padded.data.dtype, [x.number for x in fetched], "Record {}")
-    return padded
+    typed = [x for _, x in filled] or sequences
+    dtype = dtypes.native(np.result_type(*{x.dtype for x in typed}))
+    dtypes.check_joined(sequences, dtype, numbers, "Record {}", request.x64)
+    return pad(sequences, request.lengths[field], RowType(typed[0].shape[1:], dtype))

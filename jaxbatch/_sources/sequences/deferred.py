@@ -1,14 +1,16 @@
 """A `Ragged` whose lengths nobody has counted, since reading its rows does not need them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.source import Request, Source, Spec
 from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.views.view import View
 
 
 class Deferred(Ragged):
@@ -39,11 +41,21 @@ class Deferred(Ragged):
     def read(self, request: Request) -> Masked:
         return self.rows.read(request)
 
-    def examples(self, rows: np.ndarray) -> list[np.ndarray]:
-        return [data[mask] for data, mask in Source.examples(self, rows)]
+    def examples(self, request: Request) -> list[np.ndarray]:
+        return [data[mask] for data, mask in Source.examples(self, request)]
 
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        return []
+    def inner(self) -> Sequence[Source]:
+        return [self.rows]
+
+    def select(self, index: Index, size: int) -> Ragged:
+        count = functools.partial(Ragged.select, self, index, size)
+        return Deferred(View([self.rows], index, size), count)
+
+    def join(self, parts: Sequence[Any], names: Sequence[str]) -> Ragged:
+        count = functools.partial(Ragged.join, self, parts, names)
+        if not all(isinstance(part, Deferred) for part in parts):
+            return count()
+        return Deferred(View([part.rows for part in parts]), count)
 
     @classmethod
     def _unflatten(cls, static: Any, children: Any) -> Any:

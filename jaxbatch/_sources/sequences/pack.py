@@ -1,6 +1,6 @@
 """Whole sequences packed into rows of one length."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,9 +10,9 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import aligned_empty, counting_within, offsets_of
 from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
-from jaxbatch._sources.interface.source import Request, RowType, Source, Spec
-from jaxbatch._sources.selecting import copy_rows
+from jaxbatch._sources.interface.source import Request, RowType, Source, Spec, read_all, wait_for
 from jaxbatch._sources.sequences.best_fit import best_fit
+from jaxbatch._sources.sequences.padding import mask_of, number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
 
 _NUMBERS = "segment_ids", "positions"
@@ -65,21 +65,18 @@ def pack(
     }
 
     offsets = checks.concrete("ragged", next(iter(columns.values())).offsets)
-    rows = _plan(
-        offsets.astype(np.int64, copy=False), length, too_long, from_key(key).fold(PACK), most
-    )
+    rng = from_key(key).fold(PACK)
+    rows = _plan(offsets.astype(np.int64, copy=False), length, too_long, rng, most)
     on_device = any(column.spec.place == "device" for column in columns.values())
-    packed: dict[str, Source] = {
-        name: _Tokens(
-            rows,
-            (jax.device_get(column) if column.spec.place == "device" else column).store,
-            fills[name],
-        )
-        for name, column in columns.items()
-    }
+    packed: dict[str, Source] = {}
+    for name, column in columns.items():
+        on_host = jax.device_get(column) if column.spec.place == "device" else column
+        packed[name] = _Tokens(rows, on_host.store, fills[name])
     packed |= {name: _Numbers(rows, name) for name in _NUMBERS}
+    if lazy:
+        return packed
     place = jnp.asarray if on_device else np.asarray
-    return packed if lazy else {name: place(copy_rows(x)) for name, x in packed.items()}
+    return {name: place(read_all(x, len(x), np.asarray)) for name, x in packed.items()}
 
 
 class _Packing(NamedTuple):
@@ -90,14 +87,14 @@ class _Packing(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
 
-    def pieces(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The pieces of some rows, the segment of each, and where it goes in the flat batch."""
+    def pieces(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of some rows, and where each goes in the flat batch."""
         counts = self.firsts[rows + 1] - self.firsts[rows]
         segments = counting_within(counts)
         pieces = np.repeat(self.firsts[rows], counts) + segments
         before = offsets_of(self.sizes[pieces])[:-1]
         columns = before - before[np.arange(len(pieces)) - segments]
-        return pieces, segments + 1, np.repeat(np.arange(len(rows)) * self.length, counts) + columns
+        return pieces, np.repeat(np.arange(len(rows)) * self.length, counts) + columns
 
 
 class _Tokens(Source):
@@ -113,22 +110,16 @@ class _Tokens(Source):
         return Spec(row, store.place, store.chunks and store.chunks._replace(edges=None))
 
     def read(self, request: Request) -> np.ndarray:
-        pieces, _, at = self._rows.pieces(request.rows)
+        pieces, at = self._rows.pieces(request.rows)
         out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
         out[...] = self._fill
-        spans = zip(
-            self._rows.starts[pieces].tolist(),
-            self._rows.sizes[pieces].tolist(),
-            at.tolist(),
-            strict=True,
-        )
+        spans: Any = np.stack([self._rows.starts[pieces], self._rows.sizes[pieces], at], 1).tolist()
         flat = out.reshape(len(out) * self._rows.length, *out.shape[2:])
-        for wait in self._store.copy_spans(list(spans), flat):
-            wait()
+        wait_for(self._store.copy_spans(spans, flat, request.cache))
         return out
 
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        return self._store.arrays_in_memory()
+    def inner(self) -> Sequence[Source]:
+        return [self._store]
 
 
 class _Numbers(Source):
@@ -142,15 +133,12 @@ class _Numbers(Source):
         return Spec(RowType((self._rows.length,), np.dtype(np.int32)), "memory")
 
     def read(self, request: Request) -> np.ndarray:
-        pieces, segments, at = self._rows.pieces(request.rows)
-        sizes = self._rows.sizes[pieces]
-        positions, out = (
-            counting_within(sizes),
-            np.zeros((len(request.rows), self._rows.length), np.int32),
-        )
-        values = positions if self._name == "positions" else np.repeat(segments, sizes)
-        out.reshape(-1)[np.repeat(at, sizes) + positions] = values
-        return out
+        pieces, at = self._rows.pieces(request.rows)
+        count, length = len(request.rows), self._rows.length
+        begins = np.zeros((count, length), bool)
+        begins.flat[at] = True
+        filled = np.bincount(at // length, self._rows.sizes[pieces], count).astype(np.int32)
+        return np.asarray(number_segments(begins)[self._name] * mask_of(filled, length))
 
 
 def _columns(ragged: Any) -> dict[str, Ragged]:

@@ -1,9 +1,26 @@
-"""The numbers that tell apart the sequences in one row."""
+"""Sequences in rows of one length: their padding, and the numbers that tell them apart."""
+
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxbatch._core.arrays import Array, namespace
+from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface.source import RowType
+
+
+def pad(sequences: Sequence[np.ndarray], width: int, value: RowType) -> Masked:
+    """A row for each sequence of `value`, with zeros after its end."""
+    data = np.zeros((len(sequences), width, *value.shape), value.dtype)
+    for row, sequence in zip(data, sequences, strict=True):
+        if len(sequence):
+            row[: len(sequence)] = sequence
+    return Masked(data, mask_of(np.array([len(x) for x in sequences], int), width))
+
+
+def mask_of(lengths: Array, width: int) -> Array:
+    return namespace(lengths).arange(width, dtype=lengths.dtype)[None] < lengths[:, None]
 
 
 def number_segments(begins: Array) -> dict[str, Array]:

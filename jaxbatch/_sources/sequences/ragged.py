@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import Array, is_traced, namespace, offsets_of, pick
+from jaxbatch._core.arrays import Array, is_traced, offsets_of, pick
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import Request, Source, Spec, read_rows
-from jaxbatch._sources.leaves import as_source, as_store
-from jaxbatch._sources.views.composite import TABLES_FIX, Composite, table_on_device
-from jaxbatch._sources.views.view import Runs, View
+from jaxbatch._sources.interface.index import Index, Runs, table_on_device
+from jaxbatch._sources.interface.source import Request, Source, Spec
+from jaxbatch._sources.sequences.padding import mask_of
+from jaxbatch._sources.sequences.values import as_values
+from jaxbatch._sources.views.composite import TABLES_FIX, Composite
+from jaxbatch._sources.views.view import View, join_rows, select_rows
 
 
 class Ragged(Composite):
@@ -45,7 +47,7 @@ class Ragged(Composite):
 
     def __init__(self, values: Any, offsets: Any, *, longest: int | None = None) -> None:
         self.values: Any = np.asarray(values) if isinstance(values, list | tuple) else values
-        self.store = as_store(self.values, "values")
+        self.store = as_values(self.values, "values")
         if is_traced(offsets):
             if longest is None:
                 raise TypeError("Traced offsets need longest=. Or build the Ragged outside jit.")
@@ -77,7 +79,9 @@ class Ragged(Composite):
                 )
         # An empty list is float64 to NumPy, and must not decide the dtype.
         values = np.concatenate([x for x in arrays if len(x)] or [first])
-        dtypes.check_joined(arrays, values.dtype, range(len(arrays)), "sequences[{}]")
+        dtypes.check_joined(
+            arrays, values.dtype, range(len(arrays)), "sequences[{}]", dtypes.x64_enabled()
+        )
         return cls(values, offsets_of(np.array([len(x) for x in arrays], np.int64)))
 
     @classmethod
@@ -117,7 +121,7 @@ class Ragged(Composite):
     @functools.cached_property
     def store(self) -> Source:
         # The constructor sets this. So these offsets have been through a pytree, and may differ.
-        store = as_source(self.values, "values")
+        store = as_values(self.values, "values")
         self._check_offsets(len(store))
         return store
 
@@ -135,19 +139,42 @@ class Ragged(Composite):
 
     def read(self, request: Request) -> Masked:
         rows, width = request.rows, request.lengths.get("", self.longest)
-        xp = namespace(rows)
-        offsets, dtype = (self.offsets, np.int32) if xp is jnp else (np.asarray(self.offsets), int)
+        on_device = isinstance(rows, jax.Array)
+        offsets, dtype = (self.offsets, np.int32) if on_device else (np.asarray(self.offsets), int)
         starts, ends = (pick(offsets, at).astype(dtype) for at in (rows, rows + 1))
-        mask = xp.arange(width, dtype=dtype)[None] < (ends - starts)[:, None]
-        return Masked(self.store.spans(starts, ends - starts, width), mask)
+        values = self.store.spans(starts, ends - starts, width, request.cache)
+        return Masked(values, mask_of(ends - starts, width))
 
-    def examples(self, rows: np.ndarray) -> list[np.ndarray]:
-        lengths = self.lengths[rows]
-        padded = read_rows(self, Request(rows, None, {"": int(lengths.max(initial=0))})).data
+    def examples(self, request: Request) -> list[np.ndarray]:
+        lengths = self.lengths[request.rows]
+        padded = self.read(request._replace(lengths={"": int(lengths.max(initial=0))})).data
         return [row[:length] for row, length in zip(padded, lengths.tolist(), strict=True)]
 
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        return self.store.arrays_in_memory()
+    def inner(self) -> Sequence[Source]:
+        return [self.store]
+
+    def select(self, index: Index, size: int) -> "Ragged":
+        if is_traced(self.offsets, index):
+            raise ValueError(
+                "The sizes of a Ragged's parts depend on its rows. Cut it outside jit."
+            )
+        rows = jax.device_get(index)(np.arange(size))
+        offsets = offsets_of(np.asarray(self.lengths)[rows])
+        runs = Runs(np.asarray(self.offsets)[rows].astype(np.int64), offsets)
+        return Ragged(select_rows(self.store, runs, int(offsets[-1])).as_leaf(), offsets)
+
+    def join(self, parts: Sequence[Any], names: Sequence[str]) -> "Ragged":
+        values = join_rows([part.store for part in parts], names).as_leaf()
+        joined = Ragged(values, offsets_of(np.concatenate([part.lengths for part in parts])))
+        if isinstance(values, View):
+            joined._parts = tuple(map(len, parts))
+        return joined
+
+    def stored(self) -> Source:
+        return self.store
+
+    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
+        return self.rebuilt(values, place_table)
 
     def __getitem__(self, index: Any) -> Any:
         """One sequence without padding, or several as a `Masked`."""

@@ -1,6 +1,8 @@
 """Slices of one long array, or of each of many."""
 
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +11,14 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
+from jaxbatch._sources.interface.index import Listed, table_on_device
 from jaxbatch._sources.interface.source import Chunking, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.spans import cut
-from jaxbatch._sources.leaves import as_source, as_store
 from jaxbatch._sources.sequences.padding import number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.views.composite import Composite, table_on_device
+from jaxbatch._sources.sequences.values import as_values
+from jaxbatch._sources.views.composite import Composite
+from jaxbatch._sources.views.view import View, join_rows, with_rows
 
 
 class Windows(Composite):
@@ -54,7 +58,7 @@ class Windows(Composite):
         self._firsts: Array | None = None  # the first window of each sequence, and the end
         self._count: int | None = None
         if not isinstance(tokens, Ragged):
-            self.store = as_store(self.tokens, "tokens")
+            self.store = as_values(self.tokens, "tokens")
             if cross:
                 raise TypeError(
                     "cross=True runs across the sequences of a Ragged, but tokens is one array. "
@@ -86,7 +90,7 @@ class Windows(Composite):
     @functools.cached_property
     def store(self) -> Source:
         is_ragged = isinstance(self.tokens, Ragged)
-        return self.tokens.store if is_ragged else as_source(self.tokens, "tokens")
+        return self.tokens.store if is_ragged else as_values(self.tokens, "tokens")
 
     def __len__(self) -> int:
         return self._count or max((len(self.store) - self.length) // self.stride + 1, 0)
@@ -128,13 +132,43 @@ class Windows(Composite):
     def read(self, request: Request) -> PyTree:
         starts = self._starts(request.rows)
         counts = namespace(starts).full_like(starts, self.length)
-        tokens = self.store.spans(starts, counts, self.length)
+        tokens = self.store.spans(starts, counts, self.length, request.cache)
         if not self.cross:
             return tokens
         return {"tokens": tokens, **number_segments(self._begins(starts))}
 
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        return self.store.arrays_in_memory()
+    def inner(self) -> Sequence[Source]:
+        return [self.store]
+
+    def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
+        """On a device, it is one table of starts in one store, so that a batch is one gather."""
+        if any(part.spec.place != "device" for part in parts) or len(parts := with_rows(parts)) < 2:
+            return None
+        stores: dict[int, tuple[Source, int]] = {}  # by identity, each with where it begins
+        total, starts = 0, []
+        for part in parts:
+            rows = np.arange(len(part))
+            while isinstance(part, View) and len(part.parts) == 1 and not is_traced(part.index):
+                rows = rows if part.index is None else jax.device_get(part.index)(rows)
+                part = part.parts[0]
+            if not isinstance(part, Windows) or part.cross:
+                return None
+            if id(part.store) not in stores:
+                stores[id(part.store)], total = (part.store, total), total + len(part.store)
+            starts.append(part._starts(rows) + stores[id(part.store)][1])
+        store = join_rows([store for store, _ in stores.values()], ["tokens"] * len(stores))
+        table = namespace(starts).concatenate(starts).astype(np.int32)
+        joined = View([Windows(store, self.length, 1)], Listed(table), len(table))
+        overlaps, sizes = any(part.spec.overlaps for part in parts), tuple(map(len, parts))
+        joined.spec = dataclasses.replace(joined.spec, overlaps=overlaps, parts=sizes)
+        return joined
+
+    def stored(self) -> Source:
+        return self.store
+
+    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
+        tokens = self.tokens.over(values, place_table) if self.cross or self._count else values
+        return self.rebuilt(tokens, place_table)
 
     def _starts(self, rows: Array, *, unroll: bool = True) -> Array:
         rows = rows if isinstance(rows, jax.Array) else rows.astype(np.int64)

@@ -1,20 +1,21 @@
 """Arrow's columns as NumPy, and as sources. Parquet's are decoded here too."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch._core.arrays import as_objects, offsets_of
 from jaxbatch._core.extras import is_instance, require
+from jaxbatch._sources.interface.cache import LeafCache
 from jaxbatch._sources.interface.source import (
     LeafError,
     Pending,
     Request,
     RowType,
     Source,
-    Span,
+    Spans,
     Spec,
+    naming,
 )
 from jaxbatch._sources.stores.dense import Dense
 
@@ -26,9 +27,8 @@ def pyarrow() -> Any:
 
 
 def is_column(leaf: Any) -> bool:
-    return is_instance(leaf, "pyarrow", "Array", "ChunkedArray") or is_instance(
-        leaf, "polars", "Series"
-    )
+    is_arrow = is_instance(leaf, "pyarrow", "Array", "ChunkedArray")
+    return is_arrow or is_instance(leaf, "polars", "Series")
 
 
 def is_table(leaf: Any) -> bool:
@@ -163,7 +163,7 @@ class Objects(Source):
     def read(self, request: Request) -> np.ndarray:
         return objects_at(self._array, np.asarray(request.rows))
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         for start, count, at in spans:
             out[at : at + count] = objects_at(self._array, slice(start, start + count))
         return []
@@ -176,20 +176,17 @@ def decode_column(column: Any, name: str, masked: bool) -> tuple[list[Source], A
     arrays = column.chunks if isinstance(column, library.ChunkedArray) else [column]
     arrays = [array for array in arrays if len(array)] or [library.array([], column.type)]
     kind, firsts = kind_of(column.type), offsets_of(list(map(len, arrays))).tolist()
-    chunks = [
-        decode(array, kind, name, row, masked) for array, row in zip(arrays, firsts, strict=False)
-    ]
+    with naming("The table"):
+        chunks = [
+            decode(x, kind, name, row, masked) for x, row in zip(arrays, firsts, strict=False)
+        ]
     lengths = valid = None
     if kind.is_list:
-        lengths = np.concatenate(
-            [np.diff(chunk.offsets) for chunk in chunks if chunk.offsets is not None]
-        )
+        lengths = np.concatenate([np.diff(x.offsets) for x in chunks if x.offsets is not None])
     if masked:
+        pairs = zip(arrays, chunks, strict=True)
         valid = np.concatenate(
-            [
-                np.ones(len(a), bool) if c.valid is None else c.valid
-                for a, c in zip(arrays, chunks, strict=True)
-            ]
+            [np.ones(len(a), bool) if c.valid is None else c.valid for a, c in pairs]
         )
     source = Objects if kind.value == OBJECTS else Dense
     return [source(chunk.values) for chunk in chunks], lengths, valid

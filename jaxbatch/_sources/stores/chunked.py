@@ -1,13 +1,7 @@
-"""Storage that is decoded a chunk at a time, and the cache of a run's decoded chunks."""
+"""Storage that is decoded a chunk at a time."""
 
 import abc
-import collections
-import contextlib
-import contextvars
-import dataclasses
-import math
-import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,96 +9,9 @@ import numpy as np
 
 from jaxbatch._core.arrays import aligned_empty
 from jaxbatch._running.turns import check_stopped
-from jaxbatch._sources.interface.source import Pending, Request, Source, Span
+from jaxbatch._sources.interface.cache import READS_IN_FLIGHT, ChunkCache, LeafCache
+from jaxbatch._sources.interface.source import Pending, Request, Source, Spans
 from jaxbatch._sources.interface.spans import by_piece, group_rows
-
-READS_IN_FLIGHT = 16
-
-
-@dataclasses.dataclass
-class _Entry:
-    decoded: Future[Any]
-    unserved: int
-    used_at: int
-    nbytes: int = 0
-
-
-class ChunkCache:
-    """Keeps a chunk for as long as its lane may come back to it. Time is counted in rows read.
-
-    A lane comes round every `lanes` rows, and is through with a chunk after `lifetime` rows. So a
-    chunk whose rows have all been served goes soon, and any other once it has lain idle that long.
-    Beyond `most_bytes`, those that were used longest ago go first. A chunk of a leaf that is kept
-    whole never goes.
-    """
-
-    def __init__(self, lanes: float = 0, lifetime: float = 0, most_bytes: float = math.inf) -> None:
-        self._limits = lanes, lifetime, most_bytes
-        self._passing: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
-        self._kept: dict[Hashable, _Entry] = {}
-        self._lock = threading.Lock()
-        self._clock = 0
-        self._open: list[int] = []  # when each block that is being read began
-        self.last_grouping: Any = None
-        self.in_flight = threading.Semaphore(READS_IN_FLIGHT)
-        self.columns: dict[Hashable, dict[str, tuple[Any, bool]]] = {}
-        """For tables, the columns that this run has read, which are then fetched together."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ChunkCache, self._limits
-
-    def emptied(self) -> "ChunkCache":
-        return ChunkCache(*self._limits)
-
-    @contextlib.contextmanager
-    def block(self, rows: int) -> Iterator[None]:
-        """Around the reading of a block of `rows` rows."""
-        with self._lock:
-            self._open.append(began := self._clock)
-            self._clock += rows
-            self._evict(min(self._open))
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._open.remove(began)
-
-    @contextlib.contextmanager
-    def leaf(self, keep: bool) -> Iterator[None]:
-        """Serve this thread's reads of one leaf, through whatever views it has."""
-        token = _current.set((self, keep))
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-    def claim(self, key: Hashable, size: int, served: int, keep: bool) -> tuple[Future[Any], bool]:
-        """A chunk's values, and whether they are the caller's to load."""
-        with self._lock:
-            entry = self._kept.pop(key, None) or self._passing.pop(key, None)
-            is_new = entry is None or (entry.decoded.done() and bool(entry.decoded.exception()))
-            if entry is None or is_new:
-                entry = _Entry(Future(), size, self._clock)
-            entry.unserved, entry.used_at = entry.unserved - served, self._clock
-            (self._kept if keep else self._passing)[key] = entry
-            return entry.decoded, is_new
-
-    def _evict(self, now: int) -> None:
-        lanes, lifetime, room = self._limits
-        for key, entry in reversed(list(self._passing.items())):
-            if now - entry.used_at <= (lifetime if entry.unserved > 0 else 2 * lanes):
-                if not entry.nbytes and entry.decoded.done() and not entry.decoded.exception():
-                    entry.nbytes = entry.decoded.result().nbytes
-                if (room := room - entry.nbytes) >= 0:
-                    continue
-            del self._passing[key]
-
-
-_current = contextvars.ContextVar[tuple[ChunkCache, bool] | None]("cache", default=None)
-
-
-def is_cached() -> bool:
-    return _current.get() is not None
 
 
 class Chunked(Source):
@@ -128,20 +35,22 @@ class Chunked(Source):
 
     def read(self, request: Request) -> np.ndarray:
         out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
-        for chunk, decoded, slots, within in self.visit(np.asarray(request.rows)):
+        for chunk, decoded, slots, within in self.visit(request):
             out[slots] = self.values(decoded, chunk, within)
         return out
 
-    def visit(self, rows: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray, np.ndarray]]:
-        """Each chunk that `rows` touch, its values, which of them lie in it, and where."""
-        order, groups, within = _by_chunk(self.edges, rows)
+    def visit(self, request: Request) -> Iterator[tuple[int, Any, np.ndarray, np.ndarray]]:
+        """Each chunk that the rows touch, its values, which of them lie in it, and where."""
+        order, groups, within = _by_chunk(self.edges, np.asarray(request.rows), request.cache)
         served = [(chunk, where.stop - where.start) for chunk, where in groups]
-        for (chunk, where), decoded in zip(groups, self.decoded(served), strict=True):
+        for (chunk, where), decoded in zip(
+            groups, self.decoded(served, request.cache), strict=True
+        ):
             yield chunk, decoded, order[where], within[where]
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         pieces = list(by_piece(spans, self.edges))
-        chunks = self.decoded([(chunk, sum(span[1] for span in some)) for chunk, some in pieces])
+        chunks = self.decoded([(i, sum(span[1] for span in some)) for i, some in pieces], cache)
 
         def copy() -> None:
             for (chunk, some), decoded in zip(pieces, chunks, strict=True):
@@ -150,57 +59,44 @@ class Chunked(Source):
 
         return [copy]
 
-    def decoded(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:
+    def decoded(self, served: Sequence[tuple[int, int]], cache: LeafCache | None) -> Iterator[Any]:
         """The values of each chunk, given how many of its rows are wanted. Loading starts now."""
-        if (current := _current.get()) is None:
+        if cache is None:
             return self._uncached(served)
-        return (future.result() for future in self.start(served, *current))
+        return (future.result() for future in self.start(served, cache))
 
-    def claim(
-        self, chunk: int, served: int, cache: ChunkCache, keep: bool
-    ) -> tuple[Future[Any], bool]:
-        return cache.claim((self, chunk), self.edges[chunk + 1] - self.edges[chunk], served, keep)
+    def claim(self, chunk: int, served: int, cache: LeafCache) -> tuple[Future[Any], bool]:
+        size = self.edges[chunk + 1] - self.edges[chunk]
+        return cache.chunks.claim((self, chunk), size, served, cache.keep)
 
-    def start(
-        self, served: Sequence[tuple[int, int]], cache: ChunkCache, keep: bool
-    ) -> list[Future[Any]]:
-        def load_beside(*arguments: Any) -> None:
-            try:
-                fulfil(*arguments)
-            finally:
-                cache.in_flight.release()
-
+    def start(self, served: Sequence[tuple[int, int]], cache: LeafCache) -> list[Future[Any]]:
         futures = []
         for chunk, count in served:
             check_stopped()
-            future, is_mine = self.claim(chunk, count, cache, keep)
+            future, is_mine = self.claim(chunk, count, cache)
             futures.append(future)
             if is_mine and self.is_thread_safe:
-                cache.in_flight.acquire()
-                job = future, self.load, chunk, cache
-                threading.Thread(
-                    target=load_beside, args=job, name="jaxbatch", daemon=False
-                ).start()
+                cache.chunks.pool.submit(fulfil, future, self.load, chunk, cache.chunks)
             elif is_mine:
-                fulfil(future, self.load, chunk, cache)
+                fulfil(future, self.load, chunk, cache.chunks)
         return futures
 
     def _uncached(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:
         at_once = READS_IN_FLIGHT if self.is_thread_safe else 1
         for first in range(0, len(served), at_once):
-            futures = self.start(served[first : first + at_once], ChunkCache(), False)
+            futures = self.start(served[first : first + at_once], LeafCache(ChunkCache()))
             yield from (future.result() for future in futures)
 
 
 def _by_chunk(
-    edges: np.ndarray, rows: np.ndarray
+    edges: np.ndarray, rows: np.ndarray, cache: LeafCache | None
 ) -> tuple[np.ndarray, list[tuple[int, slice]], np.ndarray]:
     """A table's columns ask this of the same rows in turn, so the cache keeps the last answer."""
-    if (current := _current.get()) is None:
+    if cache is None:
         return group_rows(rows, edges)
-    cache, _ = current
-    if not ((last := cache.last_grouping) and last[0] is edges and np.array_equal(last[1], rows)):
-        last = cache.last_grouping = edges, rows, group_rows(rows, edges)
+    last = cache.chunks.last_grouping
+    if not (last and last[0] is edges and np.array_equal(last[1], rows)):
+        last = cache.chunks.last_grouping = edges, rows, group_rows(rows, edges)
     return last[2]
 
 

@@ -1,22 +1,33 @@
 """An array in host memory or on a device."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, pick
-from jaxbatch._sources.interface.source import Pending, Request, RowType, Span, Spec
-from jaxbatch._sources.views.composite import Composite
+from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface.index import Index, index_on_device
+from jaxbatch._sources.interface.source import (
+    Pending,
+    Request,
+    RowType,
+    Source,
+    Spans,
+    Spec,
+    read_all,
+)
 
 _SHORT_SPAN = 32  # below this, one gather is quicker than a slice for each span
 
 
-class Dense(Composite):
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["size"])
+class Dense(Source):
     """The first `size` rows of an array. Any others only make it divide among devices."""
-
-    children, static = ("array",), ("size",)
 
     def __init__(self, array: Array, size: int | None = None) -> None:
         self.array, self.size = array, len(array) if size is None else size
@@ -40,10 +51,12 @@ class Dense(Composite):
         out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
         return array.take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
 
-    def spans(self, starts: Array, counts: Array, width: int) -> Array:
-        return (self.gather_spans if width < _SHORT_SPAN else super().spans)(starts, counts, width)
+    def spans(self, starts: Array, counts: Array, width: int, cache: LeafCache | None) -> Array:
+        if width < _SHORT_SPAN:
+            return self.gather_spans(starts, counts, width)
+        return super().spans(starts, counts, width, cache)
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         array = self.array
         for start, count, at in spans:
             out[at : at + count] = array[start : start + count]
@@ -51,3 +64,35 @@ class Dense(Composite):
 
     def arrays_in_memory(self) -> list[np.ndarray]:
         return [self.array] if isinstance(self.array, np.ndarray) else []
+
+    def as_leaf(self) -> Any:
+        return self.array if len(self.array) == self.size else self
+
+    def select(self, index: Index, size: int) -> Source:
+        if self.spec.place == "device":
+            return Dense(_select_on_device(self.array, index_on_device(index), size))
+        return Dense(read_all(self, size, index))
+
+    def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
+        if not all(isinstance(part, Dense) for part in parts):
+            return None
+        arrays = [part[:] if part.as_leaf() is part else part.as_leaf() for part in parts]
+        if not any(isinstance(array, jax.Array) for array in arrays):
+            return Dense(np.concatenate(arrays))
+        arrays = [
+            x if isinstance(x, jax.Array) else dtypes.narrow(x, name, dtypes.x64_enabled())
+            for x, name in zip(arrays, names, strict=True)
+        ]
+        return Dense(jax.lax.concatenate(arrays, 0))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _select_on_device(array: jax.Array, index: Index, size: int) -> Array:
+    """Many rows are taken in pieces, since their numbers can outweigh their values many times."""
+    if not size:
+        return jnp.zeros((0, *array.shape[1:]), array.dtype)
+    if size < 2**20:
+        return pick(array, index(jnp.arange(size, dtype=np.int32)))
+    starts, within = jnp.arange(0, size, 2**16, dtype=np.int32), jnp.arange(2**16, dtype=np.int32)
+    pieces = jax.lax.map(lambda at: pick(array, index(jnp.minimum(at + within, size - 1))), starts)
+    return pieces.reshape(-1, *array.shape[1:])[:size]

@@ -71,10 +71,6 @@ class LocalFile:
                 os.posix_fadvise(number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
         return [functools.partial(self._wait, ranges[done:], out)]
 
-    def read_now(self, ranges: Sequence[Span], out: memoryview) -> None:
-        for wait in self.read(ranges, out):
-            wait()
-
     def _wait(self, ranges: Sequence[Span], out: memoryview) -> None:
         descriptor = self.descriptor()
         for offset, size, at in ranges:

@@ -10,6 +10,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import is_instance
 from jaxbatch._running.turns import turn
+from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
 from jaxbatch._sources.interface.source import (
     Chunking,
     LeafError,
@@ -17,10 +18,10 @@ from jaxbatch._sources.interface.source import (
     Request,
     RowType,
     Source,
-    Span,
+    Spans,
     Spec,
 )
-from jaxbatch._sources.stores.chunked import ChunkCache, Chunked, is_cached
+from jaxbatch._sources.stores.chunked import Chunked
 from jaxbatch._sources.stores.pickling import by_reference
 
 
@@ -66,26 +67,26 @@ class LazyArray(Chunked):
         return Spec(row, "storage", chunks)
 
     def read(self, request: Request) -> np.ndarray:
-        if self._uses_cache():
+        if self._uses(request.cache):
             return super().read(request)
         rows = np.asarray(request.rows)
         return _unmasked(self._scattered(rows), rows)
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
-        if self._uses_cache():
-            return super().copy_spans(spans, out)
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
+        if self._uses(cache):
+            return super().copy_spans(spans, out, cache)
         if not self._takes_slices or all(count == 1 for _, count, _ in spans):
-            return Source.copy_spans(self, spans, out)
+            return Source.copy_spans(self, spans, out, cache)
         for start, count, at in sorted(spans):
             rows = range(start, start + count)
             out[at : at + count] = _unmasked(self._index(rows), rows)
         return []
 
-    def examples(self, rows: np.ndarray) -> list[Any]:
+    def examples(self, request: Request) -> list[Any]:
         try:
-            return list(self.read(Request(rows)))
+            return list(self.read(request))
         except _Missing:  # it is for `map` to fill
-            return list(self._scattered(rows))
+            return list(self._scattered(np.asarray(request.rows)))
 
     def load(self, chunk: int, cache: ChunkCache) -> np.ndarray:
         return self._index(range(*self.edges[chunk : chunk + 2].tolist()))
@@ -95,8 +96,8 @@ class LazyArray(Chunked):
             return decoded[rows]
         return _unmasked(decoded[rows], np.arange(*self.edges[chunk : chunk + 2])[rows])
 
-    def _uses_cache(self) -> bool:
-        return is_cached() and self._takes_slices and self.spec.chunks is not None
+    def _uses(self, cache: LeafCache | None) -> bool:
+        return cache is not None and self._takes_slices and self.spec.chunks is not None
 
     def _turn(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.is_thread_safe else turn(self.array)

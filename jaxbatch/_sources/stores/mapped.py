@@ -10,14 +10,23 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import aligned_empty
-from jaxbatch._sources.interface.source import Pending, Request, RowType, Source, Span, Spec
+from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface.source import (
+    Pending,
+    Request,
+    RowType,
+    Source,
+    Spans,
+    Spec,
+    wait_for,
+)
+from jaxbatch._sources.stores.dense import Dense
 from jaxbatch._sources.stores.files import FileReplaced, LocalFile, cut_short
 
 _PAGE = 4096  # skipping less than this costs more than reading it
@@ -120,7 +129,7 @@ class MappedArray(Source):
                 raise cut_short(mapping.name, buffer.size())
         return np.ascontiguousarray(array[request.rows], self.dtype)
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         if self.file and self.direct and self._is_packed and out.dtype == self._stored:
             first, row = self._offset, self._strides[0]
             ranges = [(first + start * row, count * row, at * row) for start, count, at in spans]
@@ -128,7 +137,7 @@ class MappedArray(Source):
                 return self.file.read(ranges, _bytes_of(out))
             except FileReplaced:
                 pass
-        return super().copy_spans(spans, out)
+        return super().copy_spans(spans, out, cache)
 
     def map(self) -> np.ndarray:
         """The array as a read-only memory map."""
@@ -139,8 +148,6 @@ class MappedArray(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.file is None and self.through:
-            from jaxbatch._sources.stores.dense import Dense
-
             return Dense, (np.array(self.through[0]),)
         return MappedArray, (self.file, self._offset, self._shape, self._stored, self._strides)
 
@@ -177,7 +184,7 @@ def _read_pieces(
     before, extent = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + dtype.itemsize
     if tuple(strides) == out.strides[1:] and extent >= _PAGE // 4:
         ranges = zip(offsets[order].tolist(), (order * extent).tolist(), strict=True)
-        file.read_now([(offset, extent, at) for offset, at in ranges], _bytes_of(out))
+        wait_for(file.read([(offset, extent, at) for offset, at in ranges], _bytes_of(out)))
         return out
     # Read neighbours together with the gaps between them, and pick the pieces out.
     at_once = max(1, _PIECES * _PAGE // (extent + _PAGE))
@@ -190,7 +197,7 @@ def _read_pieces(
         at = np.cumsum(sizes) - sizes
         scratch = np.empty(sizes.sum(), np.uint8)
         runs = zip(run_starts.tolist(), sizes.tolist(), at.tolist(), strict=True)
-        file.read_now(list(runs), scratch.data)
+        wait_for(file.read(list(runs), scratch.data))
         at_every_byte = np.ndarray(
             (len(scratch) - extent + 1, *shape), dtype, scratch, before, (1, *strides)
         )

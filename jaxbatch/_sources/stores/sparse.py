@@ -1,5 +1,7 @@
 """SciPy's sparse matrices, made dense one batch at a time."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import aligned_empty
 from jaxbatch._core.extras import is_instance
+from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.source import Request, RowType, Source, Spec
 
 
@@ -37,3 +40,15 @@ class Sparse(Source):
 
     def arrays_in_memory(self) -> list[np.ndarray]:
         return [self.matrix.data]
+
+    def as_leaf(self) -> Any:
+        return self.matrix
+
+    def select(self, index: Index, size: int) -> Source:
+        return Sparse(self.matrix[index(np.arange(size))], "data")
+
+    def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
+        if not all(isinstance(part, Sparse) for part in parts):
+            return None
+        matrices = [part.as_leaf() for part in parts]
+        return Sparse(sys.modules["scipy.sparse"].vstack(matrices, format="csr"), names[0])

@@ -1,4 +1,4 @@
-"""The leaf for a column of Arrow or polars. It copies nothing that Arrow lets it share."""
+"""The leaf for a column of Arrow or polars, which may be a store, a view or a `Ragged`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,15 @@ from typing import Any
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.masked import Masked
 from jaxbatch._sources.interface.source import LeafError, Source
-from jaxbatch._sources.leaves import unwrap
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stores.arrow import decode_column
-from jaxbatch._sources.views.view import View
+from jaxbatch._sources.stores.arrow import decode_column, is_column
+from jaxbatch._sources.stores.recognise import as_store
+from jaxbatch._sources.views.view import end_to_end
+
+
+def as_source(leaf: Any, name: str = "data") -> Source:
+    """Wrap one leaf of a dataset, or say why it cannot be one."""
+    return as_store(column_leaf(leaf, name, None) if is_column(leaf) else leaf, name)
 
 
 def column_leaf(
@@ -17,14 +22,11 @@ def column_leaf(
     name: str,
     longest: int | None,
     masked: bool = False,
-    join: Callable[[list[Source]], Source] | None = None,
+    join: Callable[[list[Source]], Source] = end_to_end,
 ) -> Any:
     """`join` makes one source of those of the column's chunks."""
-    try:
-        chunks, lengths, valid = decode_column(column, name, masked)
-    except LeafError as error:
-        raise ValueError(f"The table {error}") from None
-    leaf = unwrap(join(chunks) if join else chunks[0] if len(chunks) == 1 else View(chunks))
+    chunks, lengths, valid = decode_column(column, name, masked)
+    leaf = join(chunks).as_leaf()
     if lengths is not None:
         if longest is not None and lengths.max(initial=0) > longest:
             raise ValueError(

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
-from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import Chunking, LeafError, Request, RowType, Spec
+from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
+from jaxbatch._sources.interface.source import Chunking, Request, RowType, Spec, naming
+from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.arrow import Decoded, Kind, decode, objects_at, pyarrow
-from jaxbatch._sources.stores.chunked import ChunkCache, Chunked, fulfil
+from jaxbatch._sources.stores.chunked import Chunked, fulfil
 from jaxbatch._sources.tables.columns import too_long
 
 
@@ -106,11 +107,8 @@ class Table:
         if name in file.partition:
             array = pyarrow().repeat(file.partition[name], self.edges[chunk + 1] - first)
         else:
-            array = (
-                column.chunk(0)
-                if (column := fetched[name]).num_chunks == 1
-                else column.combine_chunks()
-            )
+            column = fetched[name]
+            array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         return decode(array, self.kinds[name], name, first, name in self._masked)
 
 
@@ -140,22 +138,17 @@ class Column(Chunked):
         is_mask = self._part == "valid"
         row = RowType((), np.dtype(bool)) if is_mask else self._table.kinds[self._name].value
         sizes = np.diff(self._table.edges) if is_mask else self._sizes
-        return Spec(
-            row, "storage", Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)))
-        )
+        chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)))
+        return Spec(row, "storage", chunks)
 
-    def claim(
-        self, chunk: int, served: int, cache: ChunkCache, keep: bool
-    ) -> tuple[Future[Any], bool]:
-        cache.columns.setdefault(self._table, {})[self._name] = self, keep
+    def claim(self, chunk: int, served: int, cache: LeafCache) -> tuple[Future[Any], bool]:
+        cache.chunks.columns.setdefault(self._table, {})[self._name] = self, cache.keep
         size = self._edges[chunk + 1] - self._edges[chunk]
-        return cache.claim((self._table, self._name, chunk), size, served, keep)
+        return cache.chunks.claim((self._table, self._name, chunk), size, served, cache.keep)
 
     def load(self, chunk: int, cache: ChunkCache) -> Decoded:
-        others = [
-            pair for name, pair in list(cache.columns[self._table].items()) if name != self._name
-        ]
-        claims = {column._name: column.claim(chunk, 0, cache, keep) for column, keep in others}
+        others = [x for name, x in list(cache.columns[self._table].items()) if name != self._name]
+        claims = {x._name: x.claim(chunk, 0, LeafCache(cache, keep)) for x, keep in others}
         mine = {name: future for name, (future, is_mine) in claims.items() if is_mine}
         fulfil(fetched := Future[Any](), self._table.fetch, chunk, [self._name, *mine])
 
@@ -175,10 +168,8 @@ class Column(Chunked):
     def counted(self, longest: int | None = None) -> Ragged:
         """A column of lists as a `Ragged`, after one pass over it."""
         served = [(chunk, 0) for chunk in range(len(self._table.groups))]
-        try:
-            lengths = [np.diff(decoded.offsets) for decoded in self.decoded(served)]
-        except LeafError as error:
-            raise ValueError(f"The table {error}") from None
+        with naming("The table"):
+            lengths = [np.diff(decoded.offsets) for decoded in self.decoded(served, None)]
         offsets = offsets_of(np.concatenate([np.zeros(0, int), *lengths]))
         edges = offsets[self._table.edges]
         sizes = np.diff(edges) * self._table.kinds[self._name].value.nbytes
@@ -196,14 +187,11 @@ class PaddedColumn(Column):
         return Spec(plain.row.padded(longest), "storage", plain.chunks, {"": longest})
 
     def read(self, request: Request) -> PyTree:
-        rows, value = np.asarray(request.rows), self._table.kinds[self._name].value
         width = request.lengths.get("", self._longest)
-        data = np.zeros((len(rows), width, *value.shape), value.dtype)
-        lengths = np.zeros(len(rows), int)
-        for _, (values, offsets, _), slots, within in self.visit(rows):
+        lists: list[Any] = [None] * len(request.rows)
+        for _, (values, offsets, _), slots, within in self.visit(request):
             for slot, row in zip(slots.tolist(), within.tolist(), strict=True):
-                start, stop = offsets[row : row + 2]
-                if stop - start > (limit := min(width, self._longest)):
-                    raise too_long(self._name, int(rows[slot]), stop - start, limit)
-                data[slot, : stop - start], lengths[slot] = values[start:stop], stop - start
-        return Masked(data, np.arange(width) < lengths[:, None])
+                lists[slot] = values[offsets[row] : offsets[row + 1]].copy()  # to free the chunk
+                if (length := len(lists[slot])) > (limit := min(width, self._longest)):
+                    raise too_long(self._name, request.rows[slot], length, limit)
+        return pad(lists, width, self._table.kinds[self._name].value)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core.arrays import is_traced
@@ -16,12 +16,6 @@ TABLES_FIX = (
     "jax.tree.map reaches the row numbers inside it as well as its values. Change the values "
     "before you wrap or split them, or change each batch in transform=."
 )
-
-
-def table_on_device(table: Any) -> jax.Array:
-    """A table of row numbers as int32, which stays concrete under `jit`."""
-    with jax.ensure_compile_time_eval():
-        return jnp.asarray(table.astype(np.int32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +32,7 @@ class Composite(Source):
     """
 
     children: ClassVar[tuple[str, ...]]
-    tables: ClassVar[tuple[str, ...]] = ()
+    tables: ClassVar[tuple[str, ...]]
     static: ClassVar[tuple[str, ...]] = ()
     _seal = _Seal(None)
 
@@ -49,14 +43,17 @@ class Composite(Source):
         self._seal = _Seal(self._checksum())
 
     def tables_were_changed(self) -> bool:
-        return self._seal.checksum is not None and self._checksum() not in (
-            None,
-            self._seal.checksum,
-        )
+        sealed = self._seal.checksum
+        return sealed is not None and self._checksum() not in (None, sealed)
 
     def refuse_changed_tables(self) -> None:
         if self.tables_were_changed():
             raise ValueError(f"The rows that {self!r} stands for were changed. {TABLES_FIX}")
+
+    def rebuilt(self, child: Any, place_table: Callable[[Any], Any]) -> Self:
+        """A copy with another `child` as its only one, and with its tables placed anew."""
+        (_, *tables), static = self._flatten()
+        return self._unflatten(static, [child, *jax.tree.map(place_table, tables)])
 
     def _checksum(self) -> int | None:
         tables, checksum = jax.tree.leaves([getattr(self, name) for name in self.tables]), 0
@@ -70,9 +67,7 @@ class Composite(Source):
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         # A traced source may come out of a cached program, with tables that the seal never saw.
         children = [getattr(self, name) for name in self.children + self.tables]
-        seal = (
-            _Seal(None) if self.tables and is_traced(children[-len(self.tables) :]) else self._seal
-        )
+        seal = _Seal(None) if is_traced(children[len(self.children) :]) else self._seal
         return children, (seal, *(getattr(self, name) for name in self.static))
 
     def _with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:

@@ -1,9 +1,7 @@
 """The one view, a map from rows to (part, row). `split`, `subset` and `concat` all make it."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,92 +11,27 @@ from jaxbatch._core.arrays import (
     Array,
     PyTree,
     aligned_empty,
-    locate,
-    namespace,
     offsets_of,
-    pick,
-    uint32,
     with_trailing_axes,
 )
-from jaxbatch._core.rng import Rng
+from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface.index import Index, Runs, index_on_device
 from jaxbatch._sources.interface.source import (
     Chunking,
     Pending,
     Request,
     RowType,
     Source,
-    Span,
+    Spans,
     Spec,
     shrunk,
+    wait_for,
 )
 from jaxbatch._sources.interface.spans import by_piece, cut, group_rows
-from jaxbatch._sources.leaves import as_source
-from jaxbatch._sources.records.batch import Fetched, read_records
-from jaxbatch._sources.views.composite import Composite, table_on_device
+from jaxbatch._sources.stores.recognise import as_store
+from jaxbatch._sources.views.composite import Composite
 
 _FEW_ROWS = 8  # of one part, which are copied more quickly than a vectorised read starts
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Runs:
-    """Runs of consecutive rows. Run `i` is the view's `offsets[i]:offsets[i + 1]`."""
-
-    starts: Array
-    offsets: Array
-
-    def __call__(self, rows: Array) -> Array:
-        run = locate(self.offsets, rows)
-        start, offset = pick(self.starts, run), pick(self.offsets, run)
-        if isinstance(rows, jax.Array):
-            start, offset = start.astype(rows.dtype), offset.astype(rows.dtype)
-        return rows + (start - offset)
-
-    def count_below(self, edges: np.ndarray) -> np.ndarray | None:
-        """How many of the rows come before each edge, or `None` unless they rise."""
-        starts, sizes = np.asarray(self.starts), np.diff(self.offsets)
-        if (starts[1:] < (starts + sizes)[:-1]).any() or not len(starts):
-            return None
-        run = np.maximum(np.searchsorted(starts, edges, side="right") - 1, 0)
-        return np.asarray(self.offsets)[run] + np.clip(edges - starts[run], 0, sizes[run])
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Shuffled:
-    """The rows from position `start` on, in a keyed order of `total` rows."""
-
-    rng: Rng
-    start: int = dataclasses.field(metadata={"static": True})
-    total: int = dataclasses.field(metadata={"static": True})
-
-    def __call__(self, rows: Array) -> Array:
-        rng = jax.tree.map(namespace(rows).asarray, self.rng)
-        return rng.permute(self.total, uint32(rows) + uint32(self.start))
-
-    def count_below(self, edges: np.ndarray) -> None:
-        return None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Listed:
-    rows: Array
-
-    def __call__(self, rows: Array) -> Array:
-        return pick(self.rows, rows)
-
-    def count_below(self, edges: np.ndarray) -> np.ndarray | None:
-        rises = (self.rows[1:] >= self.rows[:-1]).all()
-        return np.searchsorted(self.rows, edges.astype(self.rows.dtype)) if rises else None
-
-
-Index: TypeAlias = Runs | Shuffled | Listed
-"""Says which rows of its parts, laid end to end, a view has."""
-
-
-def consecutive(start: int, size: int) -> Runs:
-    return Runs(np.array([start]), np.array([0, size]))
 
 
 class View(Composite):
@@ -115,14 +48,14 @@ class View(Composite):
         self.size = sum(self.lengths) if index is None else size
         self.seal()
         if index is not None and parts[0].spec.place == "device":
-            self.index = jax.tree.map(_for_device, index)
+            self.index = index_on_device(index)
 
     def __len__(self) -> int:
         return self.size
 
     @functools.cached_property
     def parts(self) -> list[Source]:
-        return [as_source(part) for part in self.held]  # `jax.tree.map` may have loaded them
+        return [as_store(part) for part in self.held]  # `jax.tree.map` may have loaded them
 
     @functools.cached_property
     def _edges(self) -> np.ndarray:
@@ -140,7 +73,6 @@ class View(Composite):
             places.pop() if len(places) == 1 else "storage",
             self._chunks([spec.chunks for spec in specs]),
             padded,
-            specs[0].collated,
             any(spec.masks_errors for spec in specs),
             any(spec.random for spec in specs),
             self.lengths if self.index is None else (),
@@ -172,8 +104,6 @@ class View(Composite):
         return (self if self.index is None else View(self.parts)), rows
 
     def read(self, request: Request) -> PyTree:
-        if self.spec.collated:
-            return read_records(self, request)
         rows = request.rows if self.index is None else self.index(request.rows)
         if len(self.parts) == 1:
             return self._part(0).read(request._replace(rows=rows))
@@ -188,43 +118,38 @@ class View(Composite):
         out = jax.tree.map(allocate, _padded_to(self.spec.row, lengths))
         if self.spec.is_array and len(rows) < _FEW_ROWS * len(groups):
             spans = np.stack([within, np.ones_like(order), order], axis=1).tolist()
-            for wait in self._copy_from(((part, spans[where]) for part, where in groups), out):
-                wait()
+            pieces = ((part, spans[where]) for part, where in groups)
+            wait_for(self._copy_from(pieces, out, request.cache))
             return out
         for part, where in groups:
-            taken = self._part(part).read(Request(within[where], None, lengths))
+            taken = self._part(part).read(request._replace(rows=within[where], lengths=lengths))
             for whole, some in zip(jax.tree.leaves(out), jax.tree.leaves(taken), strict=True):
                 whole[order[where]] = some
         return out
 
-    def copy_spans(self, spans: Sequence[Span], out: np.ndarray) -> Pending:
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         table = np.array(spans, np.int64).reshape(-1, 3)
         if isinstance(self.index, Runs):
             run, table = cut(table, np.asarray(self.index.offsets))
             table[:, 0] += self.index.starts[run]
         elif self.index is not None:
             if (table[:, 1] > 1).any():
-                return super().copy_spans(spans, out)
+                return super().copy_spans(spans, out, cache)
             table[:, 0] = self.index(table[:, 0])
-        return self._copy_from(by_piece(table, self._edges), out)
+        return self._copy_from(by_piece(table, self._edges), out, cache)
 
-    def _copy_from(self, pieces: Iterable[tuple[int, Sequence[Span]]], out: np.ndarray) -> Pending:
-        return [wait for part, spans in pieces for wait in self._part(part).copy_spans(spans, out)]
+    def _copy_from(
+        self, pieces: Iterable[tuple[int, Spans]], out: np.ndarray, cache: LeafCache | None
+    ) -> Pending:
+        return [wait for i, spans in pieces for wait in self._part(i).copy_spans(spans, out, cache)]
 
-    def fetch(self, request: Request) -> list[Fetched]:
-        """The records of a view of `Records`, before collation."""
-        rows = request.rows if self.index is None else self.index(request.rows)
-        order, groups, within = group_rows(np.asarray(rows), self._edges)
-        fetched = []
-        for part, where in groups:
-            keys = None if request.keys is None else request.keys[order[where]]
-            fetched += self._part(part).fetch(Request(within[where], keys))
-        return [fetched[i] for i in np.argsort(order).tolist()]
+    def inner(self) -> Sequence[Source]:
+        return self.parts
 
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        return [array for part in self.parts for array in part.arrays_in_memory()]
+    def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
+        return self.parts[0].join(parts, names)  # which may know how to join views of its kind
 
-    def _part(self, number: int) -> Any:
+    def _part(self, number: int) -> Source:
         part = self.parts[number]
         if (length := len(part)) < self.lengths[number]:
             raise shrunk(self.lengths[number], length)
@@ -244,8 +169,31 @@ class View(Composite):
         return out
 
 
-def _for_device(table: Any) -> Any:
-    return table if isinstance(table, jax.Array) or not table.ndim else table_on_device(table)
+def select_rows(source: Source, index: Index, size: int) -> Source:
+    """Some rows: a copy of what is in memory, and a view of all else."""
+    own = source.select(index, size)
+    return View([source], index, size) if own is None else own
+
+
+def join_rows(parts: Sequence[Source], names: Sequence[str]) -> Source:
+    """Sources whose rows are alike, end to end."""
+    if (own := parts[0].join(parts, names)) is not None:
+        return own
+    on_device = [part.spec.place == "device" for part in parts]
+    if any(on_device) and not all(on_device):
+        raise ValueError(
+            f"{names[on_device.index(True)]} is on a device, and cannot join data that stays on "
+            "the host. Pass jax.device_get(...) of it."
+        )
+    return View(with_rows(parts))
+
+
+def with_rows(parts: Sequence[Source]) -> Sequence[Source]:
+    return [part for part in parts if len(part)] or parts[:1]
+
+
+def end_to_end(parts: Sequence[Source]) -> Source:
+    return parts[0] if len(parts) == 1 else View(parts)
 
 
 def _padded_to(row: PyTree, lengths: Mapping[str, int]) -> PyTree:

@@ -1,4 +1,4 @@
-"""The source for each kind of leaf that users pass, or the reason that there is none."""
+"""The store for each kind of array that users pass, or the reason that there is none."""
 
 from typing import Any
 
@@ -15,51 +15,27 @@ from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.sparse import Sparse, is_sparse
 
 
-def as_source(leaf: Any, name: str = "data") -> Source:
-    """Wrap one leaf of a dataset, or say why it cannot be one."""
+def as_store(leaf: Any, name: str = "data") -> Source:
     if isinstance(leaf, Source):
         return leaf
-    if not (isinstance(leaf, jax.Array | np.ndarray) or dtypes.is_in_memory(leaf)):
-        if is_sparse(leaf):
-            return Sparse(leaf, name)
-        if arrow.is_column(leaf):
-            # These are built on `as_source`.
-            from jaxbatch._sources.tables.columns import column_leaf
-
-            return as_source(column_leaf(leaf, name, None), name)
+    if is_sparse(leaf):
+        return Sparse(leaf, name)
+    if isinstance(leaf, jax.Array):
+        array = _off_host_memory(leaf, name)
+    elif isinstance(leaf, np.ndarray) or dtypes.is_in_memory(leaf):
+        array = dtypes.to_numpy(leaf, name)
+    else:
         _refuse_unless_sliceable(leaf, name)
         return LazyArray(leaf)
-    array = (
-        off_host_memory(leaf, name) if isinstance(leaf, jax.Array) else dtypes.to_numpy(leaf, name)
-    )
     if not array.ndim:
         raise _scalar_error(name, array)
     mapped = as_mapped(array) if isinstance(array, np.ndarray) else None
     return Dense(array) if mapped is None else mapped
 
 
-def as_store(leaf: Any, name: str) -> Source:
-    """Like `as_source`, for arguments that have to be one numeric array."""
-    source = as_source(np.asarray(leaf) if isinstance(leaf, list | tuple) else leaf, name)
-    if not source.spec.is_array:
-        raise TypeError(f"{name} must be one array, got {source!r}.")
-    if source.spec.place != "device":
-        dtypes.check_numeric(source.dtype, name)
-    return source
-
-
-def unwrap(source: Source) -> Any:
-    """The plain array behind a source, if it is no more than that."""
-    if isinstance(source, Sparse):
-        return source.matrix
-    return (
-        source.array if isinstance(source, Dense) and len(source.array) == len(source) else source
-    )
-
-
-def off_host_memory(array: Any, name: str) -> Any:
+def _off_host_memory(array: jax.Array, name: str) -> Any:
     """An array of the memory kind `pinned_host` is host data: no device can gather from it."""
-    if not isinstance(array, jax.Array) or jax.typeof(array).memory_space != jax.memory.Space.Host:
+    if jax.typeof(array).memory_space != jax.memory.Space.Host:
         return array
     if is_traced(array) or not array.is_fully_addressable:
         raise ValueError(

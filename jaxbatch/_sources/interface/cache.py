@@ -1,0 +1,90 @@
+"""The decoded chunks that a loader keeps, so that it need not decode one for every batch."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+READS_IN_FLIGHT = 16
+
+
+@dataclasses.dataclass
+class _Entry:
+    decoded: Future[Any]
+    unserved: int
+    used_at: int
+    nbytes: int = 0
+
+
+class ChunkCache:
+    """Keeps a chunk for as long as its lane may come back to it. Time is counted in rows read.
+
+    A lane comes round every `lanes` rows, and is through with a chunk after `lifetime` rows. So a
+    chunk whose rows have all been served goes soon, and any other once it has lain idle that long.
+    Beyond `most_bytes`, those that were used longest ago go first. A chunk of a leaf that is kept
+    whole never goes.
+    """
+
+    def __init__(self, lanes: float = 0, lifetime: float = 0, most_bytes: float = math.inf) -> None:
+        self._limits = lanes, lifetime, most_bytes
+        self._passing: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._kept: dict[Hashable, _Entry] = {}
+        self._lock = threading.Lock()
+        self._clock = 0
+        self._open: list[int] = []  # when each block that is being read began
+        self.last_grouping: Any = None
+        self.pool = ThreadPoolExecutor(READS_IN_FLIGHT, "jaxbatch")
+        self.columns: dict[Hashable, dict[str, tuple[Any, bool]]] = {}
+        """For tables, the columns that this run has read, which are then fetched together."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkCache, self._limits
+
+    def emptied(self) -> "ChunkCache":
+        return ChunkCache(*self._limits)
+
+    @contextlib.contextmanager
+    def block(self, rows: int) -> Iterator[None]:
+        """Around the reading of a block of `rows` rows."""
+        with self._lock:
+            self._open.append(began := self._clock)
+            self._clock += rows
+            self._evict(min(self._open))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._open.remove(began)
+
+    def claim(self, key: Hashable, size: int, served: int, keep: bool) -> tuple[Future[Any], bool]:
+        """A chunk's values, and whether they are the caller's to load."""
+        with self._lock:
+            entry = self._kept.pop(key, None) or self._passing.pop(key, None)
+            is_new = entry is None or (entry.decoded.done() and bool(entry.decoded.exception()))
+            if entry is None or is_new:
+                entry = _Entry(Future(), size, self._clock)
+            entry.unserved, entry.used_at = entry.unserved - served, self._clock
+            (self._kept if keep else self._passing)[key] = entry
+            return entry.decoded, is_new
+
+    def _evict(self, now: int) -> None:
+        lanes, lifetime, room = self._limits
+        for key, entry in reversed(list(self._passing.items())):
+            if now - entry.used_at <= (lifetime if entry.unserved > 0 else 2 * lanes):
+                if not entry.nbytes and entry.decoded.done() and not entry.decoded.exception():
+                    entry.nbytes = entry.decoded.result().nbytes
+                if (room := room - entry.nbytes) >= 0:
+                    continue
+            del self._passing[key]
+
+
+class LeafCache(NamedTuple):
+    """The cache, as one leaf of a dataset uses it."""
+
+    chunks: ChunkCache
+    keep: bool = False
+    """Whether the leaf's chunks stay for the whole epoch."""

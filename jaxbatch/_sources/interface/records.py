@@ -1,0 +1,45 @@
+"""The interface of sources whose rows are records: they are fetched, and then combined."""
+
+import abc
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbatch._core.arrays import PyTree
+from jaxbatch._sources.interface.source import Request, Source
+
+
+class Fetched(NamedTuple):
+    """One record, with its index in its own dataset. With `errors="mask"` it may be an error."""
+
+    number: Any
+    record: Any
+    error: Exception | None = None
+    whole: Any = None
+    """What `__getitems__` gave for all its dataset's rows, if that was a batch and not records."""
+
+
+class RecordSource(Source):
+    """The user's code makes its batches, one at a time, so their shapes are not known ahead."""
+
+    @abc.abstractmethod
+    def fetch(self, request: Request) -> list[Fetched]:
+        """Each row's record, as it is stored."""
+
+    @abc.abstractmethod
+    def combine(self, fetched: list[Fetched], request: Request) -> PyTree:
+        """The batch of the records that were fetched for `request`."""
+
+    def read(self, request: Request) -> PyTree:
+        return self.combine(self.fetch(request), request)
+
+    def read_shaped(self, request: Request) -> PyTree:
+        if math.prod(request.rows.shape[:-1]) <= 1:
+            return super().read_shaped(request)
+        batches = [self.read_shaped(request.only(i)) for i in range(len(request.rows))]
+        return jax.tree.map(lambda *xs: np.stack(xs), *batches)
+
+    def examples(self, request: Request) -> list[Any]:
+        return [self.read_shaped(request.only((i, ...))) for i in range(len(request.rows))]
