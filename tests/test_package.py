@@ -1,3 +1,4 @@
+import graphlib
 import re
 import sys
 import tomllib
@@ -54,3 +55,24 @@ def test_a_missing_extra_is_named(module, extra, use, monkeypatch):
     with pytest.raises(ImportError, match=rf"jaxbatch\[{extra}\]"):
         use()
     assert extra in PROJECT["optional-dependencies"]
+
+
+def test_imports_run_one_way():
+    manual = (ROOT / "docs/development.md").read_text()
+    folders = re.findall(r"^\| `([\w/]+/)` \|", manual, re.MULTILINE)
+    imports = {}
+    for path in (ROOT / "jaxbatch").rglob("*.py"):
+        name = path.relative_to(ROOT / "jaxbatch").with_suffix("").as_posix()
+        found = re.findall(r"^ *from jaxbatch\.(\S+) import", path.read_text(), re.MULTILINE)
+        imports[name] = {module.replace(".", "/") for module in found}
+
+    def level(name):
+        return next((i for i, x in enumerate(folders) if f"{name}/".startswith(x)), len(folders))
+
+    assert not [(a, b) for a in imports for b in imports[a] if level(b) > level(a)]
+    assert {x for x in imports if level(x) == len(folders)} == {
+        "__init__",
+        "_sources/__init__",
+        "images",
+    }
+    graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle

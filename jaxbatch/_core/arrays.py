@@ -116,20 +116,30 @@ def locate(offsets: Array, positions: Same, *, unroll: bool = True) -> Same:
     """The piece that holds each position, given `offsets_of` the pieces; never an empty one."""
     if not isinstance(positions, jax.Array) and not isinstance(offsets, jax.Array):
         return cast(Same, np.searchsorted(offsets[:-1], positions, side="right") - 1)
-    last = len(offsets) - 2
+    zero = varying_like(jnp.asarray(positions) * 0, offsets[0])
 
-    def halve(level: Array, piece: Array) -> Array:
-        probe = jnp.minimum(
-            piece + (2 ** last.bit_length() // 2 >> level).astype(piece.dtype), last
-        )
-        return jnp.where(pick(offsets, probe).astype(piece.dtype) <= positions, probe, piece)
+    def has_begun(piece: Array) -> Array:
+        return pick(offsets, piece).astype(piece.dtype) <= positions
 
-    piece = varying_like(jnp.asarray(positions) * 0, offsets[0])
-    if not unroll:  # which compiles more quickly, but an accelerator runs a loop from the host
-        return jax.lax.fori_loop(0, last.bit_length(), halve, piece)
-    for level in range(last.bit_length()):
-        piece = halve(np.asarray(level), piece)
-    return cast(Same, piece)
+    return cast(Same, last_where(has_begun, len(offsets) - 1, zero, unroll=unroll))
+
+
+def last_where(holds: Callable[[Array], Array], size: int, zero: Array, *, unroll: bool) -> Array:
+    """A binary search for the last index below `size` at which `holds`, in the shape of `zero`.
+
+    A rolled loop compiles more quickly, but an accelerator has to run it from the host.
+    """
+    xp, levels = namespace(zero), (size - 1).bit_length()
+
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, jump = state
+        probe = xp.minimum(index + jump, size - 1)
+        return xp.where(holds(probe), probe, index), jump >> 1
+
+    state: tuple[Array, Array] = zero, np.asarray(2**levels // 2, zero.dtype)
+    for _ in range(levels if unroll else 0):
+        state = halve(state)
+    return (state if unroll else repeat(levels, halve, state))[0]
 
 
 def _gathered_sharding(array: jax.Array, rows: Array) -> NamedSharding | None:

@@ -146,16 +146,12 @@ def indices(name: str, value: Any, size: int) -> Array:
 
 def _vector(name: str, value: Any, kinds: str, what: str) -> np.ndarray:
     array = concrete(name, value)
-    if array.size and array.dtype.kind not in kinds and not _is_small_float(array, kinds):
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)  # NumPy's kind for bfloat16 is "V"
+    if array.size and ("f" if is_float else array.dtype.kind) not in kinds:
         raise TypeError(f"{name} must be {what}, got {array.dtype}: {_brief(value)}.")
     if array.ndim != 1:
         raise ValueError(f"{name} must be a flat sequence of {what}, got shape {array.shape}.")
     return array
-
-
-def _is_small_float(array: np.ndarray, kinds: str) -> bool:
-    # NumPy files bfloat16 and its like under the kind "void".
-    return "f" in kinds and jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _brief(value: Any) -> str:

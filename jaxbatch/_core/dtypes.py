@@ -101,17 +101,15 @@ def _merge_columns(frame: Any, name: str, x64: bool) -> np.ndarray:
     return array
 
 
-def check_joined(
-    arrays: Sequence[np.ndarray], dtype: np.dtype, numbers: Sequence[Any], name: str, x64: bool
-) -> None:
-    """Refuse arrays whose values change in their common `dtype`. `name` has `{}` for a number."""
-    for number, array in zip(numbers, arrays, strict=True):
+def check_joined(arrays: Sequence[Any], dtype: np.dtype, names: Sequence[str], x64: bool) -> None:
+    """Refuse arrays whose values would change in their common `dtype`."""
+    for name, array in zip(names, arrays, strict=True):
         if array.dtype.kind == dtype.kind or dtype.kind == "O" or not array.size:
             continue
         if dtype.kind in "SU" or _is_rounded(array, device_dtype(dtype, x64)):
             raise ValueError(
-                f"{name.replace('{}', str(number), 1)} holds {array.dtype} values that would "
-                f"change beside the {dtype} of the others. Give them all one dtype."
+                f"{name} holds {array.dtype} values that would change beside the {dtype} of the "
+                "others. Give them all one dtype."
             )
 
 

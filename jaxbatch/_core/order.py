@@ -53,10 +53,8 @@ def invert(key: Array, stride: Array, n: Array | int, values: np.ndarray) -> np.
             old_row = (row + length - _rotate(zero, length, column ^ (seed + stride))) % length
             length = np.minimum(n - (old_row << bits), width)
             old_column = (column + length - _rotate(zero, length, old_row ^ seed)) % length
-            row, column = (
-                np.where(i < rounds, old_row, row),
-                np.where(i < rounds, old_column, column),
-            )
+            row = np.where(i < rounds, old_row, row)
+            column = np.where(i < rounds, old_column, column)
     return np.asarray((row << bits) | column, np.int64)
 
 

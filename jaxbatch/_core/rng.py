@@ -148,11 +148,8 @@ def _wrap(first: Array, second: Array) -> jax.Array:
 
 
 def _fold_in_jax(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
-    first, second, data = (
-        varying_like(first, data),
-        varying_like(second, data),
-        varying_like(data, first),
-    )
+    data = varying_like(data, first)
+    first, second = varying_like(first, data), varying_like(second, data)
     fold = jax.random.fold_in
     for _ in data.shape:
         fold = jax.vmap(fold)

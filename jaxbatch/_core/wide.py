@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import Array, namespace, pick, repeat, uint32, varying_like
+from jaxbatch._core.arrays import Array, last_where, namespace, pick, repeat, uint32, varying_like
 
 
 class Wide(NamedTuple):
@@ -68,21 +68,11 @@ class Wide(NamedTuple):
             fits = uint32(rest >= n)
             return digits << 1 | fits, rest - fits * n
 
-        return repeat(
-            32,
-            next_bit,
-            (varying_like(self.low, self.high, n), varying_like(self.high % n, self.low)),
-        )
+        start = varying_like(self.low, self.high, n), varying_like(self.high % n, self.low)
+        return repeat(32, next_bit, start)
 
     def search(self, values: "Wide") -> Array:
         """The index of the last entry at most each value, in a sorted table that starts at 0."""
-        xp, size = namespace(self, values), len(self.low)
-
-        def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            index, jump = state
-            probe = xp.minimum(index + jump, np.uint32(size - 1))
-            return xp.where(values.below(self.at(probe)), index, probe), jump >> 1
-
-        levels = (size - 1).bit_length()
-        start = varying_like(uint32(0), *values, self.low[0]), uint32(2**levels // 2)
-        return repeat(levels, halve, start)[0].astype(np.int32)
+        zero = varying_like(uint32(0), *values, self.low[0])
+        found = last_where(lambda i: ~values.below(self.at(i)), len(self.low), zero, unroll=False)
+        return found.astype(np.int32)

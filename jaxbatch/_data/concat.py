@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._sources.interface.records import RecordSource
-from jaxbatch._sources.interface.source import RowType, Source
+from jaxbatch._sources.interface import RecordSource, RowType, Source
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.views.view import join_rows
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, is_traced, short_name
-from jaxbatch._sources.interface.records import RecordSource
-from jaxbatch._sources.interface.source import Chunking, Source
+from jaxbatch._sources.interface import Chunking, RecordSource, Source
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.tables.columns import as_source
 

@@ -93,9 +93,8 @@ def split(
     if groups is None and sum(map(bool, counts)) > 1:
         _warn_of_shared_values(dataset)
     if stratify is not None or groups is not None:
-        chosen = (
-            stratified(rng, stratify, counts) if groups is None else grouped(rng, groups, counts)
-        )
+        choose, labels = (stratified, stratify) if groups is None else (grouped, groups)
+        chosen = choose(rng, labels, counts)
         return tuple(_select(dataset, Listed(rows), len(rows)) for rows in chosen)
     parts = []
     for start, size in zip(itertools.accumulate([0, *counts]), counts, strict=False):

@@ -10,14 +10,14 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Transform, gather_in_place, join
 from jaxbatch._pipeline.launch import Launcher
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader
 from jaxbatch._placement.transfer import our_launches
-from jaxbatch.samplers import Sampler, Shape
+from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 
 
@@ -163,7 +163,7 @@ def take_from(dataset: Dataset, indices: Array | Masked, sharding: Any = None) -
     if sharding is not None and not rows.ndim:
         raise ValueError("One example has no batch axis to shard. Pass a vector of indices.")
     return _batches(
-        dataset, Block(Shape(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
+        dataset, Block(BatchShape(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
     )
 
 

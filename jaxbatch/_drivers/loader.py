@@ -17,10 +17,11 @@ from jaxbatch._core.extras import require
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.progress import Bar, bar_class
+from jaxbatch._feed import lengths
 from jaxbatch._feed.feed import Feed
 from jaxbatch._pipeline.block import Block
 from jaxbatch._pipeline.finish import Transform
-from jaxbatch._pipeline.launch import MOST_ARRAYS, Launcher
+from jaxbatch._pipeline.launch import Launcher
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan, epoch_of
 from jaxbatch._placement.agreement import check_agreement
@@ -30,7 +31,6 @@ from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 from jaxbatch.samplers._stages import NEVER
 
-_MOST_BATCHES_IN_A_BLOCK = 32
 _STATE_FILE = "loader.json"
 
 
@@ -167,12 +167,8 @@ class Loader:
 
     def get_state(self) -> dict[str, Any]:
         """The position, as a small JSON-able dict. It has a digest of the key, never the key."""
-        position = {
-            "version": saved.VERSION,
-            "step": self._step,
-            "empty_epochs": self._empty_epochs,
-        }
-        return position | copy.deepcopy(self._identity(self._step))
+        position = {"step": self._step, "empty_epochs": self._empty_epochs}
+        return {"version": saved.VERSION} | position | copy.deepcopy(self._identity(self._step))
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go to a saved position. Loops that are open continue from there.
@@ -257,18 +253,12 @@ class Loader:
 
     def _batches(self, start: int, stop: int | None) -> Generator[PyTree, None, None]:
         plan, pipeline, feed = self._plan, self._pipeline, self._feed
-        # A transform is compiled once per batch in a block. One program also rounds it one way.
-        most = 1 if pipeline.finisher.transform else _MOST_BATCHES_IN_A_BLOCK
-        rows = [source.spec.row for source in pipeline.dataset.sources]
-        most = min(
-            most, max(1, MOST_ARRAYS // (len(jax.tree.leaves(rows)) + plan.sampler.masked or 1))
-        )
         per_run = plan.sampler.steps_per_epoch if stop else None
-        length = feed.block_length(most, per_run or 2**62)
+        length = lengths.for_loader(plan, pipeline, per_run or 2**62)
         # With many small batches to a dispatch, choosing their rows in NumPy is most of the cost.
-        is_near = pipeline.is_resident or (
-            pipeline.on_cpu and not (feed.depth or pipeline.dataset.records)
-        )
+        # A compiled program is quicker, if the rows need not come back from an accelerator.
+        is_read_inline = pipeline.on_cpu and not (feed.depth or pipeline.dataset.records)
+        is_near = pipeline.is_resident or is_read_inline
         on_device = length > 16 and is_near and len(pipeline.layout.devices) <= 1
         choose = plan.device_blocks if on_device else plan.blocks
         reads = feed.read(choose(start, stop or 2**62, length))

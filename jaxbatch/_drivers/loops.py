@@ -12,15 +12,14 @@ import numpy as np
 from jaxbatch._core.arrays import Array, PyTree, uint32
 from jaxbatch._drivers.carry import keep_weak_types, refreeze, thaw
 from jaxbatch._drivers.progress import Reporter
-from jaxbatch._pipeline.block import Block
+from jaxbatch._feed import lengths
+from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Finisher, finish, gather
 from jaxbatch._pipeline.plan import select
 from jaxbatch._running.programs import UserFunction, jit_for
-from jaxbatch.samplers import Rng, Sampler, Shape
+from jaxbatch.samplers import Rng, Sampler
 
-_MOST_STEPS, _MOST_ROWS = 256, 2**15  # in a block
 _SMALL_ROW, _GATHERED_BYTES = 128, 2**21  # a larger row is quicker gathered in its own step
-_FEWEST_REPORTS = 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +32,8 @@ class Step:
 
     def jit(self, function: Callable[..., Any], *, static: int = 0, donate: bool = False) -> Any:
         """`function(step, *static arguments, carry, ...)`, without its first argument."""
-        options = {
-            "static_argnums": tuple(range(1 + static)),
-            "donate_argnums": (1 + static,) * donate,
-        }
+        carry = 1 + static
+        options = {"static_argnums": tuple(range(carry)), "donate_argnums": (carry,) * donate}
         return functools.partial(jit_for([self.f, self.transform], function, **options), self)
 
 
@@ -44,9 +41,10 @@ class Step:
 class Loop:
     """The static part of `whole_loop`."""
 
-    shapes: tuple[Shape, ...]
+    shapes: tuple[BatchShape, ...]
     shape_numbers: tuple[int, ...]
     count: int
+    block_length: int
     progress: bool
 
 
@@ -60,7 +58,7 @@ def whole_loop(
     rng: Rng,
     first: Array,
 ) -> tuple[PyTree, PyTree]:
-    """Rows are chosen for a block of steps at once, which leaves no loop of ours inside a step."""
+    """Run all the steps. Rows are chosen a block at a time, so a step holds no loop of ours."""
     reporter = Reporter(sampler, loop.count, finisher.layout.lead) if loop.progress else None
 
     def run_block(length: int, state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
@@ -69,11 +67,10 @@ def whole_loop(
         rows, mask, numbers = select(sampler, rng, steps)
         rest, block = _prepare(finisher, Block(loop.shapes[0], steps, rows, mask), loop)
 
-        def branch(shape: Shape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
+        def branch(shape: BatchShape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
             rows, mask = jax.tree.map(lambda x: x[: shape.size], (one.rows, one.mask))
-            return step.jit(_step)(
-                carry, args, rest, Block(shape, one.steps, rows, mask, one.leaves)
-            )
+            cut = Block(shape, one.steps, rows, mask, one.leaves)
+            return step.jit(_step)(carry, args, rest, cut)
 
         def body(carry: PyTree, both: tuple[Block, Array | None]) -> tuple[PyTree, PyTree]:
             one, number = both
@@ -89,7 +86,7 @@ def whole_loop(
         done = done + uint32(length)
         return (carry, reporter.report(first, done) if reporter else done), ys
 
-    length = _block_length(loop)
+    length = loop.block_length
     blocks, left = divmod(loop.count, length)
     state = carry, reporter.report(first, uint32(0)) if reporter else uint32(0)
     state, ys = jax.lax.scan(functools.partial(run_block, length), state, length=blocks)
@@ -103,12 +100,10 @@ def whole_loop(
 def read_block(
     step: Step, count: int, carry: PyTree, args: PyTree, finisher: Finisher, block: Block
 ) -> tuple[PyTree, PyTree, Array]:
-    """Also gives a scalar to wait on, since the carry is given away and there may be no `y`."""
+    """Run a block. The last result is a scalar to wait on, as the carry may be donated by then."""
     finisher, block = _prepare(finisher, block, None)
     body = step.jit(_step)
-    last, ys = jax.lax.scan(
-        lambda carry, one: body(carry, args, finisher, one), carry, block, count
-    )
+    last, ys = jax.lax.scan(lambda now, one: body(now, args, finisher, one), carry, block, count)
     return keep_weak_types(last, carry), ys, jnp.zeros((), bool)
 
 
@@ -125,14 +120,6 @@ def _step(step: Step, carry: PyTree, args: PyTree, finisher: Finisher, block: Bl
     return refreeze(result[0], carry), result[1]
 
 
-def _block_length(loop: Loop) -> int:
-    most = min(_MOST_STEPS, _MOST_ROWS // max(shape.size for shape in loop.shapes))
-    most = max(1, min(most, loop.count // _FEWEST_REPORTS if loop.progress else loop.count))
-    # What is left over compiles the step again, which is worth more than the longest block.
-    divisors = (n for n in range(most, most // 16, -1) if loop.count % n == 0)
-    return next(divisors, most)
-
-
 def _prepare(finisher: Finisher, block: Block, loop: Loop | None) -> tuple[Finisher, Block]:
     """Do for a whole block what need not be done step by step: resolve views, gather small rows."""
     if not finisher.resident:
@@ -140,19 +127,17 @@ def _prepare(finisher: Finisher, block: Block, loop: Loop | None) -> tuple[Finis
     resolved = {i: source.resolve(block.rows) for i, source in finisher.resident.items()}
     sources = {i: source for i, (source, _) in resolved.items()}
     rows = {i: numbers for i, (_, numbers) in resolved.items()}
-    # The same leaves are chosen at any length of block, so that `f` is traced once.
-    small, room = (
-        {},
-        _GATHERED_BYTES // min(_MOST_STEPS * block.shape.size, max(_MOST_ROWS, block.shape.size)),
-    )
+    # The room is that of the longest block, so that `f` is traced once for all lengths of block.
+    size = block.shape.size
+    small, room = {}, _GATHERED_BYTES // (size * lengths.most_in_compiled_loop(size))
     for i, source in sources.items() if loop and len(loop.shapes) == 1 else ():
         if source.spec.row_bytes <= min(_SMALL_ROW, room):
             small[i], room = source, room - source.spec.row_bytes
     together = functools.partial(gather, dataclasses.replace(finisher, resident=small))
     leaves = jax.vmap(together)(Block(block.shape, None, rows, None)) if small else {}
     rest = {i: source for i, source in sources.items() if i not in small}
-    block = Block(
-        block.shape, block.steps, {i: rows[i] for i in rest}, block.mask, block.leaves | leaves
+    block = dataclasses.replace(
+        block, rows={i: rows[i] for i in rest}, leaves=block.leaves | leaves
     )
     return dataclasses.replace(finisher, resident=rest), block
 

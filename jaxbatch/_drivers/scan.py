@@ -17,8 +17,9 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.carry import SettingsChanged, freeze, numeric_settings, thaw
 from jaxbatch._drivers.loops import Loop, Step, read_block, require_same_results, whole_loop
 from jaxbatch._drivers.progress import Bar, bar_class, can_report
+from jaxbatch._feed import lengths
 from jaxbatch._feed.feed import ONE_TYPE, Feed
-from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Transform
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan, check_steps, epoch_of
@@ -26,13 +27,12 @@ from jaxbatch._placement.layout import Layout, replicated
 from jaxbatch._placement.transfer import mesh_of
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.programs import user_function
-from jaxbatch.samplers import Sampler, Shape
+from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 
-_MOST_STEPS_IN_A_BLOCK = 128
 _BLOCKS_ON_DEVICE = 2  # one that runs, and one that is queued behind it
 
-# By `f` and the structure of its carry, the numbers in Equinox modules that it replaces.
+# For each `f` and structure of carry: which numbers in Equinox modules `f` was seen to change.
 _replaced: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -129,11 +129,11 @@ def scan(
         if not pipeline.is_resident:
             if len(plan.shapes) > 1:
                 pipeline.check_by_tracing(plan)
-            ys = _stream(state, plan, pipeline, feed, int(first), count, progress)
+            ys = _stream(state, feed, int(first), count, progress)
         else:
-            loop = Loop(
-                plan.shapes, plan.shape_numbers, count, bool(progress and count and can_report())
-            )
+            reports = bool(progress and count and can_report())
+            length = lengths.for_compiled_loop(plan, count, reports)
+            loop = Loop(plan.shapes, plan.shape_numbers, count, length, reports)
             (ys,) = state.advance(whole_loop, loop, plan.sampler, plan.rng, uint32(first))
             if progress:  # so that the bar is finished before anything else is printed
                 jax.block_until_ready((state.carry, ys))
@@ -170,9 +170,8 @@ class _State:
         self.carry = _near_batches(frozen, self._layout)
         self._args = _near_batches(freeze(args), self._layout)
         # A stream always donates, so that its blocks share one carry and one program.
-        self._donate = (donate or not pipeline.is_resident) and not is_traced(
-            self.carry, self._args
-        )
+        is_wanted = donate or not pipeline.is_resident
+        self._donate = is_wanted and not is_traced(self.carry, self._args)
         if self._donate:
             kept = self._args, self._finisher, None if donate else self.carry
             self.carry = _sole_owner(self.carry, kept)
@@ -181,19 +180,16 @@ class _State:
         """Run a loop of `loops.py`, keep its carry, and give its other results."""
         failure = None
         while True:
-            program = self._step.jit(
-                loop, static=1, donate=self._donate and not is_traced(self.carry)
-            )
+            donate = self._donate and not is_traced(self.carry)
+            program = functools.partial(self._step.jit(loop, static=1, donate=donate), static)
             try:
                 with mesh_of(self._layout.lead):
-                    self.carry, *rest = program(
-                        static, self.carry, self._args, self._finisher, *arguments
-                    )
+                    self.carry, *rest = program(self.carry, self._args, self._finisher, *arguments)
                 return rest
             except SettingsChanged as replaced:
                 positions = replaced.args
             except (AttributeError, TypeError) as error:
-                # `f` may use a number in an Equinox module as only an array can be used.
+                # `f` may have treated a number in an Equinox module as an array. Try it as one.
                 if not (positions := tuple(numeric_settings(self.carry))):
                     if failure:
                         self._positions.clear()
@@ -205,7 +201,7 @@ class _State:
 
 
 def _near_batches(tree: PyTree, layout: Layout) -> PyTree:
-    """Put new arrays where a program returns them, so that one program serves both."""
+    """Place a fresh carry as a returned one would be, so that a second call compiles nothing."""
     lead = layout.lead
     if (lead is not None and not lead.is_fully_addressable) or is_traced(tree) or is_compiling():
         return tree
@@ -239,24 +235,19 @@ def _sole_owner(carry: PyTree, kept: PyTree) -> PyTree:
     return jax.tree.map(own, carry)
 
 
-def _stream(
-    state: _State,
-    plan: Plan,
-    pipeline: Pipeline,
-    feed: Feed,
-    first: int,
-    count: int,
-    progress: bool,
-) -> PyTree:
+def _stream(state: _State, feed: Feed, first: int, count: int, progress: bool) -> PyTree:
+    """Run compiled blocks of steps while the next ones are read, and give every `y`."""
+    plan, pipeline = feed.plan, feed.pipeline
+
     def run(block: Block) -> list[PyTree]:
         return state.advance(read_block, len(block), pipeline.send(block, with_steps=True))
 
     if not count:
         return run(feed.peek(0)[:0])[0]
 
-    length = feed.block_length(_MOST_STEPS_IN_A_BLOCK, count)
+    length = lengths.for_stream(plan, pipeline, count)
     done, ys = 0, None
-    results: dict[Shape, PyTree] = {}
+    results: dict[BatchShape, PyTree] = {}
     running: collections.deque[tuple[Array, int]] = collections.deque()
     with contextlib.ExitStack() as stack:
         bar = Bar(plan.sampler, first, first + count) if progress else None
@@ -279,9 +270,8 @@ def _stream(
                 y, finished = run(block)
                 if changes or block.shape not in results:
                     row = jax.eval_shape(lambda y: jax.tree.map(lambda x: x[0], y), y)
-                    require_same_results(
-                        [*results.values(), results.setdefault(block.shape, row), row]
-                    )
+                    results.setdefault(block.shape, row)
+                    require_same_results([*results.values(), row])
             except (TypeError, ValueError) as error:
                 if not changes:
                     raise

@@ -16,7 +16,7 @@ from jaxbatch._core import checks
 from jaxbatch._pipeline.plan import Plan, epoch_of
 
 VERSION = 1
-_LIKELY_DIGEST = 2**20  # a saved number is a setting or a digest of one, and does not say which
+_LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
 _POSITION = "version", "step", "empty_epochs"
 
 

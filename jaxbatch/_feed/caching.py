@@ -7,54 +7,55 @@ import numpy as np
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Caching
-from jaxbatch._sources.interface.cache import ChunkCache
-from jaxbatch._sources.interface.source import Chunking
+from jaxbatch._sources.interface import ChunkCache, Chunking
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 
 KEPT_WHOLE = 2**30
-"""The most bytes that are kept decoded for a whole run, as a full shuffle needs."""
-_ODD_ONE = 2**27  # a leaf up to this size is kept whole if lanes would cut its chunks up
+"""The most bytes that stay decoded for a whole epoch, over all leaves."""
+_SMALL_LEAF = 2**27
 
 
 def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
+    """Choose one of three ways to read each leaf that is stored in chunks.
+
+    1. Keep it whole. That is for a leaf whose chunks the order comes back to all through the epoch:
+       under a shuffle, or if it is small and the lanes follow another leaf's chunks. The smallest
+       leaves are served first, until `KEPT_WHOLE` is used up.
+    2. Keep each chunk while a lane reads it, under `Chunks` or in order.
+    3. Keep nothing. That is right if a chunk holds about one row, and otherwise gets a warning.
+    """
     stored = {i: x.spec.chunks for i, x in enumerate(dataset.sources) if x.spec.chunks}
     if not stored:
         return None
     n, chunkings = dataset.size, list(stored.values())
     streams = plan.sampler._streams(plan.key.keyed)
     laned = [stream for stream in streams if stream.lanes]
-    main = max(chunkings, key=lambda chunks: chunks.total_bytes)
     for stream in laned:
         if stream.chunk_rows and not stream.was_weighed and plan.key.keyed:
             warn_of_heavy_lanes(stream, chunkings, n)
 
-    leaves, room, hurt = {}, KEPT_WHOLE, []
+    largest = max(chunkings, key=lambda chunks: chunks.total_bytes)
+    has_several_lanes = any(stream.lanes != 1 for stream in laned)
+    kept, room, most_reread = {}, KEPT_WHOLE, None
     for i, chunks in sorted(stored.items(), key=lambda item: item[1].total_bytes):
-        is_shuffled = chunks.edges is None or any(
-            _jumps(stream, chunks.edges) for stream in streams
-        )
-        if is_shuffled and _times_over(chunks, n) < 2 and not laned:
-            continue  # a row is its own chunk, or nearly
-        is_cut_up = any(stream.lanes != 1 for stream in laned) and not _nests(chunks, main)
-        if (
-            is_shuffled or (is_cut_up and chunks.total_bytes <= _ODD_ONE)
-        ) and chunks.total_bytes <= room:
-            leaves[i], room = True, room - chunks.total_bytes
+        is_shuffled = chunks.edges is None or any(_jumps(x, chunks.edges) for x in streams)
+        is_reread = is_shuffled and _times_over(chunks, n) >= 2
+        is_cut_up = has_several_lanes and not _nests(chunks, largest)
+        is_revisited = is_reread or (is_shuffled and bool(laned))
+        is_revisited |= is_cut_up and chunks.total_bytes <= _SMALL_LEAF
+        if is_revisited and chunks.total_bytes <= room:
+            kept[i], room = True, room - chunks.total_bytes
             continue
-        if is_shuffled and _times_over(chunks, n) >= 2:
-            hurt.append(i)
-        if (
-            laned
-            and chunks.edges is not None
-            and (chunks.chunk_bytes <= KEPT_WHOLE or any(s.chunk_rows for s in laned))
-        ):
-            leaves[i] = False
-    if hurt:
-        chunks = stored[hurt[-1]]
+        most_reread = i if is_reread else most_reread
+        fits = chunks.chunk_bytes <= KEPT_WHOLE or any(stream.chunk_rows for stream in laned)
+        if laned and chunks.edges is not None and fits:
+            kept[i] = False
+    if most_reread is not None:
+        chunks = stored[most_reread]
         rising = "" if chunks.edges is not None else ", on a view whose rows are in rising order"
         warnings.warn(
-            f"{dataset.names[hurt[-1]]} is stored in chunks, and its "
+            f"{dataset.names[most_reread]} is stored in chunks, and its "
             f"{chunks.total_bytes / 2**30:,.1f} GiB are too many to cache, so a full shuffle "
             f"reads it about {_times_over(chunks, n):,.0f} times over in an epoch. Use "
             f"jaxbatch.Chunks(data, batch_size){rising}.",
@@ -63,23 +64,22 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     lanes = sum(stream.lanes or 0 for stream in laned)
     lifetime = max((max(s.chunk_rows, 2) * (s.lanes or 0) / s.share for s in laned), default=0)
     need = sum(lane_bytes(stream, chunkings, n) for stream in laned)
-    return Caching(ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE)), leaves)
+    return Caching(ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE)), kept)
 
 
 def _jumps(stream: Stream, edges: np.ndarray) -> bool:
-    """Whether a stream goes back and forth between chunks. In a whole dataset, one is enough."""
+    """Whether a stream is a shuffle of several chunks, or of the whole leaf."""
     inside = (edges > stream.start) & (edges < stream.start + stream.size)
     return not stream.lanes and (bool(inside.any()) or stream.size == edges[-1])
 
 
 def _times_over(chunks: Chunking, n: int) -> float:
-    """Each row opens a chunk."""
+    """How often an epoch reads the leaf, if every row opens a chunk of its own."""
     return n * chunks.chunk_bytes / max(chunks.total_bytes, 1)
 
 
-def _nests(chunks: Chunking, main: Chunking) -> bool:
-    return (
-        chunks.edges is not None
-        and main.edges is not None
-        and bool(np.isin(main.edges, chunks.edges).all())
-    )
+def _nests(chunks: Chunking, outer: Chunking) -> bool:
+    """Whether each of its chunks lies inside one of `outer`."""
+    if chunks.edges is None or outer.edges is None:
+        return False
+    return bool(np.isin(outer.edges, chunks.edges).all())

@@ -12,24 +12,21 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import offsets_of
+from jaxbatch._feed import lengths
 from jaxbatch._feed.caching import plan_caching
 from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.launch import LARGE_ARRAY_BYTES
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._running.processes import Pool
 from jaxbatch._running.threads import in_background
-from jaxbatch._sources.interface.source import shrunk
-
-_BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the cache before they are used
-_ROWS_IN_A_RUN = 2**16
+from jaxbatch._sources.interface import shrunk
 
 
 class Feed:
     def __init__(
         self, plan: Plan, pipeline: Pipeline, prefetch: int, workers: int | None, processes: bool
     ) -> None:
-        self._plan, self._pipeline = plan, pipeline
+        self.plan, self.pipeline = plan, pipeline
         if processes not in (False, True):
             raise TypeError(
                 f"processes must be True or False. Pass workers={processes!r}, processes=True."
@@ -44,34 +41,20 @@ class Feed:
         self._pool = Pool(pipeline.reader, self._workers) if processes and sources else None
         in_memory = all(source.spec.place == "memory" for source in sources.values())
         # On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
-        is_futile = in_memory and pipeline.on_cpu and self._workers == 1 and not processes
-        self.depth = self.prefetch if sources and not is_futile else 0
+        is_no_gain = in_memory and pipeline.on_cpu and self._workers == 1 and not processes
+        self.depth = self.prefetch if sources and not is_no_gain else 0
         self._sizes = dict.fromkeys(sources, pipeline.dataset.size)
         self._first_types: dict[Any, dict[str, tuple[np.dtype, tuple[int, ...]]]] = {}
         self._warned: set[str] = set()
 
-    def block_length(self, most: int, steps: int) -> int:
-        """How many batches share one dispatch, in a run of `steps`."""
-        pipeline, plan = self._pipeline, self._plan
-        if (
-            pipeline.dataset.records or len(plan.shapes) > 2
-        ):  # each length is a program for every shape
-            return 1
-        batch_bytes = max(1, pipeline.row_bytes * plan.width)
-        if self._sources and batch_bytes < 2 * LARGE_ARRAY_BYTES:
-            batch_bytes *= 2  # as it was read, and as a program copies it
-        length = max(1, min(most, steps, _BLOCK_BYTES // batch_bytes))
-        # A length that divides the run needs no second program for what is left over.
-        return next((n for n in range(length, length * 2 // 3, -1) if steps % n == 0), length)
-
     def read(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
         """Each block, with this process's rows of the host leaves."""
-        pipeline, x64 = self._pipeline, dtypes.x64_enabled()
+        pipeline, x64 = self.pipeline, dtypes.x64_enabled()
         read = functools.partial(self._pool.read if self._pool else pipeline.reader.read, x64=x64)
         work = functools.partial(_read_or_retry, read, self._check_sizes)
-        # The slots are found here, since that asks JAX.
-        slots = {shape.size: pipeline.layout.local(shape.size) for shape in self._plan.shapes}
-        items = ((run, slots[run[0].shape.size]) for run in self._runs(blocks))
+        # Finding this process's slots calls JAX, which a reading thread must not do.
+        slots = {shape.size: pipeline.layout.local(shape.size) for shape in self.plan.shapes}
+        items = ((group, slots[group[0].shape.size]) for group in self._grouped(blocks))
         with contextlib.closing(in_background(items, work, self.depth, self._workers)) as results:
             for result in results:
                 for block in result:
@@ -83,35 +66,32 @@ class Feed:
 
     def peek(self, step: int) -> Block:
         self._check_sizes()
-        self._pipeline.dataset.check_device_values()
-        return self._pipeline.read(self._plan.block(step, 1))
+        self.pipeline.dataset.check_device_values()
+        return self.pipeline.read(self.plan.block(step, 1))
 
     def changes(self, block: Block) -> Iterator[tuple[str, str, bool]]:
         """The fields of records that differ from the first batch's, how, and whether in dtype."""
-        names = self._pipeline.dataset.names
+        names = self.pipeline.dataset.names
         types = {
             names[i] + jax.tree_util.keystr(path): (x.dtype, x.shape[2:])
-            for i in self._pipeline.dataset.records
+            for i in self.pipeline.dataset.records
             for path, x in jax.tree.leaves_with_path(block.leaves[i])
         }
         kind = block.shape, dtypes.x64_enabled()
         for name, (dtype, shape) in self._first_types.setdefault(kind, types).items():
             if (now := types.get(name, (dtype, shape))) != (dtype, shape):
                 was = f"{dtype}{list(shape)} in the first batch"
-                yield (
-                    name,
-                    f"{name} was {was}, and is {now[0]}{list(now[1])} at step {block.steps[0]}",
-                    now[0] != dtype,
-                )
+                change = f"{name} was {was}, and is {now[0]}{list(now[1])} at step {block.steps[0]}"
+                yield name, change, now[0] != dtype
 
     def warn_of_new_dtypes(self, block: Block) -> None:
-        for name, change, is_dtype in self.changes(block) if self._pipeline.dataset.records else ():
+        for name, change, is_dtype in self.changes(block) if self.pipeline.dataset.records else ():
             if is_dtype and name not in self._warned:
                 self._warned.add(name)
                 warnings.warn(f"{change}, so your step is compiled again. {ONE_TYPE}", stacklevel=1)
 
     def forget_chunks(self) -> None:
-        reader = self._pipeline.reader
+        reader = self.pipeline.reader
         if reader.caching:
             reader.caching = reader.caching._replace(cache=reader.caching.cache.emptied())
 
@@ -120,29 +100,26 @@ class Feed:
         if self._pool:
             self._pool.close()
 
-    def _runs(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
-        """Blocks to read as one. A read visits every open chunk, so small rows want long runs."""
-        pipeline, rows, most = self._pipeline, 0, 0
-        limit = min(_ROWS_IN_A_RUN, _BLOCK_BYTES // 2 // max(pipeline.row_bytes, 1))
-        if pipeline.dataset.records or not pipeline.reader.caching:
-            limit = 0
-        run: list[Block] = []
+    def _grouped(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+        """Lists of blocks to read together. They are short at first, for a quick first batch."""
+        limit, rows, most = lengths.rows_in_one_read(self.pipeline), 0, 0
+        group: list[Block] = []
         try:
             for block in blocks:
-                if run and block.shape != run[0].shape:
-                    yield run
-                    run, rows = [], 0
-                run.append(block)
+                if group and block.shape != group[0].shape:
+                    yield group
+                    group, rows = [], 0
+                group.append(block)
                 if (rows := rows + block.rows.size) + block.rows.size > most:
-                    yield run
-                    run, rows, most = [], 0, min(2 * rows, limit)  # short at first, to start soon
-        except Exception:  # from the sampler, whose earlier steps still count
-            yield from [run] if run else []
+                    yield group
+                    group, rows, most = [], 0, min(2 * rows, limit)
+        except Exception:  # the sampler raised, and the steps before that are still delivered
+            yield from [group] if group else []
             raise
-        yield from [run] if run else []
+        yield from [group] if group else []
 
     def _check_sizes(self) -> None:
-        size, names = self._pipeline.dataset.size, self._pipeline.dataset.names
+        size, names = self.pipeline.dataset.size, self.pipeline.dataset.names
         for i, source in self._sources.items():
             if (now := len(source)) < size:
                 raise ValueError(f"{names[i]} {shrunk(size, now)}")
@@ -161,16 +138,16 @@ ONE_TYPE = "Give the field one dtype and shape in Records(..., map=), as with np
 def _read_or_retry(
     read: Callable[..., Block], check: Callable[[], None], item: tuple[list[Block], Any]
 ) -> Iterable[Block]:
-    run, slots = item
+    group, slots = item
     check()
     try:
-        if len(run) == 1:
-            return [read(run[0], slots)]
-        together = read(jax.tree.map(lambda *xs: np.concatenate(xs), *run), slots)
-        edges = offsets_of(list(map(len, run))).tolist()
+        if len(group) == 1:
+            return [read(group[0], slots)]
+        together = read(jax.tree.map(lambda *xs: np.concatenate(xs), *group), slots)
+        edges = offsets_of(list(map(len, group))).tolist()
         return [together[start:stop] for start, stop in itertools.pairwise(edges)]
     except Exception:
-        if len(run) == len(run[0]) == 1:
+        if len(group) == len(group[0]) == 1:
             raise
     # Go through it again step by step, to deliver the batches before the one at fault.
-    return (read(block[i : i + 1], slots) for block in run for i in range(len(block)))
+    return (read(block[i : i + 1], slots) for block in group for i in range(len(block)))

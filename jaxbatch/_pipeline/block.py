@@ -1,24 +1,31 @@
 """What passes from one phase to the next."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxbatch._core.arrays import PyTree
-from jaxbatch.samplers import Shape
+
+
+class BatchShape(NamedTuple):
+    """A sampler's `Shape`, as it applies to one dataset."""
+
+    size: int
+    lengths: tuple[tuple[int, str, int], ...] = ()
+    """For each field that is padded: the position of its leaf, its name and its length."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Consecutive steps of one shape. Every array has an axis for them in front, unless it is one
-    step. On the way to a program, whatever that has no use for is `None`."""
+    """Consecutive steps of one shape. Each array has a first axis of steps, until it is indexed.
 
-    shape: Shape = dataclasses.field(metadata={"static": True})
-    """Its `length` pairs `"<position of the leaf>/<field>"` with what that field is padded to."""
+    A field that a compiled program does not use is set to `None` before it is sent there.
+    """
+
+    shape: BatchShape = dataclasses.field(metadata={"static": True})
     steps: Any
     rows: Any
     mask: Any
@@ -34,10 +41,4 @@ class Block:
         return Block(self.shape, self.steps[steps], self.rows[steps], mask, leaves)
 
     def lengths(self, leaf: int) -> Mapping[str, int]:
-        return _lengths(self.shape.length, leaf) if self.shape.length else {}
-
-
-@functools.lru_cache(maxsize=1024)
-def _lengths(pairs: tuple[tuple[str, int], ...], leaf: int) -> Mapping[str, int]:
-    prefix = f"{leaf}/"
-    return {name.removeprefix(prefix): length for name, length in pairs if name.startswith(prefix)}
+        return {field: length for i, field, length in self.shape.lengths if i == leaf}

@@ -16,7 +16,7 @@ from jaxbatch._pipeline.block import Block
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.transfer import constrain
 from jaxbatch._running.programs import UserFunction, jit_for
-from jaxbatch._sources.interface.source import Request, Source
+from jaxbatch._sources.interface import Request, Source
 
 Transform: TypeAlias = Callable[[Any, PyTree], PyTree]
 _STATIC = {"static": True}

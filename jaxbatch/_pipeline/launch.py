@@ -16,9 +16,7 @@ from jaxbatch._placement.transfer import mesh_of, our_launches, put
 from jaxbatch._running.programs import jit_for
 
 LARGE_ARRAY_BYTES = 2**18
-"""Copying this many costs more than a `device_put`, which takes them as they lie."""
-MOST_ARRAYS = 128
-"""That one program returns. It takes a few milliseconds to compile each."""
+"""From this size on, `device_put` is quicker than a program that copies the array."""
 
 
 class Launcher:
@@ -72,7 +70,7 @@ class Launcher:
 def _program(finisher: Finisher, block: Block, axes: int, count: int | None) -> Any:
     """With a `count`, the block's first axis has that length, and becomes a list of batches."""
     layout, lead = finisher.layout, finisher.layout.lead
-    # As arguments, and not constants, these let all the batches share one compiled kernel.
+    # The positions are arguments and not constants, so that all batches share one compiled kernel.
     positions = None if count is None else list(np.arange(count, dtype=np.uint32))
     options: dict[str, Any] = {"static_argnums": 3}
     targets = outputs = None

@@ -15,7 +15,7 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, is_traced
 from jaxbatch._core.rng import TRANSFORM, Rng
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Finisher, Transform, finish, gather_in_place
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader, narrow
@@ -31,8 +31,7 @@ from jaxbatch._placement.layout import (
 )
 from jaxbatch._placement.transfer import mesh_of, our_launches, send
 from jaxbatch._running.programs import user_function
-from jaxbatch._sources.interface.source import Source
-from jaxbatch.samplers import Shape
+from jaxbatch._sources.interface import Source
 
 
 class Pipeline:
@@ -91,39 +90,33 @@ class Pipeline:
     def check_by_tracing(self, plan: Plan) -> None:
         """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
         sharded = {count_parts(s, 1) for s in self.layout.shardings if s} - {1}
-        if (
-            self.dataset.records
-        ):  # whose shapes are unknown, but for the lengths that they are padded to
+        if self.dataset.records:  # of their shapes, only the padded lengths are known
             is_plain = len(self.layout.shardings) == 1 and not self.finisher.transform
             for shape in plan.shapes if sharded and is_plain else ():
-                for _, length in shape.length or ():  # type: ignore[union-attr]
+                for *_, length in shape.lengths:
                     check_axis("Axis 1 of a bucket", length, max(sharded))
         elif self.finisher.transform or self.layout.shardings:
             for shape in plan.shapes if sharded else plan.shapes[:1]:
                 self._trace(shape, plan.sampler.masked)
 
-    def _trace(self, shape: Shape, masked: bool) -> None:
-        rows, size = (
-            np.zeros(shape.size, np.int32),
-            len(range(shape.size)[self.layout.own(shape.size)]),
-        )
+    def _trace(self, shape: BatchShape, masked: bool) -> None:
+        rows = np.zeros(shape.size, np.int32)
+        size, no_steps = len(rows[self.layout.own(shape.size)]), rows[None][:0]
         with our_launches():
-            empty = self._gather_elsewhere(
-                self._read_share(Block(shape, None, rows[None][:0], None))
-            )
+            empty = self._gather_elsewhere(self._read_share(Block(shape, None, no_steps, None)))
             leaves = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype), empty.leaves
             )
             mask = rows == 0 if masked else None
             block = self.trimmed(Block(shape, np.uint32(0), rows, mask, leaves))
-            # A new function, or JAX would keep what the transform closes over for ever.
+            # JAX caches a trace, and what the transform closes over, as long as the function lives.
             with mesh_of(self.layout.lead):
                 jax.eval_shape(functools.partial(finish), self.finisher, block)
 
     def read(self, block: Block) -> Block:
         """Read this process's share of a block on this thread, and check it against the others'."""
         block = self._read_share(block)
-        if not self.layout.per_device:  # whose batches one process may look at alone
+        if not self.layout.per_device:  # under PerDevice, one process may peek by itself
             self.check_shares(block)
         return block
 

@@ -15,12 +15,12 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, short_name, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch._data.dataset import Dataset, count_examples, lookup
-from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._placement.transfer import our_launches
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
 
-# NumPy's cost per call is shared by this many rows, whose temporaries still fit in the cache.
-_ROWS_AT_ONCE = 2**15
+# Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
+ROWS_AT_ONCE = 2**15
 _STEPS_WORTH_COMPILING = 2**10
 
 
@@ -76,7 +76,7 @@ class Plan:
         first = int(first)
         if not count:
             return next(self.blocks(0, 1, 1))[:0]
-        blocks = list(self.blocks(first, first + count, max(1, _ROWS_AT_ONCE // self.width)))
+        blocks = list(self.blocks(first, first + count, max(1, ROWS_AT_ONCE // self.width)))
         return jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)
 
     def blocks(self, start: int, stop: int, length: int, *, even: bool = False) -> Iterator[Block]:
@@ -84,13 +84,13 @@ class Plan:
 
         With `even`, a block has either `length` steps or one, so that few programs serve them all.
         """
-        most = max(1, _ROWS_AT_ONCE // (self.width * length)) * length
+        most = max(1, ROWS_AT_ONCE // (self.width * length)) * length
         count = length  # small at first, for a quick first batch
         while start < stop:
             check_steps(start, 1)
             count = min(count, stop - start, checks.LIMIT + 1 - start)
             try:
-                runs = self._runs(start, count)
+                runs = self._by_shape(start, count)
             except Exception:
                 if count == 1:
                     raise
@@ -109,7 +109,7 @@ class Plan:
         """
         is_safe = type(self.sampler) is Epochs and len(self.shapes) == 1
         if is_safe and stop - start >= _STEPS_WORTH_COMPILING:
-            yield from self.blocks(start, start + length, length)  # before waiting for the compiler
+            yield from self.blocks(start, start + length, length)  # needs no compiling
             start += length
             with our_launches():
                 rng = jax.device_put(self.rng)
@@ -123,13 +123,13 @@ class Plan:
                 start += length
         yield from self.blocks(start, stop, length)
 
-    def _runs(self, first: int, count: int) -> list[Block]:
+    def _by_shape(self, first: int, count: int) -> list[Block]:
+        """The steps as blocks, with a new one wherever the shape changes."""
         steps = np.arange(first, first + count, dtype=np.uint32)
         with np.errstate(over="ignore"):
             rows, mask, shapes = jax.tree.map(np.asarray, select(self.sampler, self.rng, steps))
-        checks.indices(
-            f"The rows of {type(self.sampler).__name__}", rows, self.sampler.num_examples
-        )
+        name = f"The rows of {type(self.sampler).__name__}"
+        checks.indices(name, rows, self.sampler.num_examples)
         numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), count]
         runs = []
@@ -145,11 +145,7 @@ def select(sampler: Sampler, rng: Rng, steps: Array) -> Selection:
     rows, mask, shape = sampler.select(rng, steps[:, None])
     table = (len(steps), max(shape.size for shape in sampler.shapes))
     several = len(sampler.shapes) > 1
-    got = (
-        rows.shape,
-        getattr(mask, "shape", None),
-        getattr(shape, "shape", None) if several else None,
-    )
+    got = tuple(getattr(x, "shape", None) for x in (rows, mask, shape if several else None))
     wanted = table, table if sampler.masked else None, table[:1] if several else None
     if got != wanted or rows.dtype.kind not in "iu":
         raise ValueError(
@@ -212,14 +208,14 @@ def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
     return sampler
 
 
-def _for_dataset(shape: Shape, dataset: Dataset | None) -> Shape:
+def _for_dataset(shape: Shape, dataset: Dataset | None) -> BatchShape:
     if dataset is None or shape.length is None:
-        return Shape(shape.size)
+        return BatchShape(shape.size)
     lengths = []
     for i, (path, source) in enumerate(zip(dataset.paths, dataset.sources, strict=True)):
         for field in source.spec.padded:
             if isinstance(length := shape.length, tuple):
                 name = "/".join(filter(None, [short_name(path), field]))
                 length = length[lookup(name, [name for name, _ in length])][1]
-            lengths.append((f"{i}/{field}", length))
-    return Shape(shape.size, tuple(lengths) or None)
+            lengths.append((i, field, length))
+    return BatchShape(shape.size, tuple(lengths))

@@ -13,8 +13,7 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.block import Block
-from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
-from jaxbatch._sources.interface.source import Request, Source, naming
+from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
 
 Slots: TypeAlias = slice | np.ndarray
 
@@ -59,7 +58,7 @@ class Reader:
     def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
         if self._rng is None or block.steps is None:
             return None
-        # By its path, a leaf keeps its draws when another is added beside it.
+        # The key follows the leaf's path and not its position, so adding a leaf changes no draws.
         rng = self._rng.fold(zlib.crc32(self.names[leaf].encode()))
         rng = rng.fold(np.asarray(block.steps)[..., None]).fold(np.arange(block.shape.size)[slots])
         return np.stack(bits(rng), axis=-1)

@@ -1,8 +1,9 @@
-"""A warning for models that a cached program has kept as they first were."""
+"""What a function closes over, and a warning if a cached program has frozen a model in it."""
 
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 import types
 import warnings
@@ -40,21 +41,25 @@ def _models(name: str, value: Any, module: str | None, depth: int = _DEPTH) -> I
     if is_instance(value, "flax.nnx", "Pytree", "Module", "Variable"):
         yield name
     elif depth:
-        for inner, part in _parts(name, value, module):
-            yield from _models(inner, part, module, depth - 1)
+        for label, part in parts_of(value, module, _WIDTH):
+            yield from _models(label if label.isidentifier() else name, part, module, depth - 1)
 
 
-def _parts(name: str, value: Any, module: str | None) -> Iterator[tuple[str, Any]]:
+def parts_of(value: Any, module: str | None, most: int | None = None) -> Iterator[tuple[str, Any]]:
+    """What a container or a function holds, each with a variable's name or a suffix like `[0]`.
+
+    It gives the first `most` items of a container, and the globals of functions of `module` only.
+    """
     if isinstance(value, functools.partial):
-        yield from ((name, part) for part in (value.func, *value.args))
-        yield from value.keywords.items()
+        yield from ((".func", value.func), *value.keywords.items())
+        yield from ((f".args[{i}]", part) for i, part in enumerate(value.args))
     elif isinstance(value, types.MethodType):
-        yield from ((name, value.__self__), (name, value.__func__))
+        yield from ((".__self__", value.__self__), (".__func__", value.__func__))
     elif isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        yield from ((name, part) for part, _ in zip(parts, range(_WIDTH), strict=False))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"[{key!r}]", part) for key, part in itertools.islice(items, most))
     elif callable(value) and not isinstance(value, type) and hasattr(value, "__wrapped__"):
-        yield name, value.__wrapped__
+        yield ".__wrapped__", value.__wrapped__
     elif isinstance(value, types.FunctionType):
         for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet

@@ -12,10 +12,12 @@ import time
 import traceback
 import warnings
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from jaxbatch._core.extras import require
+from jaxbatch._running.closures import parts_of
 from jaxbatch._running.threads import timed_out
 from jaxbatch._running.turns import check_stopped, turn
 
@@ -113,13 +115,7 @@ def _dumps(reader: Any) -> bytes:
         try:
             return dumps(reader)
         except Exception as error:
-            name, value = _culprit(
-                dumps,
-                *next(
-                    (pair for pair in reader.named_parts() if _fails(dumps, pair[1])),
-                    ("data", reader),
-                ),
-            )
+            name, value = _culprit(dumps, dict(reader.named_parts())) or ("data", reader)
             raise TypeError(
                 f"processes=True sends the data to each worker, but {name}, a "
                 f"{type(value).__name__}, cannot be pickled ({error}). Create it on first use, in "
@@ -127,31 +123,19 @@ def _dumps(reader: Any) -> bytes:
             ) from error
 
 
-def _fails(dumps: Any, value: Any) -> bool:
-    try:
-        dumps(value)
-    except Exception:
-        return True
-    return False
-
-
-def _culprit(dumps: Any, name: str, value: Any, depth: int = 8) -> tuple[str, Any]:
-    """The innermost part of `value` that cannot be pickled."""
-    parts: dict[str, Any] = {}
-    if isinstance(value, dict | list | tuple):
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        parts = {f"{name}[{key!r}]": part for key, part in pairs}
-    elif code := getattr(value, "__code__", None):
-        used = {n: x for n, x in value.__globals__.items() if n in code.co_names}
-        used |= {
-            n: cell.cell_contents
-            for n, cell in zip(code.co_freevars, value.__closure__ or (), strict=True)
-        }
-        parts = {f"{variable!r} in {name}": part for variable, part in used.items()}
-    if isinstance(state := getattr(value, "__dict__", None), dict):
-        parts |= {f"{name}.{attribute}": part for attribute, part in state.items()}
-    failing = next((pair for pair in parts.items() if _fails(dumps, pair[1])), None)
-    return _culprit(dumps, *failing, depth - 1) if failing and depth else (name, value)
+def _culprit(dumps: Any, parts: Mapping[str, Any], depth: int = 8) -> tuple[str, Any] | None:
+    """The innermost thing in `parts` that cannot be pickled, and its name."""
+    for name, value in parts.items() if depth else ():
+        try:
+            dumps(value)
+        except Exception:
+            inner = dict(parts_of(value, None))
+            inner |= {f".{key}": x for key, x in getattr(value, "__dict__", {}).items()}
+            named = {
+                f"{k!r} in {name}" if k.isidentifier() else name + k: x for k, x in inner.items()
+            }
+            return _culprit(dumps, named, depth - 1) or (name, value)
+    return None
 
 
 def _begin(payload: bytes, parent: int) -> None:

@@ -27,7 +27,7 @@ class UserFunction:
         try:
             weak = weakref.WeakMethod if isinstance(function, types.MethodType) else weakref.ref
             self._reference = weak(function, lambda _: _forget(key))
-        except TypeError:  # it has slots, so only the latest of its type is kept
+        except TypeError:  # it takes no weak reference, so the latest of its type is kept alive
             self._reference = lambda: function
         self.watches, self.traces = watches, 0
         self._state = _state_of(function) if watches else None
@@ -40,7 +40,7 @@ class UserFunction:
         self.traces += 1
         is_current = self.watches and _is_unchanged(self._state, self.function)
         result = self.function(*arguments)
-        # It may count its own calls. But if it had changed before, its traces now disagree.
+        # A change made by the call itself, as to a counter, is accepted. An earlier one is not.
         self._state = _state_of(self.function) if is_current else None
         return result
 

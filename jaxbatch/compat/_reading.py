@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._running.turns import turn
-from jaxbatch._sources.interface.source import Request, naming
+from jaxbatch._sources.interface import Request, naming
 from jaxbatch._sources.records.batch import Slot
 from jaxbatch._sources.records.map_style import by_position
 from jaxbatch._sources.records.records import Records, records_of

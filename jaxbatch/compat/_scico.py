@@ -16,9 +16,8 @@ from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
+from jaxbatch._sources.interface import RecordSource, Source
 from jaxbatch._sources.interface.index import consecutive
-from jaxbatch._sources.interface.records import RecordSource
-from jaxbatch._sources.interface.source import Source
 from jaxbatch._sources.tables.columns import as_source
 from jaxbatch._sources.views.view import View
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._sources.interface.source import Request, Source, Spec
+from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.stores.arrow import OBJECTS
 from jaxbatch.datasets._files import PathLike, describe_folder
 from jaxbatch.datasets._paths import walk
@@ -50,11 +50,8 @@ def load_image_folder(
             f"{folder} has the folder {unknown[0]!r}, which is not in classes. Add it there, or "
             "move it away."
         )
-    files, counts, skipped = (
-        [],
-        [],
-        [x.name for x in folder.iterdir() if x.suffix.lower() in _SUFFIXES and x.name[0] != "."],
-    )
+    files, counts = [], []
+    skipped = [x.name for x in folder.glob("[!.]*") if x.suffix.lower() in _SUFFIXES]
     for name in found:
         images = []
         for file in walk(str(folder / name), f"{name}/"):
@@ -79,27 +76,6 @@ def load_image_folder(
     return {"image": ImageFiles(str(folder), files), "label": labels}, names
 
 
-class Names:
-    """Many short strings in one buffer, which costs a few bytes each and pickles quickly."""
-
-    def __init__(self, buffer: np.ndarray, offsets: np.ndarray) -> None:
-        self.buffer, self.offsets = buffer, offsets
-
-    @classmethod
-    def of(cls, names: Sequence[bytes]) -> "Names":
-        lengths = np.fromiter(map(len, names), np.int64, len(names))
-        buffer = bytearray()
-        for name in names:  # `bytes.join` would take 80 bytes for each
-            buffer += name
-        return cls(np.frombuffer(buffer, np.uint8), offsets_of(lengths))
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, i: int) -> str:
-        return os.fsdecode(self.buffer[self.offsets[i] : self.offsets[i + 1]].tobytes())
-
-
 class Encoded(bytes):
     """The bytes of a file, which remember its path for the message if they do not decode."""
 
@@ -108,16 +84,21 @@ class Encoded(bytes):
 
 class ImageFiles(Source):
     def __init__(self, root: str, names: Sequence[bytes]) -> None:
-        self._root, self._names = root, Names.of(names)
+        # One buffer costs a few bytes a name, where a list costs 50, and it pickles quickly.
+        self._root, self._names = root, bytearray()
+        self._offsets = offsets_of(np.fromiter(map(len, names), np.int64, len(names)))
+        for name in names:  # `bytes.join` would take 80 bytes for each
+            self._names += name
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._offsets) - 1
 
     def describe(self) -> Spec:
         return Spec(OBJECTS, "storage")
 
     def path(self, row: int) -> str:
-        return os.path.join(self._root, self._names[row])
+        name = bytes(self._names[self._offsets[row] : self._offsets[row + 1]])
+        return os.path.join(self._root, os.fsdecode(name))
 
     def read(self, request: Request) -> np.ndarray:
         return np.fromiter(self._contents(request.rows.tolist()), object, len(request.rows))

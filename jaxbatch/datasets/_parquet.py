@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.cache import READS_IN_FLIGHT
+from jaxbatch._sources.interface import READS_IN_FLIGHT
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
 from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile
@@ -22,6 +22,7 @@ from jaxbatch.datasets._paths import Paths, as_list, expand, is_data
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
 _SUFFIXES = ".parquet", ".parq", ".pq"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def load_parquet(
@@ -50,22 +51,16 @@ def load_parquet(
     library, given = pyarrow(), as_list(paths)
     with ThreadPoolExecutor(READS_IN_FLIGHT) as pool:
         files = list(pool.map(_with_metadata, _find(given, filesystem)))
-    files = _with_partitions([file for file in files if file.metadata.num_rows] or files[:1], given)
-    schemas = [
-        library.schema(
-            [
-                *file.metadata.schema.to_arrow_schema(),
-                *((n, x.type) for n, x in file.partition.items()),
-            ]
-        )
-        for file in files
-    ]
+    files = [file for file in files if file.metadata.num_rows] or files[:1]
+    stored = [file.metadata.schema.to_arrow_schema() for file in files]
+    files, schemas = _with_partitions(files, stored, given), []
+    for file, schema in zip(files, stored, strict=True):
+        schemas.append(library.schema([*schema, *((n, x.type) for n, x in file.partition.items())]))
     names = chosen_columns(columns, schemas[0].names)
     for file, schema in zip(files[1:], schemas[1:], strict=True):
         if not schema.equals(schemas[0]):
-            _require_alike(
-                file.path, schema, files[0].path, schemas[0], columns or [*names, *schema.names]
-            )
+            compared = columns or [*names, *schema.names]
+            _require_alike(file.path, schema, files[0].path, schemas[0], compared)
     kinds = {name: kind_of(schemas[0].field(name).type) for name in names}
     longest, masked = checked_options(kinds, longest, nulls)
 
@@ -77,9 +72,8 @@ def load_parquet(
         else:
             leaf = Column(table, name, sizes)
             leaf = leaf.counted() if kinds[name].is_list else leaf
-        leaves[name] = (
-            Masked._make([leaf, Column(table, name, sizes, "valid")]) if name in masked else leaf
-        )
+        valid = Column(table, name, sizes, "valid")
+        leaves[name] = Masked._make([leaf, valid]) if name in masked else leaf
     return leaves
 
 
@@ -87,9 +81,7 @@ def _find(paths: list[str], filesystem: Any) -> list[TableFile]:
     files = []
     for path in paths:
         if filesystem is None and "://" not in path:
-            found = [
-                TableFile(name, os.path.getsize(name), None) for name in expand(path, _SUFFIXES)
-            ]
+            found = [TableFile(x, os.path.getsize(x), None) for x in expand(path, _SUFFIXES)]
         else:
             found = _find_remote(path, filesystem)
         shared = len(os.path.commonpath([found[0].path, found[-1].path]))
@@ -110,36 +102,20 @@ def _find_remote(url: str, filesystem: Any) -> list[TableFile]:
     if filesystem is None:
         filesystem, path = fsspec.url_to_fs(url)
     elif is_instance(filesystem, "pyarrow.fs", "FileSystem"):
-        filesystem = require(
-            "fsspec.implementations.arrow", "filesystem=", "parquet"
-        ).ArrowFSWrapper(filesystem)
+        wrappers = require("fsspec.implementations.arrow", "filesystem=", "parquet")
+        filesystem = wrappers.ArrowFSWrapper(filesystem)
+    has_suffix = path.partition("?")[0].lower().endswith(_SUFFIXES)
     if "*" in path:
         found = filesystem.glob(path, detail=True)
-        found = {
-            name: info
-            for name, info in found.items()
-            if not name.rpartition("/")[2].startswith(("_", "."))
-        }
-    elif (
-        path.partition("?")[0].lower().endswith(_SUFFIXES)
-        and (info := filesystem.info(path))["type"] == "file"
-    ):
-        found = {path: info}
+        names = [name for name in found if not name.rpartition("/")[2].startswith(("_", "."))]
+    elif has_suffix and (info := filesystem.info(path))["type"] == "file":
+        found, names = {path: info}, [path]
     else:
-        root, listed = (
-            filesystem._strip_protocol(path).rstrip("/"),
-            filesystem.find(path, detail=True),
-        )
-        found = {
-            name: info
-            for name, info in listed.items()
-            if name == root or is_data(name[len(root) + 1 :], _SUFFIXES)
-        }
-    files = [
-        TableFile(name, info.get("size"), filesystem)
-        for name, info in sorted(found.items())
-        if info["type"] == "file"
-    ]
+        root = filesystem._strip_protocol(path).rstrip("/")
+        found = filesystem.find(path, detail=True)
+        names = [x for x in found if x == root or is_data(x[len(root) + 1 :], _SUFFIXES)]
+    names = sorted(name for name in names if found[name]["type"] == "file")
+    files = [TableFile(name, found[name].get("size"), filesystem) for name in names]
     if not files:
         raise FileNotFoundError(f"{url} matches no Parquet file. Check the URL, or list the files.")
     return files
@@ -154,26 +130,16 @@ def _with_metadata(file: TableFile) -> TableFile:
         return file._replace(metadata=opened.metadata)
 
 
-def _with_partitions(files: list[TableFile], given: list[str]) -> list[TableFile]:
+def _with_partitions(files: list[TableFile], schemas: Any, given: list[str]) -> list[TableFile]:
     """Folders such as `year=2024`, below those that were given, are columns."""
     above = {name for path in given for name in Path(path).absolute().parts if "*" not in name}
     texts = []
-    for file in files:
-        pairs = (
-            name.split("=", 1)
-            for name in Path(file.path).parts[:-1]
-            if "=" in name and name not in above
-        )
-        stored = file.metadata.schema.to_arrow_schema().names
-        texts.append(
-            {name: urllib.parse.unquote(text) for name, text in pairs if name not in stored}
-        )
+    for file, schema in zip(files, schemas, strict=True):
+        pairs = (x.split("=", 1) for x in Path(file.path).parts[:-1] if "=" in x and x not in above)
+        texts.append({x: urllib.parse.unquote(text) for x, text in pairs if x not in schema.names})
     partitions: list[dict[str, Any]] = [{} for _ in files]
     for name in dict.fromkeys(name for each in texts for name in each):
-        values = [
-            None if (text := each.get(name)) == "__HIVE_DEFAULT_PARTITION__" else text
-            for each in texts
-        ]
+        values = [None if each.get(name) == _HIVE_NULL else each.get(name) for each in texts]
         column = pyarrow().array(values, "string")
         if all(re.fullmatch(r"-?\d{1,9}", text, re.ASCII) for text in filter(None, values)):
             column = column.cast("int32")
@@ -212,12 +178,8 @@ def _decoded_sizes(table: Table, masked: list[str]) -> dict[str, np.ndarray]:
             path = stored.path_in_schema
             if (name := path if path in sizes else path.partition(".")[0]) not in sizes:
                 continue
-            if (
-                name == path
-                and name not in masked
-                and stored.is_stats_set
-                and stored.statistics.null_count
-            ):
+            is_plain = name == path and name not in masked
+            if is_plain and stored.is_stats_set and stored.statistics.null_count:
                 raise ValueError(f"{file.path} {has_null(name, f'in row group {number}')}")
             sizes[name][chunk] += max(
                 stored.total_uncompressed_size * (table.kinds[name].value == OBJECTS),

@@ -9,7 +9,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.extras import is_instance
 from jaxbatch._data.split import subset
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores.arrow import Kind, decode_column, kind_of, pyarrow
 from jaxbatch._sources.tables.columns import column_leaf
 from jaxbatch._sources.views.composite import Composite
@@ -49,22 +49,18 @@ def from_arrow(
     kinds = {name: kind_of(arrow.schema.field(name).type) for name in names}
     longest, masked = checked_options(kinds, longest, nulls)
     if not is_instance(table, "datasets", "Dataset"):
-        return {
-            name: column_leaf(arrow[name], name, longest.get(name), name in masked)
-            for name in names
-        }
+        return {x: column_leaf(arrow[x], x, longest.get(x), x in masked) for x in names}
 
     # A Hugging Face dataset is a table, mostly in a file, and the numbers of the rows in use.
     rows = None if table._indices is None else table._indices.column(0).to_numpy()
     leaves = {}
     for name in names:
         column, limit, is_masked = arrow[name], longest.get(name), name in masked
-        if rows is not None and (column.null_count or limit):  # only the rows in use are judged
+        if rows is not None and (column.null_count or limit):  # rows not in use may be at fault
             leaves[name] = column_leaf(column.take(rows), name, limit, is_masked)
             continue
-        leaf = column_leaf(
-            column, name, limit, is_masked, functools.partial(_Hosted.of, table, name)
-        )
+        join = functools.partial(_Hosted.of, table, name)
+        leaf = column_leaf(column, name, limit, is_masked, join)
         leaves[name] = leaf if rows is None else subset(leaf, rows.astype(np.int64))
     return leaves
 
@@ -105,14 +101,11 @@ def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:
     if is_instance(table, "pandas", "DataFrame"):
         # Column by column, since a float's NaN is a value here and not a null.
         names = chosen_columns(columns, list(map(str, table.columns)))
-        series = [x for label, x in table.items() if str(label) in names]
-        is_float = [isinstance(x.dtype, np.dtype) and x.dtype.kind == "f" for x in series]
-        return library.table(
-            {
-                str(x.name): x.to_numpy() if f else library.array(x)
-                for x, f in zip(series, is_float, strict=True)
-            }
-        )
+        arrays = {}
+        for series in (x for label, x in table.items() if str(label) in names):
+            is_float = isinstance(series.dtype, np.dtype) and series.dtype.kind == "f"
+            arrays[str(series.name)] = series.to_numpy() if is_float else library.array(series)
+        return library.table(arrays)
     if is_instance(table, "polars", "DataFrame"):
         return table.select(chosen_columns(columns, table.columns)).to_arrow()
     if hasattr(table, "__arrow_c_stream__"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core.arrays import locate, offsets_of
-from jaxbatch._sources.interface.source import wait_for
+from jaxbatch._sources.interface.spans import wait_for
 from jaxbatch._sources.stores.files import LocalFile
 from jaxbatch.datasets._files import PathLike, first_bytes
 from jaxbatch.datasets._paths import Paths, expand
@@ -67,10 +67,8 @@ class Shards:
     def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
         numbers = np.array([range(len(self))[row] for row in rows], np.int64)
         shards = locate(self._edges, numbers)
-        reads, pending = [], []
-        for shard, row in zip(
-            shards.tolist(), (numbers - self._edges[shards]).tolist(), strict=True
-        ):
+        reads, pending, within = [], [], numbers - self._edges[shards]
+        for shard, row in zip(shards.tolist(), within.tolist(), strict=True):
             index = self._indexes[shard]
             members = range(*index.firsts[row : row + 2].tolist())
             start, last = int(index.starts[members[0]]), members[-1]
@@ -126,12 +124,9 @@ def _scan(path: str) -> _Index:
                     )
                 suffixes.add(suffix)
                 names += member.name.encode(errors="surrogateescape")
-                for column, value in (
-                    (starts, member.offset_data),
-                    (sizes, member.size),
-                    (ends, len(names)),
-                ):
-                    column.append(value)
+                starts.append(member.offset_data)
+                sizes.append(member.size)
+                ends.append(len(names))
             # `tarfile` takes a header that is missing or damaged for the end.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -142,9 +137,7 @@ def _scan(path: str) -> _Index:
         ) from error
     firsts.append(len(starts))
     ends.insert(0, 0)
-    return _Index(
-        *(np.array(x, np.int64) for x in (firsts, starts, sizes, ends)), np.array(names, np.uint8)
-    )  # type: ignore[call-arg]
+    return _Index._make(map(np.array, (firsts, starts, sizes, ends, names)))
 
 
 def _cached(path: str, folder: Path) -> _Index:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.files import LocalFile
 from jaxbatch._sources.stores.mapped import MappedArray
@@ -72,12 +72,8 @@ def load_megatron(prefix: PathLike) -> Ragged:
         firsts = np.fromfile(file, "<i8", boundaries)
     dtype, offsets = np.dtype(_MEGATRON_DTYPES[code]), offsets_of(lengths)
     covers = boundaries and firsts[0] == 0 and firsts[-1] == sequences
-    if (
-        not covers
-        or (np.diff(firsts) < 0).any()
-        or (lengths < 0).any()
-        or (starts != offsets[:-1] * dtype.itemsize).any()
-    ):
+    rises = (np.diff(firsts) >= 0).all() and (lengths >= 0).all()
+    if not (covers and rises and (starts == offsets[:-1] * dtype.itemsize).all()):
         raise ValueError(
             f"{index} is damaged: its sequences do not lie end to end. Build it again."
         )

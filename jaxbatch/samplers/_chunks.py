@@ -24,7 +24,7 @@ from jaxbatch._core.arrays import (
 )
 from jaxbatch._core.rng import Rng, bits, unpermute
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._sources.interface.source import Chunking
+from jaxbatch._sources.interface import Chunking
 from jaxbatch.samplers._passes import Passes, Remainder
 from jaxbatch.samplers._protocol import Stream, slots
 from jaxbatch.samplers._stages import Staged

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, locate, namespace, offsets_of, uint32
+from jaxbatch._core.arrays import Array, last_where, locate, namespace, offsets_of, uint32
 from jaxbatch._core.rng import Rng, unpermute
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._epochs import Epochs
@@ -76,7 +76,7 @@ class Mixture(Sampler):
         self._changes = tuple(sorted({*self._firsts, *dict(self._batch_sizes)} - {0}))
         self._left_shares = Wide.of([share for _, tree in trees for share in tree])
         firsts = _stages.examples_before(np.array(self._firsts, np.uint32), n, self._stages)[0]
-        self._origins = tuple(firsts.numpy().tolist())  # the position at which each weights begin
+        self._origins = tuple(firsts.numpy().tolist())  # the examples before each stage of weights
         drawn, parts = [np.zeros(len(counts), np.uint64)], np.arange(len(counts), dtype=np.uint32)
         for stage, examples in enumerate(np.diff(self._origins).tolist()):
             drawn.append(drawn[-1] + self._dealt(uint32(stage), Wide.of([examples]), parts).numpy())
@@ -120,9 +120,7 @@ class Mixture(Sampler):
         return settings | ({"shuffle": 1} if self.shuffle else {})
 
     def _staged(self, step: int) -> dict[str, Any]:
-        trees = zip(
-            *(half.reshape(len(self._firsts), -1) for half in self._left_shares), strict=True
-        )
+        trees = zip(*(x.reshape(len(self._firsts), -1) for x in self._left_shares), strict=True)
         weights = tuple(zip(self._firsts, trees, strict=True))
         return {
             "weights": _stages.before(weights, step),
@@ -135,11 +133,8 @@ class Mixture(Sampler):
         rarest = np.where(shares > 0, shares, np.inf).min(0) * np.ones(len(parts))
         streams = []
         for i in np.flatnonzero(rarest < np.inf).tolist():
-            own = (
-                self._laned[i]._streams(keyed)[0]
-                if i in self._laned
-                else Stream(0, self._counts[i], None if keyed else 1)
-            )
+            plain = Stream(0, self._counts[i], None if keyed else 1)
+            own = self._laned[i]._streams(keyed)[0] if i in self._laned else plain
             streams.append(own._replace(start=int(self._starts[i]), share=float(rarest[i])))
         return streams
 
@@ -162,14 +157,12 @@ class Mixture(Sampler):
             positions[here] = chunks._positions(rng.fold(number), epoch, within[here])
         turn = positions + sizes.astype(np.uint64) * np.uint64(epoch)
 
-        def is_still_to_come(steps: np.ndarray) -> np.ndarray:
+        def is_still_to_come(steps: Array) -> np.ndarray:
             count, _, stage = self._since_weights(steps.astype(np.uint32))
             before = self._drawn.at(stage * uint32(len(self._counts)) + parts)
             return before.plus(self._dealt(stage, count, parts)).numpy() <= turn
 
-        steps = np.zeros(rows.shape, np.int64)
-        for bit in reversed(range(31)):
-            steps += is_still_to_come(steps + 2**bit) * 2**bit
+        steps = last_where(is_still_to_come, 2**31, np.zeros(rows.shape, np.int64), unroll=True)
         return np.where(is_still_to_come(steps + 1), -1, steps)
 
     def _since_weights(self, steps: Array) -> tuple[Wide, Array, Array]:
@@ -182,7 +175,7 @@ class Mixture(Sampler):
 
     def _deal(self, stage: Array, node: Array, count: Wide) -> tuple[Wide, Array]:
         """Of `count` examples at a node, how many went left; and whether the next one does."""
-        # The left child has had round(count * share). It gets the next if that goes up.
+        # The left child has had round(count * share), and gets the next one if that number rises.
         share = self._left_shares.at(stage * uint32(2**self._depth) + node)
         whole, fraction = count.times(share)
         went_left = whole.plus(fraction.high >> 31)

@@ -33,9 +33,7 @@ class Passes(Sampler):
             )
         self._stages = stages = _stages.lay_out(n, self._sizes, remainder)
         self._changes = tuple(stage.first for stage in stages[1:])
-        self.shapes = tuple(
-            dict.fromkeys(Shape(size) for s in stages for size in self._sizes_in(s))
-        )
+        self.shapes = tuple(dict.fromkeys(Shape(x) for s in stages for x in self._sizes_in(s)))
         if len(stages) == 1 and not (remainder == "wrap" and n % size):
             self.steps_per_epoch = stages[0].per_epoch
 
@@ -92,19 +90,13 @@ class Passes(Sampler):
         steps = np.full(rows.shape, -1)
         for stage in self._stages:
             later, stop = epoch - stage.epoch, min(stage.stop, checks.LIMIT + 1)
+            first, index = stage.first, (positions - stage.offset) // stage.size
             if self.remainder == "wrap":
-                first, index = (
-                    stage.first,
-                    (later * self.num_examples - stage.offset + positions) // stage.size,
-                )
+                index = (later * self.num_examples - stage.offset + positions) // stage.size
             elif later > 0:
-                first, index = (
-                    stage.first + stage.head + (later - 1) * stage.per_epoch,
-                    positions // stage.size,
-                )
-                stop = min(stop, first + stage.per_epoch)
+                first += stage.head + (later - 1) * stage.per_epoch
+                index, stop = positions // stage.size, min(stop, first + stage.per_epoch)
             else:
-                first, index = stage.first, (positions - stage.offset) // stage.size
                 stop = 0 if later else min(stop, first + stage.head)
             steps = np.where((index >= 0) & (first + index < stop), first + index, steps)
         return steps
@@ -128,9 +120,8 @@ class Passes(Sampler):
     def _left_over(self, stage: _stages.Stage) -> list[int]:
         """The remainders of the epochs whose ends the stage reaches."""
         steps, n = stage.stop - stage.first, self.num_examples
-        return [(n - stage.offset) % stage.size] * (steps >= stage.head) + [n % stage.size] * (
-            steps >= stage.head + stage.per_epoch
-        )
+        ends = (stage.head, n - stage.offset), (stage.head + stage.per_epoch, n)
+        return [examples % stage.size for end, examples in ends if steps >= end]
 
     def _sizes_in(self, stage: _stages.Stage) -> list[int]:
         if self.remainder != "keep":

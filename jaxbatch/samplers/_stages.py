@@ -85,14 +85,11 @@ def lay_out(n: int, sizes: tuple[tuple[int, int], ...], remainder: str | None) -
 
 def first_step_of(epoch: int, n: int, stages: tuple[Stage, ...], wraps: bool) -> int:
     for stage in stages:
+        later = epoch - stage.epoch
         if wraps:
-            ahead = -((stage.offset + (stage.epoch - epoch) * n) // stage.size)
+            ahead = -((stage.offset - later * n) // stage.size)
         else:
-            ahead = (
-                stage.head + (epoch - stage.epoch - 1) * stage.per_epoch
-                if epoch > stage.epoch
-                else 0
-            )
+            ahead = stage.head + (later - 1) * stage.per_epoch if later > 0 else 0
         if (step := stage.first + max(ahead, 0)) < stage.stop:
             break
     return step
@@ -104,9 +101,7 @@ def examples_before(steps: Array, n: int, stages: tuple[Stage, ...]) -> tuple[Wi
         size = uint32(stages[0].size)
         return Wide.product(steps, size), size
     stage = in_force([s.first for s in stages], steps)
-    size, first = (
-        column(values, stage) for values in ([s.size for s in stages], [s.first for s in stages])
-    )
+    size, first = column([s.size for s in stages], stage), column([s.first for s in stages], stage)
     start = Wide.of([s.epoch * n + s.offset for s in stages]).at(stage)
     return start.plus(Wide.product(steps - first, size)), size
 

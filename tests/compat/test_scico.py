@@ -77,3 +77,9 @@ def test_create_input_iter_lays_the_same_batches_out_for_pmap(train, prefetch):
 def test_dtype_casts_the_floating_leaves_alone():
     batch = next(jb.create_input_iter(KEY, DATA, 8, dtype=jnp.bfloat16))
     assert (batch["image"].dtype, batch["label"].dtype.kind) == (jnp.bfloat16, "i")
+
+
+@pytest.mark.parametrize("name", ["IterateData", "prepare_data", "create_input_iter"])
+def test_the_names_are_in_compat_too(name):
+    assert name in jb.compat.__all__
+    assert getattr(jb.compat, name) is getattr(jb, name)

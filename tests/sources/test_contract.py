@@ -16,7 +16,7 @@ import jaxbatch as jb
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader
-from jaxbatch._sources.interface.source import Request
+from jaxbatch._sources.interface import Request
 from jaxbatch._sources.stores import files
 from jaxbatch._sources.tables.columns import as_source
 from tests.helpers import KEY, run_python

@@ -2,90 +2,19 @@
 
 import abc
 import contextlib
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import (
-    Array,
-    PyTree,
-    aligned_empty,
-    counting_within,
-    namespace,
-    with_trailing_axes,
-)
-from jaxbatch._core.masked import Masked
+from jaxbatch._core.arrays import Array, PyTree, aligned_empty, counting_within, with_trailing_axes
 from jaxbatch._sources.interface.cache import LeafCache
 from jaxbatch._sources.interface.index import Index
-
-Span: TypeAlias = tuple[int, int, int]
-"""`count` consecutive rows from `start`, bound for position `at`: `(start, count, at)`."""
-
-Spans: TypeAlias = Sequence[Span]
-
-Pending: TypeAlias = list[Callable[[], None]]
-"""Reads that storage has been asked for. Calling one waits for it."""
-
-
-@dataclasses.dataclass(frozen=True)
-class RowType:
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def repeated(self, length: int) -> "RowType":
-        return RowType((length, *self.shape), self.dtype)
-
-    def padded(self, length: int) -> PyTree:
-        """That of a sequence of these, which is padded to `length`."""
-        return Masked._make([self.repeated(length), RowType((length,), np.dtype(bool))])
-
-
-class Chunking(NamedTuple):
-    """How data is stored that can only be read a chunk at a time."""
-
-    edges: np.ndarray | None
-    """The row at which each chunk begins, and the end; `None` if a view has mixed the chunks."""
-    total_bytes: int
-    chunk_bytes: int
-    """The size of the largest chunk. Both sizes are after decoding."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Spec:
-    """What a source gives, and how it is stored."""
-
-    row: PyTree
-    """One row, as a pytree of `RowType`. It is `None` for records, whose shapes nobody knows
-    until they are read."""
-    place: Literal["device", "memory", "storage"]
-    chunks: Chunking | None = None
-    padded: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """The greatest length of each field that is padded. The whole row is the field ""."""
-    masks_errors: bool = False
-    random: bool = False
-    """Whether requests need keys."""
-    parts: tuple[int, ...] = ()
-    """The sizes of the datasets, if it is a lazy `concat`."""
-    overlaps: bool = False
-    """Whether different rows share values, as windows may."""
-
-    @property
-    def is_array(self) -> bool:
-        return isinstance(self.row, RowType)
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(x.nbytes for x in jax.tree.leaves(self.row))
+from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
+from jaxbatch._sources.interface.spec import RowType, Spec
 
 
 class Request(NamedTuple):
@@ -171,7 +100,7 @@ class Source(abc.ABC):
 
     def gather_spans(self, starts: Array, counts: Array, width: int) -> Array:
         """`spans`, as one gather."""
-        xp, row = namespace(starts), self.spec.row
+        xp, row = starts.__array_namespace__(), self.spec.row
         within = xp.arange(width, dtype=starts.dtype)[None]
         real = within < counts[:, None]
         if not len(self):
@@ -257,11 +186,6 @@ def read_all(source: Source, size: int, index: Callable[[Array], Array]) -> np.n
         rows = index(np.arange(start, min(start + at_once, size)))
         out[start : start + at_once] = source.read(Request(rows))
     return out
-
-
-def wait_for(pending: Pending) -> None:
-    for wait in pending:
-        wait()
 
 
 @contextlib.contextmanager

@@ -1,16 +1,26 @@
-"""Arithmetic on spans, for sources that are made of pieces."""
+"""Spans of consecutive rows, and how they fall into the pieces that a source is made of."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxbatch._core.arrays import counting_within, locate
-from jaxbatch._sources.interface.source import Span
+
+Spans: TypeAlias = Sequence[tuple[int, int, int]]
+"""Each is `(start, count, at)`: `count` consecutive rows from `start`, bound for position `at`."""
+
+Pending: TypeAlias = list[Callable[[], None]]
+"""Reads that storage has been asked for. Calling one waits for it."""
 
 
-def cut(spans: Sequence[Span] | np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def wait_for(pending: Pending) -> None:
+    for wait in pending:
+        wait()
+
+
+def cut(spans: Spans | np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cut spans where pieces meet. Gives each one's piece, and the spans counted from its start."""
     starts, counts, at = np.asarray(spans, np.int64).reshape(-1, 3).T
     piece = locate(edges, starts)
@@ -42,7 +52,7 @@ def group_rows(
     return order, groups, (rows - edges[pieces])[order]
 
 
-def by_piece(spans: Sequence[Span] | np.ndarray, edges: np.ndarray) -> Iterator[tuple[int, Any]]:
+def by_piece(spans: Spans | np.ndarray, edges: np.ndarray) -> Iterator[tuple[int, Any]]:
     """Each piece that the spans touch, with a list of the spans that lie in it."""
     pieces, table = cut(spans, edges)
     order, groups = _group(pieces)

@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.masked import Masked, restrict
+from jaxbatch._sources.interface import Fetched, LeafError, RecordSource, Request, Source
 from jaxbatch._sources.interface.index import Index
-from jaxbatch._sources.interface.records import Fetched, RecordSource
-from jaxbatch._sources.interface.source import LeafError, Request, Source
 from jaxbatch._sources.interface.spans import group_rows
 from jaxbatch._sources.views.view import View, with_rows
 

@@ -48,14 +48,13 @@ def stack(
         return jax.tree.unflatten(outline, list(columns.values()))
     keys = shared("the fields", [_fields(record, like_torch) for record in records])
     if keys is None:
-        arrays = [
-            as_array(r, f"Record {n}{where}", x64) for n, r in zip(numbers, records, strict=True)
-        ]
+        names = [f"Record {number}{where}" for number in numbers]
+        arrays = [as_array(record, name, x64) for record, name in zip(records, names, strict=True)]
         if any(record is None for record in records):
             return as_objects(records)
         shared("shape", [array.shape for array in arrays])
         stacked = np.array(arrays)
-        dtypes.check_joined(arrays, stacked.dtype, numbers, f"Record {{}}{where}", x64)
+        dtypes.check_joined(arrays, stacked.dtype, names, x64)
         if stacked.dtype.kind == "O" and stacked.ndim == 1:
             return as_objects(records)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)

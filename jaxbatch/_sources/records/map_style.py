@@ -10,7 +10,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import Request, Source
+from jaxbatch._sources.interface import Request, Source
 from jaxbatch._sources.stores.lazy_array import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.recognise import is_sliceable
@@ -27,13 +27,8 @@ def by_position(dataset: Any) -> Any:
     if isinstance(dataset, Mapping) and dataset and all(isinstance(k, str) for k in dataset):
         return _Columns(dataset)
     is_mapped = isinstance(dataset, np.ndarray) and as_mapped(dataset) is not None
-    if (
-        isinstance(dataset, Source)
-        or is_mapped
-        or _is_chunked_array(dataset)
-        or is_sparse(dataset)
-        or is_instance(dataset, "pyarrow", "Array", "ChunkedArray")
-    ):
+    is_column = is_sparse(dataset) or is_instance(dataset, "pyarrow", "Array", "ChunkedArray")
+    if isinstance(dataset, Source) or is_mapped or is_column or _is_chunked_array(dataset):
         return _SourceRecords(as_source(dataset, "dataset"))
     return dataset
 
@@ -48,7 +43,7 @@ def read_together(records: Any, request: Request) -> Any:
 
 def require_map_style(dataset: Any) -> None:
     if is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
-        as_source(dataset, "dataset")  # it says what to do with them
+        as_source(dataset, "dataset")  # raises, with the advice for a table
     iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     is_sized = hasattr(dataset, "__len__") or _is_chunked_array(dataset)
     if iterable_only or not (is_sized and hasattr(dataset, "__getitem__")):

@@ -9,10 +9,8 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, short_name
-from jaxbatch._core.masked import Masked
 from jaxbatch._running.turns import check_stopped, turn
-from jaxbatch._sources.interface.records import Fetched
-from jaxbatch._sources.interface.source import LeafError, Request, RowType, Source, Spec
+from jaxbatch._sources.interface import Fetched, LeafError, Request, Source, Spec
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import (
@@ -21,7 +19,7 @@ from jaxbatch._sources.records.map_style import (
     read_together,
     require_map_style,
 )
-from jaxbatch._sources.sequences.padding import pad
+from jaxbatch._sources.sequences.padding import pad, value_type
 from jaxbatch._sources.stores.pickling import by_reference
 
 
@@ -127,9 +125,9 @@ class Records(Collated):
         if self.map is None:
             return fetched
         with turn(self.dataset):
-            return [
-                self._map_one(x, None if keys is None else keys[i]) for i, x in enumerate(fetched)
-            ]
+            return list(
+                map(self._map_one, fetched, [None] * len(fetched) if keys is None else keys)
+            )
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         """Some of the `slots` may come from other `Records` with the same `collate`."""
@@ -139,9 +137,7 @@ class Records(Collated):
                 batch = stack(records, numbers, request.x64, uneven=request.lengths)
                 return _pad_fields(batch, slots, request)
             batch = _pad_fields(call_collate(self.collate, records, numbers), slots, request)
-            return jax.tree.map_with_path(
-                functools.partial(_checked, len(slots), request.x64), batch
-            )
+            return jax.tree.map_with_path(functools.partial(_checked, request, len(slots)), batch)
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
         fetched, records = [], self._records
@@ -204,9 +200,9 @@ def _reworded(error: Exception, context: str) -> Exception:
     return RuntimeError(f"{context}: {error!r}")
 
 
-def _checked(count: int, x64: bool, path: Any, leaf: Any) -> np.ndarray:
+def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray:
     name = f"collate(...){jax.tree_util.keystr(path)}"
-    array = dtypes.to_numpy(leaf, name, x64)
+    array = dtypes.to_numpy(leaf, name, request.x64)
     if array.shape[:1] != (count,):
         raise ValueError(
             f"{name} has shape {array.shape} for {count} records. Every leaf must be an array "
@@ -225,7 +221,8 @@ def _pad_fields(batch: PyTree, slots: list[Slot], request: Request) -> PyTree:
             return node
         missing.discard(field)
         sequences = [_sequence(*pair, field, request) for pair in zip(slots, node, strict=True)]
-        return _padded(sequences, [slot.item.number for slot in slots], field, request)
+        names = [f"Record {slot.item.number}" + f"[{field!r}]" * bool(field) for slot in slots]
+        return pad(sequences, lengths[field], value_type(sequences, names, request.x64))
 
     batch = jax.tree.map_with_path(
         visit, batch, is_leaf=lambda path, _: short_name(path) in lengths, is_leaf_takes_path=True
@@ -244,30 +241,12 @@ def _sequence(slot: Slot, value: Any, field: str, request: Request) -> np.ndarra
         raise ValueError(
             f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there."
         )
-    if item.error:  # it only stands in for another, whose length chose the bucket
+    if item.error:  # a stand-in may be longer than the bucket of the record that failed
         array = array[:width]
     if len(array) > min(width, longest := slot.owner.longest[field]):
-        limit = (
-            f"longest={longest}. Raise that"
-            if len(array) > longest
-            else (f"its bucket's {width}. Give Buckets the lengths that records have after map")
-        )
+        limit = f"its bucket's {width}. Give Buckets the lengths that records have after map"
+        if len(array) > longest:
+            limit = f"longest={longest}. Raise that"
         raise ValueError(f"{name} has length {len(array)}, more than {limit}, or cut it in map.")
     # An empty list is float64 to NumPy, and must not decide the dtype.
     return array.astype(np.int64) if isinstance(value, list) and not value else array
-
-
-def _padded(
-    sequences: list[np.ndarray], numbers: list[Any], field: str, request: Request
-) -> Masked:
-    filled = [(number, x) for number, x in zip(numbers, sequences, strict=True) if len(x)]
-    for number, sequence in filled:
-        if sequence.shape[1:] != filled[0][1].shape[1:]:
-            raise ValueError(
-                f"Record {number} has {field or 'a sequence'} of shape {sequence.shape}, and "
-                f"record {filled[0][0]} of {filled[0][1].shape}. Only the first axis may differ."
-            )
-    typed = [x for _, x in filled] or sequences
-    dtype = dtypes.native(np.result_type(*{x.dtype for x in typed}))
-    dtypes.check_joined(sequences, dtype, numbers, "Record {}", request.x64)
-    return pad(sequences, request.lengths[field], RowType(typed[0].shape[1:], dtype))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.interface.index import Index
-from jaxbatch._sources.interface.source import Request, Source, Spec
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.views.view import View
 

@@ -10,7 +10,8 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import aligned_empty, counting_within, offsets_of
 from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
-from jaxbatch._sources.interface.source import Request, RowType, Source, Spec, read_all, wait_for
+from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
+from jaxbatch._sources.interface.spans import wait_for
 from jaxbatch._sources.sequences.best_fit import best_fit
 from jaxbatch._sources.sequences.padding import mask_of, number_segments
 from jaxbatch._sources.sequences.ragged import Ragged

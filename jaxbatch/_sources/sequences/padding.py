@@ -5,9 +5,25 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, namespace
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import RowType
+from jaxbatch._sources.interface import RowType
+
+
+def value_type(sequences: Sequence[np.ndarray], names: Sequence[str], x64: bool) -> RowType:
+    """The type that holds the values of all the sequences. Empty ones count only if all are."""
+    filled = [i for i, sequence in enumerate(sequences) if len(sequence)]
+    for i in filled:
+        if sequences[i].shape[1:] != sequences[filled[0]].shape[1:]:
+            raise ValueError(
+                f"{names[i]} has shape {sequences[i].shape}, and {names[filled[0]]} has "
+                f"{sequences[filled[0]].shape}. Only the first axis may differ."
+            )
+    typed = [sequences[i] for i in filled] or sequences
+    dtype = dtypes.native(np.result_type(*{sequence.dtype for sequence in typed}))
+    dtypes.check_joined(sequences, dtype, names, x64)
+    return RowType(typed[0].shape[1:], dtype)
 
 
 def pad(sequences: Sequence[np.ndarray], width: int, value: RowType) -> Masked:

@@ -12,9 +12,9 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, is_traced, offsets_of, pick
 from jaxbatch._core.masked import Masked
+from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.interface.index import Index, Runs, table_on_device
-from jaxbatch._sources.interface.source import Request, Source, Spec
-from jaxbatch._sources.sequences.padding import mask_of
+from jaxbatch._sources.sequences.padding import mask_of, value_type
 from jaxbatch._sources.sequences.values import as_values
 from jaxbatch._sources.views.composite import TABLES_FIX, Composite
 from jaxbatch._sources.views.view import View, join_rows, select_rows
@@ -65,23 +65,17 @@ class Ragged(Composite):
     @classmethod
     def from_list(cls, sequences: Iterable[Any]) -> "Ragged":
         """Join sequences, which may be empty and may have trailing feature axes, on the host."""
-        arrays = [dtypes.to_numpy(x, f"sequences[{i}]") for i, x in enumerate(sequences)]
-        first = next((x for x in arrays if x.shape[:1] != (0,)), np.zeros(0, np.int32))
-        for i, array in enumerate(arrays):
-            if array.dtype.kind not in "biuf":
-                dtypes.check_numeric(array.dtype, f"sequences[{i}]")
+        arrays, names = [], []
+        for i, sequence in enumerate(sequences):
+            names.append(name := f"sequences[{i}]")
+            arrays.append(array := dtypes.to_numpy(sequence, name))
+            dtypes.check_numeric(array.dtype, name)
             if not array.ndim:
-                raise ValueError(f"sequences[{i}] is the scalar {array}. Pass a list of sequences.")
-            if len(array) and array.shape[1:] != first.shape[1:]:
-                raise ValueError(
-                    f"sequences[{i}] has shape {array.shape}, and an earlier one {first.shape}. "
-                    "Only the first axis may differ."
-                )
-        # An empty list is float64 to NumPy, and must not decide the dtype.
-        values = np.concatenate([x for x in arrays if len(x)] or [first])
-        dtypes.check_joined(
-            arrays, values.dtype, range(len(arrays)), "sequences[{}]", dtypes.x64_enabled()
-        )
+                raise ValueError(f"{name} is the scalar {array}. Pass a list of sequences.")
+        filled = [array for array in arrays if len(array)]
+        if filled:
+            value_type(arrays, names, dtypes.x64_enabled())
+        values = np.concatenate(filled or [np.zeros(0, np.int32)])
         return cls(values, offsets_of(np.array([len(x) for x in arrays], np.int64)))
 
     @classmethod
@@ -120,7 +114,8 @@ class Ragged(Composite):
 
     @functools.cached_property
     def store(self) -> Source:
-        # The constructor sets this. So these offsets have been through a pytree, and may differ.
+        # The constructor sets this itself. We get here after `jax.tree.map` or the like, which
+        # may have changed the offsets.
         store = as_values(self.values, "values")
         self._check_offsets(len(store))
         return store

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores import arrow
 from jaxbatch._sources.stores.recognise import as_store
 from jaxbatch._sources.views.view import end_to_end

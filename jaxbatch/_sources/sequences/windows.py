@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
+from jaxbatch._sources.interface import Chunking, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.index import Listed, table_on_device
-from jaxbatch._sources.interface.source import Chunking, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.spans import cut
 from jaxbatch._sources.sequences.padding import number_segments
 from jaxbatch._sources.sequences.ragged import Ragged

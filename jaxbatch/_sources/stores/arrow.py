@@ -6,17 +6,8 @@ import numpy as np
 
 from jaxbatch._core.arrays import as_objects, offsets_of
 from jaxbatch._core.extras import is_instance, require
-from jaxbatch._sources.interface.cache import LeafCache
-from jaxbatch._sources.interface.source import (
-    LeafError,
-    Pending,
-    Request,
-    RowType,
-    Source,
-    Spans,
-    Spec,
-    naming,
-)
+from jaxbatch._sources.interface import LeafCache, LeafError, Request, RowType, Source, Spec, naming
+from jaxbatch._sources.interface.spans import Pending, Spans
 from jaxbatch._sources.stores.dense import Dense
 
 OBJECTS = RowType((), np.dtype(object))
@@ -61,11 +52,7 @@ def _value_type(arrow_type: Any) -> RowType | None:
     types = library.types
     if types.is_dictionary(arrow_type):
         return _value_type(arrow_type.value_type)
-    if (
-        types.is_integer(arrow_type)
-        or types.is_floating(arrow_type)
-        or types.is_boolean(arrow_type)
-    ):
+    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
         return RowType((), library.array([], arrow_type).to_numpy(zero_copy_only=False).dtype)
     if types.is_fixed_size_list(arrow_type) and (inner := _value_type(arrow_type.value_type)):
         return RowType((arrow_type.list_size, *inner.shape), inner.dtype)
@@ -177,16 +164,13 @@ def decode_column(column: Any, name: str, masked: bool) -> tuple[list[Source], A
     arrays = [array for array in arrays if len(array)] or [library.array([], column.type)]
     kind, firsts = kind_of(column.type), offsets_of(list(map(len, arrays))).tolist()
     with naming("The table"):
-        chunks = [
-            decode(x, kind, name, row, masked) for x, row in zip(arrays, firsts, strict=False)
-        ]
+        chunks = [decode(x, kind, name, firsts[i], masked) for i, x in enumerate(arrays)]
     lengths = valid = None
     if kind.is_list:
         lengths = np.concatenate([np.diff(x.offsets) for x in chunks if x.offsets is not None])
     if masked:
-        pairs = zip(arrays, chunks, strict=True)
-        valid = np.concatenate(
-            [np.ones(len(a), bool) if c.valid is None else c.valid for a, c in pairs]
-        )
+        valid = np.ones(firsts[-1], bool)
+        for i, chunk in enumerate(chunks):
+            valid[firsts[i] : firsts[i + 1]] = True if chunk.valid is None else chunk.valid
     source = Objects if kind.value == OBJECTS else Dense
     return [source(chunk.values) for chunk in chunks], lengths, valid

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxbatch._core.arrays import aligned_empty
 from jaxbatch._running.turns import check_stopped
-from jaxbatch._sources.interface.cache import READS_IN_FLIGHT, ChunkCache, LeafCache
-from jaxbatch._sources.interface.source import Pending, Request, Source, Spans
-from jaxbatch._sources.interface.spans import by_piece, group_rows
+from jaxbatch._sources.interface import READS_IN_FLIGHT, ChunkCache, LeafCache, Request, Source
+from jaxbatch._sources.interface.spans import Pending, Spans, by_piece, group_rows
 
 
 class Chunked(Source):

@@ -10,17 +10,9 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, pick
-from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.index import Index, index_on_device
-from jaxbatch._sources.interface.source import (
-    Pending,
-    Request,
-    RowType,
-    Source,
-    Spans,
-    Spec,
-    read_all,
-)
+from jaxbatch._sources.interface.spans import Pending, Spans
 
 _SHORT_SPAN = 32  # below this, one gather is quicker than a slice for each span
 

@@ -3,10 +3,9 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
-from jaxbatch._sources.interface.source import Pending, Span
+from jaxbatch._sources.interface.spans import Pending, Spans
 
 MOST_DESCRIPTORS = 64
 
@@ -51,7 +50,7 @@ class LocalFile:
     def descriptor(self) -> _Descriptor:
         return _open(self.path, self.inode)
 
-    def read(self, ranges: Sequence[Span], out: memoryview) -> Pending:
+    def read(self, ranges: Spans, out: memoryview) -> Pending:
         """Copy ranges of bytes. From the first that is not cached, ask for them all at once."""
         if not hasattr(os, "RWF_NOWAIT"):
             return [functools.partial(self._wait, ranges, out)]
@@ -71,7 +70,7 @@ class LocalFile:
                 os.posix_fadvise(number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
         return [functools.partial(self._wait, ranges[done:], out)]
 
-    def _wait(self, ranges: Sequence[Span], out: memoryview) -> None:
+    def _wait(self, ranges: Spans, out: memoryview) -> None:
         descriptor = self.descriptor()
         for offset, size, at in ranges:
             done = 0

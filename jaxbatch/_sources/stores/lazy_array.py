@@ -10,17 +10,17 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import is_instance
 from jaxbatch._running.turns import turn
-from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
-from jaxbatch._sources.interface.source import (
+from jaxbatch._sources.interface import (
+    ChunkCache,
     Chunking,
+    LeafCache,
     LeafError,
-    Pending,
     Request,
     RowType,
     Source,
-    Spans,
     Spec,
 )
+from jaxbatch._sources.interface.spans import Pending, Spans
 from jaxbatch._sources.stores.chunked import Chunked
 from jaxbatch._sources.stores.pickling import by_reference
 
@@ -85,7 +85,7 @@ class LazyArray(Chunked):
     def examples(self, request: Request) -> list[Any]:
         try:
             return list(self.read(request))
-        except _Missing:  # it is for `map` to fill
+        except _Missing:  # give masked arrays, so that `map` can fill the missing cells
             return list(self._scattered(np.asarray(request.rows)))
 
     def load(self, chunk: int, cache: ChunkCache) -> np.ndarray:
@@ -105,7 +105,7 @@ class LazyArray(Chunked):
     def _scattered(self, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
             return np.empty((0, *self.spec.row.shape), self.dtype)
-        distinct, where = np.unique(rows, return_inverse=True)  # HDF5 takes nothing else
+        distinct, where = np.unique(rows, return_inverse=True)  # HDF5 needs them to rise
         is_run = self._takes_slices and distinct[-1] - distinct[0] == len(distinct) - 1
         return self._index(range(distinct[0], distinct[-1] + 1) if is_run else distinct)[where]
 

@@ -16,21 +16,13 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import aligned_empty
-from jaxbatch._sources.interface.cache import LeafCache
-from jaxbatch._sources.interface.source import (
-    Pending,
-    Request,
-    RowType,
-    Source,
-    Spans,
-    Spec,
-    wait_for,
-)
+from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec
+from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
 from jaxbatch._sources.stores.dense import Dense
 from jaxbatch._sources.stores.files import FileReplaced, LocalFile, cut_short
 
 _PAGE = 4096  # skipping less than this costs more than reading it
-_PIECES = 2048  # small pieces read at a time, which bounds the bytes read between them
+_PIECES = 2048  # read at a time, which bounds the memory for the gaps between them
 
 
 class _Mapping(NamedTuple):
@@ -79,10 +71,8 @@ def _resolve(buffer: mmap.mmap, memmap: np.memmap | None) -> _Mapping:
             start = memmap.offset - memmap.offset % mmap.ALLOCATIONGRANULARITY
         if is_the_file and os.path.isdir("/proc/self/map_files"):
             end = address - (-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE
-            file, certain = (
-                LocalFile(os.readlink(f"/proc/self/map_files/{address:x}-{end:x}")),
-                True,
-            )
+            file = LocalFile(os.readlink(f"/proc/self/map_files/{address:x}-{end:x}"))
+            certain = True
         elif is_the_file and name and os.stat(name).st_size == buffer.size():
             file = LocalFile(name)
     return _Mapping(name or "A memory-mapped file", start, address, file, certain)

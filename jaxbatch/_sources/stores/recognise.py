@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import is_traced, is_typed_key
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores import arrow
 from jaxbatch._sources.stores.dense import Dense
 from jaxbatch._sources.stores.lazy_array import LazyArray

@@ -9,8 +9,8 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import aligned_empty
 from jaxbatch._core.extras import is_instance
+from jaxbatch._sources.interface import Request, RowType, Source, Spec
 from jaxbatch._sources.interface.index import Index
-from jaxbatch._sources.interface.source import Request, RowType, Source, Spec
 
 
 def is_sparse(leaf: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface.source import LeafError, Source
+from jaxbatch._sources.interface import LeafError, Source
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.arrow import decode_column, is_column
 from jaxbatch._sources.stores.recognise import as_store

@@ -11,8 +11,15 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
-from jaxbatch._sources.interface.cache import ChunkCache, LeafCache
-from jaxbatch._sources.interface.source import Chunking, Request, RowType, Spec, naming
+from jaxbatch._sources.interface import (
+    ChunkCache,
+    Chunking,
+    LeafCache,
+    Request,
+    RowType,
+    Spec,
+    naming,
+)
 from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.arrow import Decoded, Kind, decode, objects_at, pyarrow

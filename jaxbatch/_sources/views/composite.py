@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core.arrays import is_traced
-from jaxbatch._sources.interface.source import Source
+from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores.pickling import by_reference
 
 TABLES_FIX = (
@@ -20,7 +20,7 @@ TABLES_FIX = (
 
 @dataclasses.dataclass(frozen=True)
 class _Seal:
-    """A checksum that rides in a tree's structure, without making two structures differ."""
+    """A checksum of the tables. It is part of the pytree's structure, but is not compared."""
 
     checksum: int | None = dataclasses.field(compare=False)
 
@@ -65,7 +65,7 @@ class Composite(Source):
         return checksum
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        # A traced source may come out of a cached program, with tables that the seal never saw.
+        # Traced tables lose their checksum, since a cached program may return others for them.
         children = [getattr(self, name) for name in self.children + self.tables]
         seal = _Seal(None) if is_traced(children[len(self.children) :]) else self._seal
         return children, (seal, *(getattr(self, name) for name in self.static))

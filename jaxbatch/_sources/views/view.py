@@ -7,31 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core.arrays import (
-    Array,
-    PyTree,
-    aligned_empty,
-    offsets_of,
-    with_trailing_axes,
-)
-from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._core.arrays import Array, PyTree, aligned_empty, offsets_of, with_trailing_axes
+from jaxbatch._sources.interface import Chunking, LeafCache, Request, RowType, Source, Spec, shrunk
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
-from jaxbatch._sources.interface.source import (
-    Chunking,
-    Pending,
-    Request,
-    RowType,
-    Source,
-    Spans,
-    Spec,
-    shrunk,
-    wait_for,
-)
-from jaxbatch._sources.interface.spans import by_piece, cut, group_rows
+from jaxbatch._sources.interface.spans import Pending, Spans, by_piece, cut, group_rows, wait_for
 from jaxbatch._sources.stores.recognise import as_store
 from jaxbatch._sources.views.composite import Composite
 
-_FEW_ROWS = 8  # of one part, which are copied more quickly than a vectorised read starts
+_FEW_ROWS = 8  # with fewer rows from each part, copying them one by one is quicker
 
 
 class View(Composite):

@@ -1,0 +1,61 @@
+"""How many steps go into one block, for every driver.
+
+A long block shares the cost of a dispatch, of choosing rows and of visiting chunks among many
+steps. It also takes more memory, and longer to compile and to deliver its first batch.
+"""
+
+import jax
+
+from jaxbatch._pipeline.launch import LARGE_ARRAY_BYTES
+from jaxbatch._pipeline.pipeline import Pipeline
+from jaxbatch._pipeline.plan import ROWS_AT_ONCE, Plan
+
+_BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before they are used
+_MOST_ARRAYS = 128  # that one program returns, since each takes milliseconds to compile
+_FEWEST_REPORTS = 25  # to a progress bar, which moves once for each block
+
+
+def for_loader(plan: Plan, pipeline: Pipeline, steps: int) -> int:
+    """How many batches one program returns, in a run of `steps`."""
+    # A transform would be compiled for every batch of a block. XLA may also round it differently
+    # in blocks of different lengths, and a batch must not depend on the block that it is in.
+    if pipeline.finisher.transform:
+        return 1
+    arrays = len(jax.tree.leaves([source.spec.row for source in pipeline.dataset.sources]))
+    return for_stream(
+        plan, pipeline, steps, min(32, _MOST_ARRAYS // (arrays + plan.sampler.masked or 1))
+    )
+
+
+def for_stream(plan: Plan, pipeline: Pipeline, steps: int, most: int = 128) -> int:
+    """How many steps are read and dispatched together, in a run of `steps`."""
+    if pipeline.dataset.records or len(plan.shapes) > 2:  # each length is compiled for each shape
+        return 1
+    batch_bytes = max(1, pipeline.row_bytes * plan.width)
+    if pipeline.reader.sources and batch_bytes < 2 * LARGE_ARRAY_BYTES:
+        batch_bytes *= 2  # it exists twice: as it was read, and as the program copied it
+    longest = max(1, min(most, steps, _BLOCK_BYTES // batch_bytes))
+    return _dividing(steps, longest, longest * 2 // 3)
+
+
+def for_compiled_loop(plan: Plan, steps: int, progress: bool) -> int:
+    """How many steps have their rows chosen together, inside the program."""
+    longest = most_in_compiled_loop(plan.width)
+    longest = max(1, min(longest, steps // _FEWEST_REPORTS if progress else steps))
+    return _dividing(steps, longest, longest // 16)
+
+
+def most_in_compiled_loop(batch_size: int) -> int:
+    return max(1, min(256, ROWS_AT_ONCE // batch_size))
+
+
+def rows_in_one_read(pipeline: Pipeline) -> int:
+    """Every read visits each open chunk, so blocks of small rows are read several at a time."""
+    if pipeline.dataset.records or not pipeline.reader.caching:
+        return 0
+    return min(2**16, _BLOCK_BYTES // 2 // max(pipeline.row_bytes, 1))
+
+
+def _dividing(steps: int, longest: int, too_short: int) -> int:
+    """A length that divides `steps` if there is one, since what is left over is compiled again."""
+    return next((n for n in range(longest, too_short, -1) if steps % n == 0), longest)
