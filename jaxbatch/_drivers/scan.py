@@ -168,13 +168,14 @@ class _State:
         if self._positions:
             frozen = freeze(carry, self._positions)
         self.carry = _near_batches(frozen, self._layout)
-        self._args = _near_batches(freeze(args), self._layout)
+        self._args = _near_batches(args := freeze(args), self._layout)
         # A stream always donates, so that its blocks share one carry and one program.
         is_wanted = donate or not pipeline.is_resident
         self._donate = is_wanted and not is_traced(self.carry, self._args)
         if self._donate:
             kept = self._args, self._finisher, None if donate else self.carry
-            self.carry = _sole_owner(self.carry, kept)
+            given = args, self._finisher, None if donate else frozen
+            self.carry = _sole_owner((self.carry, frozen), (kept, given))
 
     def advance(self, loop: Callable[..., Any], static: Any, *arguments: Any) -> list[PyTree]:
         """Run a loop of `loops.py`, keep its carry, and give its other results."""
@@ -214,25 +215,29 @@ def _near_batches(tree: PyTree, layout: Layout) -> PyTree:
     return jax.tree.map(move, tree)
 
 
-def _sole_owner(carry: PyTree, kept: PyTree) -> PyTree:
-    """Copy the arrays that cannot be donated: those that are `kept`, or in the carry twice."""
+def _sole_owner(carry: tuple[PyTree, PyTree], kept: tuple[PyTree, PyTree]) -> PyTree:
+    """Copy the arrays that cannot be donated: those that are `kept`, or in the carry twice.
 
-    def buffer(array: jax.Array) -> int:
-        shards = array.addressable_shards
-        return shards[0].data.unsafe_buffer_pointer() if shards else id(array)
+    Each argument is a tree on the batch's devices, and the same tree as the user gave it.
+    """
 
-    arrays = [x for x in jax.tree.leaves(kept) if isinstance(x, jax.Array) and not is_traced(x)]
-    taken = set(map(buffer, arrays))
+    def buffer(array: Any, given: Any) -> int | None:
+        if not isinstance(array, jax.Array) or is_traced(array):
+            return None
+        try:
+            return array.addressable_shards[0].data.unsafe_buffer_pointer()
+        except Exception:  # it has no shard here, or its backend, like Pathways, shows no pointers
+            return id(given)
 
-    def own(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array):
-            return leaf
-        if buffer(leaf) in taken:
+    taken = set(map(buffer, *map(jax.tree.leaves, kept)))
+
+    def own(leaf: Any, given: Any) -> Any:
+        if (identity := buffer(leaf, given)) is not None and identity in taken:
             return jax.device_put(leaf, may_alias=False)
-        taken.add(buffer(leaf))
+        taken.add(identity)
         return leaf
 
-    return jax.tree.map(own, carry)
+    return jax.tree.map(own, *carry)
 
 
 def _stream(state: _State, feed: Feed, first: int, count: int, progress: bool) -> PyTree:

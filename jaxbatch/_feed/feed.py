@@ -14,10 +14,10 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._feed import lengths
 from jaxbatch._feed.caching import plan_caching
+from jaxbatch._feed.workers import WorkerProcesses
 from jaxbatch._pipeline.block import Block
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan
-from jaxbatch._running.processes import Pool
 from jaxbatch._running.threads import in_background
 from jaxbatch._sources.interface import shrunk
 
@@ -38,7 +38,9 @@ class Feed:
             raise ValueError(f"prefetch=0 starts no thread, so {wish} needs prefetch=1 or more.")
         self._sources = sources = pipeline.reader.sources
         pipeline.reader.caching = plan_caching(plan, pipeline.dataset) if sources else None
-        self._pool = Pool(pipeline.reader, self._workers) if processes and sources else None
+        self._processes = None
+        if processes and sources:
+            self._processes = WorkerProcesses(pipeline.reader, self._workers)
         in_memory = all(source.spec.place == "memory" for source in sources.values())
         # On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
         is_no_gain = in_memory and pipeline.on_cpu and self._workers == 1 and not processes
@@ -50,19 +52,19 @@ class Feed:
     def read(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
         """Each block, with this process's rows of the host leaves."""
         pipeline, x64 = self.pipeline, dtypes.x64_enabled()
-        read = functools.partial(self._pool.read if self._pool else pipeline.reader.read, x64=x64)
+        read = functools.partial((self._processes or pipeline.reader).read, x64=x64)
         work = functools.partial(_read_or_retry, read, self._check_sizes)
         # Finding this process's slots calls JAX, which a reading thread must not do.
         slots = {shape.size: pipeline.layout.local(shape.size) for shape in self.plan.shapes}
         items = ((group, slots[group[0].shape.size]) for group in self._grouped(blocks))
+
+        def checked(block: Block) -> Block:
+            pipeline.dataset.check_device_values()
+            return pipeline.narrowed(block) if x64 and not dtypes.x64_enabled() else block
+
         with contextlib.closing(in_background(items, work, self.depth, self._workers)) as results:
-            for result in results:
-                for block in result:
-                    if x64 and not dtypes.x64_enabled():
-                        block = pipeline.narrowed(block)
-                    pipeline.dataset.check_device_values()
-                    pipeline.check_shares(block)
-                    yield block
+            ready = (checked(block) for result in results for block in result)
+            yield from pipeline.compared(ready, reads_ahead=bool(self.prefetch))
 
     def peek(self, step: int) -> Block:
         self._check_sizes()
@@ -91,14 +93,15 @@ class Feed:
                 warnings.warn(f"{change}, so your step is compiled again. {ONE_TYPE}", stacklevel=1)
 
     def forget_chunks(self) -> None:
-        reader = self.pipeline.reader
-        if reader.caching:
-            reader.caching = reader.caching._replace(cache=reader.caching.cache.emptied())
+        self.pipeline.reader.forget_chunks()  # which `peek` uses, even beside processes
+        if self._processes:
+            self._processes.forget_chunks()
 
     def close(self) -> None:
-        self.forget_chunks()
-        if self._pool:
-            self._pool.close()
+        if caching := self.pipeline.reader.caching:
+            caching.cache.close()
+        if self._processes:
+            self._processes.close()
 
     def _grouped(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
         """Lists of blocks to read together. They are short at first, for a quick first batch."""

@@ -6,6 +6,7 @@ in the program that finishes it. One on other devices is gathered there, and sen
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Finisher, Transform, finish, gather_in_place
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader, narrow
-from jaxbatch._placement.agreement import check_same_shapes
+from jaxbatch._placement.agreement import with_same_shapes
 from jaxbatch._placement.layout import (
     Layout,
     check_axis,
@@ -115,10 +116,9 @@ class Pipeline:
 
     def read(self, block: Block) -> Block:
         """Read this process's share of a block on this thread, and check it against the others'."""
-        block = self._read_share(block)
-        if not self.layout.per_device:  # under PerDevice, one process may peek by itself
-            self.check_shares(block)
-        return block
+        if self.layout.per_device:  # under which one process may peek by itself
+            return self._read_share(block)
+        return next(self.compared(map(self._read_share, [block]), reads_ahead=False))
 
     def _read_share(self, block: Block) -> Block:
         return self.reader.read(block, self.layout.local(block.shape.size), dtypes.x64_enabled())
@@ -137,12 +137,19 @@ class Pipeline:
         rows = block.rows if self.finisher.resident else None
         return Block(block.shape, steps, rows, block.mask, block.leaves)
 
-    def check_shares(self, block: Block) -> None:
-        """Each process has collated its own share. If their shapes differ, a program would hang."""
-        if self.dataset.records and self.layout.spans_processes:
-            names = self.dataset.names
-            shares = {names[i]: block.leaves[i] for i in self.dataset.records}
-            check_same_shapes(shares, block.rows.ndim, self.layout.devices)
+    def compared(self, blocks: Iterator[Block], reads_ahead: bool) -> Iterator[Block]:
+        """Each process collates its own share. If their shapes differed, a program would hang."""
+        if not (self.dataset.records and self.layout.spans_processes):
+            return blocks
+        names = [self.dataset.names[i] for i in self.dataset.records]
+
+        def row_types(block: Block) -> list[str]:
+            def describe(x: np.ndarray) -> str:
+                return f"{x.dtype}{list(x.shape[block.rows.ndim :])}"
+
+            return [str(jax.tree.map(describe, block.leaves[i])) for i in self.dataset.records]
+
+        return with_same_shapes(blocks, names, row_types, self.layout.devices, reads_ahead)
 
     def narrowed(self, block: Block) -> Block:
         """For a block that was read before x64 was turned off."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import zlib
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxbatch._pipeline.block import Block
 from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
 
 Slots: TypeAlias = slice | np.ndarray
+_NOTHING = contextlib.nullcontext()
 
 
 class Caching(NamedTuple):
@@ -40,17 +41,31 @@ class Reader:
         """`block`, with the values of its `slots`. `x64` is the setting of whoever asks."""
         if not self.sources:
             return block
-        rows, leaves = np.asarray(block.rows), {}
-        rows = rows[..., slots] if rows.ndim else rows
-        cache, kept = self.caching or (None, {})
-        with cache.block(block.rows.size) if cache else contextlib.nullcontext():
-            for i, source in self.sources.items():
-                keys = self._keys(block, slots, i) if source.spec.random else None
-                own = LeafCache(cache, kept[i]) if cache and i in kept else None
-                with naming(self.names[i]):
-                    values = source.read_shaped(Request(rows, keys, block.lengths(i), own, x64))
-                leaves[i] = narrow(values, self.names[i], x64, rows) if for_device else values
+        with self.counting(block):
+            leaves = {
+                i: self.read_leaf(i, self.request(i, block, slots, x64), for_device)
+                for i in self.sources
+            }
         return dataclasses.replace(block, leaves=leaves)
+
+    def request(self, leaf: int, block: Block, slots: Slots, x64: bool) -> Request:
+        rows, (cache, kept) = np.asarray(block.rows), self.caching or (None, {})
+        keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
+        own = LeafCache(cache, kept[leaf]) if cache and leaf in kept else None
+        return Request(rows[..., slots] if rows.ndim else rows, keys, block.lengths(leaf), own, x64)
+
+    def read_leaf(self, leaf: int, request: Request, for_device: bool = True) -> PyTree:
+        with naming(name := self.names[leaf]):
+            values = self.sources[leaf].read_shaped(request)
+        return narrow(values, name, request.x64, request.rows) if for_device else values
+
+    def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
+        """Around the reading of a block, which is how time passes for the cache."""
+        return self.caching.cache.block(block.rows.size) if self.caching else _NOTHING
+
+    def forget_chunks(self) -> None:
+        if self.caching:
+            self.caching.cache.forget()
 
     def named_parts(self) -> list[tuple[str, Source]]:
         return [(self.names[i], source) for i, source in self.sources.items()]
@@ -64,7 +79,7 @@ class Reader:
         return np.stack(bits(rng), axis=-1)
 
 
-def narrow(values: PyTree, name: str, x64: bool, rows: np.ndarray | None = None) -> PyTree:
+def narrow(values: PyTree, name: str, x64: bool, rows: Any = None) -> PyTree:
     if isinstance(values, np.ndarray):
         return dtypes.narrow(values, name, x64, rows)
     return jax.tree.map_with_path(

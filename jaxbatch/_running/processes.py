@@ -16,16 +16,26 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from jaxbatch._core.dtypes import x64_enabled
 from jaxbatch._core.extras import require
 from jaxbatch._running.closures import parts_of
-from jaxbatch._running.threads import timed_out
+from jaxbatch._running.threads import result_of, timed_out
 from jaxbatch._running.turns import check_stopped, turn
 
-_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    # loky would take a worker's chunks for a leak, and start another that has no reader.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e30",
+}
 _given: Any = None  # in a worker: its copy of the reader, or the error of unpickling that
 
 
-class Pool:
+class CannotSend(ValueError):
+    """Raised while a file's handle is pickled, if a worker could not read the same data."""
+
+
+class ProcessPool:
     """Workers that each get `reader` once. They start when first needed, and last until closed."""
 
     def __init__(self, reader: Any, workers: int) -> None:
@@ -36,29 +46,32 @@ class Pool:
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(workers):
             self._idle.put(number)
-        self._lock = threading.Lock()
+        self._lock, self._has_ended = threading.Lock(), False
+        self._environment = _ENVIRONMENT | {"JAX_ENABLE_X64": str(x64_enabled())}
         weakref.finalize(self, _shut_down, self._workers)
+        _pools.add(self)
+        _end_all_at_exit(is_loky_running=False)
 
-    def read(self, *arguments: Any, **options: Any) -> Any:
-        """`reader.read`, in whichever worker is idle."""
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `reader` in whichever worker is idle."""
         number = self._idle.get()
         try:
-            return self.submit(number, "read", *arguments, **options)(None)
+            return self.submit(number, method, *arguments)(None)
         finally:
             self._idle.put(number)
 
-    def submit(self, number: int, method: str, *arguments: Any, **options: Any) -> Any:
+    def submit(self, number: int, method: str, *arguments: Any) -> Any:
         """Call a method of worker `number`'s `reader`. Gives `wait(timeout)` for the result."""
         worker = self._start()[number]
         try:
-            future = worker.submit(_call, method, arguments, options)
+            future = worker.submit(_call, method, arguments)
         except self._loky.BrokenProcessPool as error:
             (future := Future()).set_exception(error)
         return functools.partial(self._result, number, worker, future)
 
     def _result(self, number: int, worker: Any, future: Any, timeout: float | None) -> Any:
         try:
-            result, trace, warned = future.result(timeout)
+            result, trace, warned = result_of(future, timeout)
         except TimeoutError:
             self.close()
             raise timed_out(timeout) from None
@@ -78,9 +91,16 @@ class Pool:
     def replace(self, reader: Any) -> None:
         """Give the workers another `reader`, without starting them again."""
         self._reader, self._payload = reader, _dumps(reader)
+        self._to_all(_receive, self._payload)
+
+    def tell_all(self, method: str) -> None:
+        """Have each worker that is running call a method of its `reader`, before any later work."""
+        self._to_all(_call, method, ())
+
+    def _to_all(self, *job: Any) -> None:
         for worker in list(self._workers.values()):
             with contextlib.suppress(self._loky.BrokenProcessPool):
-                worker.submit(_receive, self._payload)
+                worker.submit(*job)
 
     def close(self) -> None:
         with self._lock:
@@ -89,13 +109,35 @@ class Pool:
     def _start(self) -> dict[int, Any]:
         with self._lock:
             check_stopped()
+            if self._has_ended:
+                raise RuntimeError("Worker processes cannot run after the main thread has ended.")
             if missing := [n for n in range(self._count) if n not in self._workers]:
                 payload, self._payload = self._payload or _dumps(self._reader), None
                 # An executor to each, so that a worker which dies takes no other's batch with it.
                 for number in missing:
-                    self._workers[number] = self._loky.ProcessPoolExecutor(1, env=_ENVIRONMENT)
+                    self._workers[number] = self._loky.ProcessPoolExecutor(1, env=self._environment)
                     self._workers[number].submit(_begin, payload, os.getpid())
+                _end_all_at_exit(is_loky_running=True)
             return dict(self._workers)
+
+
+_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
+
+
+@functools.cache
+def _end_all_at_exit(is_loky_running: bool) -> None:
+    """At exit loky waits for its workers' jobs, before `atexit` runs, so they have to end earlier.
+
+    This is the hook that loky itself uses. The last one registered runs first, so it is registered
+    again once loky is running.
+    """
+
+    def end_all() -> None:
+        for pool in list(_pools):
+            pool._has_ended = True
+            pool.close()
+
+    threading._register_atexit(end_all)  # type: ignore[attr-defined]
 
 
 class _InWorker(Exception):
@@ -114,6 +156,8 @@ def _dumps(reader: Any) -> bytes:
     with turn(reader):
         try:
             return dumps(reader)
+        except CannotSend:
+            raise
         except Exception as error:
             name, value = _culprit(dumps, dict(reader.named_parts())) or ("data", reader)
             raise TypeError(
@@ -161,13 +205,13 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _call(method: str, arguments: Any, options: Any) -> tuple[Any, str, list[Any]]:
+def _call(method: str, arguments: Any) -> tuple[Any, str, list[Any]]:
     """The result or the error, the error's traceback, and the warnings."""
     with warnings.catch_warnings(record=True, action="default") as caught:
         try:
             if isinstance(_given, Exception):
                 raise _given
-            result, trace = getattr(_given, method)(*arguments, **options), ""
+            result, trace = getattr(_given, method)(*arguments), ""
         except Exception as error:
             result, trace = error, "\n" + traceback.format_exc()
             try:

@@ -1,10 +1,11 @@
 """Work done ahead of use: on the host in threads, and on devices by launching early."""
 
 import atexit
+import collections
 import concurrent.futures
+import contextlib
 import itertools
 import queue
-import sys
 import threading
 import time
 import weakref
@@ -12,7 +13,8 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from jaxbatch._running.turns import Worker, stepping_out, wake_waiters
+from jaxbatch._running.stacks import may_be_in_hdf5
+from jaxbatch._running.turns import Stopped, Worker, check_stopped, stepping_out
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,6 +23,7 @@ Result = TypeVar("Result")
 _PATIENCE = 2.0
 # HDF5 cannot shut down if a thread is cut off inside it, so then exit waits for longer.
 _PATIENCE_WITH_HDF5 = 120.0
+_IDLE = 0.1  # seconds after which a thread of a pool ends, if it has had no work
 _END: Any = object()
 
 
@@ -45,7 +48,7 @@ def in_background(
         while (result := crew.next_result(timeout)) is not _END:
             yield result
     finally:
-        crew.stop()
+        crew.close()
 
 
 def timed_out(seconds: float | None) -> RuntimeError:
@@ -70,29 +73,117 @@ def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
         held = upcoming
 
 
-class _Crew(Generic[Item, Result]):
+def result_of(
+    future: Future[Result], timeout: float | None = None, thread: threading.Thread | None = None
+) -> Result:
+    """`future.result`, which gives up when this thread, or `thread`, is told to stop."""
+    thread = thread or threading.current_thread()
+    if isinstance(thread, Worker) and not future.done():
+        either: list[Future[Any]] = [future, thread.told_to_stop]
+        concurrent.futures.wait(either, timeout, concurrent.futures.FIRST_COMPLETED)
+        if thread.stopped:
+            raise Stopped
+        timeout = 0
+    return future.result(timeout)
+
+
+def fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        future.set_result(function(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
+        if not isinstance(error, Exception):
+            raise
+
+
+class _Group:
+    """Threads that stop together, at exit if not before."""
+
+    def __init__(self) -> None:
+        self._threads: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._finished = False
+
+    def _start(self, target: Callable[[], None], *, takes_turns: bool) -> None:
+        with self._lock:
+            _groups.add(self)
+            self._threads.add(thread := Worker(target, takes_turns=takes_turns))
+            thread.start()
+
+    def close(self, patience: float = _PATIENCE) -> None:
+        _join(self._tell_to_stop(), lambda _: patience)
+
+    def _tell_to_stop(self) -> list[Worker]:
+        with self._lock:
+            self._finished, threads = True, list(self._threads)
+            for thread in threads:
+                with contextlib.suppress(concurrent.futures.InvalidStateError):  # told before
+                    thread.told_to_stop.set_result(None)
+        return threads
+
+
+class ThreadPool(_Group):
+    """Runs up to `most` calls at once. Unlike Python's own pool, it never holds up exit."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._room, self._has_jobs = threading.Semaphore(most), threading.Condition(self._lock)
+        self._jobs: collections.deque[tuple[Any, ...]] = collections.deque()
+        self._idle = 0
+
+    def submit(self, future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+        """Wait for room, and then have a thread put the call's result in `future`."""
+        try:
+            while not self._room.acquire(timeout=_IDLE):
+                check_stopped()
+            with self._lock:
+                if len(self._jobs) >= self._idle:
+                    self._start(self._run, takes_turns=False)
+                self._jobs.append((future, function, *arguments))
+                self._has_jobs.notify()
+        except BaseException as error:
+            future.set_exception(error)
+            raise
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._idle += 1
+                self._has_jobs.wait_for(lambda: self._jobs or self._finished, _IDLE)
+                self._idle -= 1
+                if not self._jobs:
+                    return
+                job = self._jobs.popleft()
+            with contextlib.suppress(BaseException):  # the future has it
+                fulfil(*job)
+            del job
+            self._room.release()
+
+    def _tell_to_stop(self) -> list[Worker]:
+        with self._lock:
+            self._has_jobs.notify_all()
+            return super()._tell_to_stop()
+
+
+class _Crew(_Group, Generic[Item, Result]):
     """The threads of one `in_background`. They hold no reference to whoever takes the results."""
 
     def __init__(self, items: Iterator[Item], work: Callable[[Item], Result], room: int) -> None:
+        super().__init__()
         self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
         self._room = threading.Semaphore(room)
         self._items, self._work = items, work
-        self._turn = threading.Lock()
-        self._threads: list[Worker] = []
-        self._finished = False
+        self._taking = threading.Lock()
 
     def start(self, threads: int) -> None:
-        _crews.add(self)
         for _ in range(threads):
-            self._threads.append(thread := Worker(target=self._run, name="jaxbatch", daemon=True))
-            thread.takes_turns = threads == 1
-            thread.start()
+            self._start(self._run, takes_turns=threads == 1)
 
     def _run(self) -> None:
         while self._room.acquire() and not self._finished:
             future: Future[Result] = Future()
             try:
-                with self._turn:
+                with self._taking:
                     self._results.put(future)
                     item: Any = next(self._items, _END)
                 if item is _END:
@@ -107,31 +198,31 @@ class _Crew(Generic[Item, Result]):
             future = self._results.get()
             if timeout and not concurrent.futures.wait([future], timeout).done:
                 raise timed_out(timeout)
-            result = future.result()
+            result = result_of(future)
         self._room.release()
         return result
 
-    def stop(self, patience: float = _PATIENCE) -> None:
-        self._finished = True
-        self._room.release(len(self._threads) + 1)
-        for thread in self._threads:
-            thread.stopped = True
-        wake_waiters()
-        deadline = time.monotonic() + patience
-        for thread in self._threads:
-            # The garbage collector can run this on one of the threads themselves.
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+    def _tell_to_stop(self) -> list[Worker]:
+        threads = super()._tell_to_stop()
+        self._room.release(len(threads) + 1)
+        return threads
+
+
+_groups: weakref.WeakSet[_Group] = weakref.WeakSet()
+
+
+def _join(threads: list[Worker], patience: Callable[[Worker], float]) -> None:
+    began = time.monotonic()
+    for thread in threads:
+        # The garbage collector can run this on one of the threads themselves.
+        while thread.is_alive() and thread is not threading.current_thread():
+            if (left := began + patience(thread) - time.monotonic()) <= 0:
                 thread.abandoned = True
-        wake_waiters()
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-
-
-_crews: weakref.WeakSet[_Crew[Any, Any]] = weakref.WeakSet()
+                break
+            thread.join(min(left, _PATIENCE))
 
 
 @atexit.register
 def _stop_all() -> None:
-    uses_hdf5 = {"h5py", "netCDF4", "tables"} & set(sys.modules)
-    for crew in list(_crews):
-        crew.stop(_PATIENCE_WITH_HDF5 if uses_hdf5 else _PATIENCE)
+    threads = [thread for group in list(_groups) for thread in group._tell_to_stop()]
+    _join(threads, lambda thread: _PATIENCE_WITH_HDF5 if may_be_in_hdf5(thread) else _PATIENCE)

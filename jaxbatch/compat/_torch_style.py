@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
-from jaxbatch._running.processes import Pool
+from jaxbatch._running.processes import ProcessPool
 from jaxbatch._running.threads import in_background
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import require_map_style
@@ -102,7 +102,7 @@ class NumpyLoader:
         self._random: Any = np.random
         self._batches_per_worker = 2
         self._processes, self._epochs = bool(processes), 0
-        self._pool: Pool | None = None
+        self._pool: ProcessPool | None = None
         if processes and not self.num_workers:
             raise ValueError("processes=True needs workers to run. Pass num_workers=1 or more.")
         if self.num_workers > 1 and not processes:
@@ -129,7 +129,7 @@ class NumpyLoader:
         if self._processes:
             if self._pool:  # as in PyTorch, they see what has changed in the dataset
                 self._pool.replace(workers)
-            self._pool = self._pool or Pool(workers, count)
+            self._pool = self._pool or ProcessPool(workers, count)
             return _in_processes(self._pool, jobs, count * self._batches_per_worker, timeout)
         for worker in range(count):
             workers.begin(worker, seeds)
@@ -233,7 +233,7 @@ def _combine(collate: Any, batched: bool, records: Any, indices: list[Any], x64:
 
 
 def _in_processes(
-    pool: Pool, jobs: Iterator[Any], depth: int, timeout: float | None
+    pool: ProcessPool, jobs: Iterator[Any], depth: int, timeout: float | None
 ) -> Iterator[PyTree]:
     """Each worker gets its jobs in order, since its draws depend on those before."""
     submitted = (pool.submit(job[0], "read", *job) for job in jobs)

@@ -1,11 +1,12 @@
 """Parquet files and folders, local or behind a URL."""
 
+import contextlib
 import os
 import re
 import urllib.parse
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
+from jaxbatch._running.threads import ThreadPool, result_of
 from jaxbatch._sources.interface import READS_IN_FLIGHT
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
@@ -49,8 +51,12 @@ def load_parquet(
         filesystem: A file system of fsspec or pyarrow, which also decides about retries.
     """
     library, given = pyarrow(), as_list(paths)
-    with ThreadPoolExecutor(READS_IN_FLIGHT) as pool:
-        files = list(pool.map(_with_metadata, _find(given, filesystem)))
+    files = _find(given, filesystem)
+    footers: list[Future[TableFile]] = [Future() for _ in files]
+    with contextlib.closing(ThreadPool(READS_IN_FLIGHT)) as pool:
+        for footer, file in zip(footers, files, strict=True):
+            pool.submit(footer, _with_metadata, file)
+        files = list(map(result_of, footers))
     files = [file for file in files if file.metadata.num_rows] or files[:1]
     stored = [file.metadata.schema.to_arrow_schema() for file in files]
     files, schemas = _with_partitions(files, stored, given), []

@@ -157,7 +157,7 @@ def test_a_stopped_worker_gives_up_between_records(threads):
 
 
 def test_a_read_that_never_returns_holds_up_only_its_own_dataset(monkeypatch):
-    monkeypatch.setattr(background._Crew.stop, "__defaults__", (0.01,))
+    monkeypatch.setattr(background._Group.close, "__defaults__", (0.01,))
     entered, release = threading.Event(), threading.Event()
 
     def collate(records):

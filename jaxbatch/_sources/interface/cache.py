@@ -6,8 +6,10 @@ import dataclasses
 import math
 import threading
 from collections.abc import Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
+
+from jaxbatch._running.threads import ThreadPool
 
 READS_IN_FLIGHT = 16
 
@@ -37,15 +39,23 @@ class ChunkCache:
         self._clock = 0
         self._open: list[int] = []  # when each block that is being read began
         self.last_grouping: Any = None
-        self.pool = ThreadPoolExecutor(READS_IN_FLIGHT, "jaxbatch")
+        self.pool = ThreadPool(READS_IN_FLIGHT)
         self.columns: dict[Hashable, dict[str, tuple[Any, bool]]] = {}
         """For tables, the columns that this run has read, which are then fetched together."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, self._limits
 
-    def emptied(self) -> "ChunkCache":
-        return ChunkCache(*self._limits)
+    def forget(self) -> None:
+        with self._lock:
+            self._passing.clear()
+            self._kept.clear()
+
+    def close(self) -> None:
+        """Give up the loads that are under way too. It can still be used afterwards."""
+        pool, self.pool = self.pool, ThreadPool(READS_IN_FLIGHT)
+        pool.close()
+        self.forget()
 
     @contextlib.contextmanager
     def block(self, rows: int) -> Iterator[None]:

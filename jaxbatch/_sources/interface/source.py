@@ -30,6 +30,10 @@ class Request(NamedTuple):
     x64: bool = False
     """The setting of whoever asked. The thread or process that reads may have another."""
 
+    def flat(self) -> "Request":
+        keys = None if self.keys is None else self.keys.reshape(-1, 2)
+        return self._replace(rows=self.rows.ravel(), keys=keys)
+
     def only(self, slots: Any) -> "Request":
         """The request for some of these rows."""
         keys = None if self.keys is None else self.keys[slots]
@@ -63,7 +67,7 @@ class Source(abc.ABC):
 
     def read_shaped(self, request: Request) -> PyTree:
         """`read`, for rows of any shape, whose last axis is a batch."""
-        rows, keys = request.rows, request.keys
+        rows = request.rows
         if self.spec.place == "device":
 
             def read(rows: Array) -> PyTree:
@@ -74,8 +78,7 @@ class Source(abc.ABC):
             return read(rows) if rows.ndim else jax.tree.map(lambda x: x[0], read(rows[None]))
         if rows.ndim == 1:
             return self.read(request)
-        flat_keys = None if keys is None else keys.reshape(-1, 2)
-        taken = self.read(request._replace(rows=rows.ravel(), keys=flat_keys))
+        taken = self.read(request.flat())
         return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:])[()], taken)
 
     def spans(self, starts: Array, counts: Array, width: int, cache: LeafCache | None) -> Array:

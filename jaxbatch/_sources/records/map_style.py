@@ -10,6 +10,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
+from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import Request, Source
 from jaxbatch._sources.stores.lazy_array import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
@@ -37,8 +38,24 @@ def read_together(records: Any, request: Request) -> Any:
     """Several records in one call, or `NotImplemented` if they come only one at a time."""
     if isinstance(records, OwnRecords):
         return records.read(request)
-    batched = getattr(records, "__getitems__", None)
-    return batched(request.rows.tolist()) if callable(batched) else NotImplemented
+    if not _is_batched(records):
+        return NotImplemented
+    with turn(records):
+        return records.__getitems__(request.rows.tolist())
+
+
+def count(records: Any) -> int:
+    if isinstance(records, OwnRecords):
+        return len(records)
+    with turn(records):
+        return len(records)
+
+
+def _is_batched(dataset: Any) -> bool:
+    """PyTorch's `Subset` may only loop over its records, and would keep the turn all the while."""
+    if is_instance(dataset, "torch.utils.data", "Subset") and type(dataset).__name__ == "Subset":
+        return _is_batched(dataset.dataset)
+    return callable(getattr(dataset, "__getitems__", None))
 
 
 def require_map_style(dataset: Any) -> None:
@@ -72,6 +89,9 @@ class _Series:
 
 class OwnRecords(abc.ABC):
     """Records that we read ourselves, and can therefore pass the whole request to."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def read(self, request: Request) -> list[Any]: ...
@@ -111,12 +131,12 @@ class _Columns(OwnRecords):
             self.columns[name] = (
                 _Columns(column) if isinstance(column, Masked) else by_position(column)
             )
-        lengths = {name: len(column) for name, column in self.columns.items()}
+        lengths = {name: count(column) for name, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns of dataset must have one length, got {lengths}.")
 
     def __len__(self) -> int:
-        return min(map(len, self.columns.values()), default=0)
+        return min(map(count, self.columns.values()), default=0)
 
     def sources(self) -> list[Source]:
         return [s for x in self.columns.values() if isinstance(x, OwnRecords) for s in x.sources()]
@@ -132,4 +152,6 @@ class _Columns(OwnRecords):
 
 def _read_column(column: Any, request: Request) -> list[Any]:
     values = read_together(column, request)
-    return [column[i] for i in request.rows.tolist()] if values is NotImplemented else values
+    if values is NotImplemented:
+        return in_turns(column, column.__getitem__, request.rows.tolist())
+    return values

@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, short_name
-from jaxbatch._running.turns import check_stopped, turn
+from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import Fetched, LeafError, Request, Source, Spec
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import (
     OwnRecords,
     by_position,
+    count,
     read_together,
     require_map_style,
 )
@@ -80,8 +81,7 @@ class Records(Collated):
         return by_position(self.dataset)
 
     def __len__(self) -> int:
-        with turn(self.dataset):
-            return len(self._records)
+        return count(self._records)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if name not in ("_records", "spec")}
@@ -105,17 +105,16 @@ class Records(Collated):
         yield self, np.arange(len(rows)), rows
 
     def fetch(self, request: Request) -> list[Fetched]:
-        with turn(self.dataset):
-            indices = request.rows.tolist()
-            try:
-                records = read_together(self._records, request)
-            except Exception as error:
-                fetched = self._fetch_each(request)  # to find the one at fault
-                if any(item.error for item in fetched):
-                    return fetched
-                raise _reworded(error, f"Reading records {indices} together failed") from error
-            if records is NotImplemented:
-                return self._fetch_each(request)
+        indices = request.rows.tolist()
+        try:
+            records = read_together(self._records, request)
+        except Exception as error:
+            fetched = self._fetch_each(request)  # to find the one at fault
+            if any(item.error for item in fetched):
+                return fetched
+            raise _reworded(error, f"Reading records {indices} together failed") from error
+        if records is NotImplemented:
+            return self._fetch_each(request)
         is_list = isinstance(records, list | tuple) and len(records) == len(indices)
         if self.map is None and not is_list:
             return [Fetched(index, None, whole=records) for index in indices]
@@ -124,10 +123,8 @@ class Records(Collated):
     def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
         if self.map is None:
             return fetched
-        with turn(self.dataset):
-            return list(
-                map(self._map_one, fetched, [None] * len(fetched) if keys is None else keys)
-            )
+        pairs = zip(fetched, [None] * len(fetched) if keys is None else keys, strict=True)
+        return in_turns(self.dataset, lambda pair: self._map_one(*pair), pairs)
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         """Some of the `slots` may come from other `Records` with the same `collate`."""
@@ -140,21 +137,23 @@ class Records(Collated):
             return jax.tree.map_with_path(functools.partial(_checked, request, len(slots)), batch)
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
-        fetched, records = [], self._records
+        records, indices = self._records, request.rows.tolist()
         is_own = isinstance(records, OwnRecords)
-        for i, index in enumerate(request.rows.tolist()):
-            check_stopped()
+
+        def fetch(i: int) -> Fetched:
+            index = indices[i]
             try:
-                record = records.read(request.only([i]))[0] if is_own else records[index]
-                fetched.append(Fetched(index, record))
+                return Fetched(
+                    index, records.read(request.only([i]))[0] if is_own else records[index]
+                )
             except Exception as error:
-                fetched.append(self._failed(index, error, f"Reading record {index} failed"))
-        return fetched
+                return self._failed(index, error, f"Reading record {index} failed")
+
+        return in_turns(records, fetch, range(len(indices)))
 
     def _map_one(self, item: Fetched, key: np.ndarray | None) -> Fetched:
         if self.map is None or item.error:
             return item
-        check_stopped()
         try:
             record = self.map(None if key is None else np.random.default_rng(key), item.record)
         except Exception as error:

@@ -1,13 +1,15 @@
 """Storage that is decoded a chunk at a time."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._running.threads import fulfil, result_of
 from jaxbatch._running.turns import check_stopped
 from jaxbatch._sources.interface import READS_IN_FLIGHT, ChunkCache, LeafCache, Request, Source
 from jaxbatch._sources.interface.spans import Pending, Spans, by_piece, group_rows
@@ -62,7 +64,7 @@ class Chunked(Source):
         """The values of each chunk, given how many of its rows are wanted. Loading starts now."""
         if cache is None:
             return self._uncached(served)
-        return (future.result() for future in self.start(served, cache))
+        return map(result_of, self.start(served, cache))
 
     def claim(self, chunk: int, served: int, cache: LeafCache) -> tuple[Future[Any], bool]:
         size = self.edges[chunk + 1] - self.edges[chunk]
@@ -75,16 +77,17 @@ class Chunked(Source):
             future, is_mine = self.claim(chunk, count, cache)
             futures.append(future)
             if is_mine and self.is_thread_safe:
-                cache.chunks.pool.submit(fulfil, future, self.load, chunk, cache.chunks)
+                cache.chunks.pool.submit(future, self.load, chunk, cache.chunks)
             elif is_mine:
                 fulfil(future, self.load, chunk, cache.chunks)
         return futures
 
     def _uncached(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:
         at_once = READS_IN_FLIGHT if self.is_thread_safe else 1
-        for first in range(0, len(served), at_once):
-            futures = self.start(served[first : first + at_once], LeafCache(ChunkCache()))
-            yield from (future.result() for future in futures)
+        with contextlib.closing(ChunkCache()) as cache:
+            for first in range(0, len(served), at_once):
+                yield from self.decoded(served[first : first + at_once], LeafCache(cache))
+                cache.forget()
 
 
 def _by_chunk(
@@ -97,12 +100,3 @@ def _by_chunk(
     if not (last and last[0] is edges and np.array_equal(last[1], rows)):
         last = cache.chunks.last_grouping = edges, rows, group_rows(rows, edges)
     return last[2]
-
-
-def fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
-    try:
-        future.set_result(function(*arguments))
-    except BaseException as error:
-        future.set_exception(error)
-        if not isinstance(error, Exception):
-            raise

@@ -99,7 +99,7 @@ class LazyArray(Chunked):
     def _uses(self, cache: LeafCache | None) -> bool:
         return cache is not None and self._takes_slices and self.spec.chunks is not None
 
-    def _turn(self) -> contextlib.AbstractContextManager[None]:
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.is_thread_safe else turn(self.array)
 
     def _scattered(self, rows: np.ndarray) -> np.ndarray:

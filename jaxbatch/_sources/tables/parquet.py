@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
+from jaxbatch._running.threads import ThreadPool, fulfil, result_of
 from jaxbatch._sources.interface import (
     ChunkCache,
     Chunking,
@@ -23,7 +25,7 @@ from jaxbatch._sources.interface import (
 from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.arrow import Decoded, Kind, decode, objects_at, pyarrow
-from jaxbatch._sources.stores.chunked import Chunked, fulfil
+from jaxbatch._sources.stores.chunked import Chunked
 from jaxbatch._sources.tables.columns import too_long
 
 
@@ -58,10 +60,15 @@ class TableFile(NamedTuple):
 
 
 class _Ranges(io.RawIOBase):
-    """A remote file with no buffer of its own, so that only what is asked for is fetched."""
+    """A remote file with no buffer of its own, so that only what is asked for is fetched.
+
+    Python cannot exit while Arrow is in the middle of a call to `read`. So another thread waits for
+    the server, and `read` gives up as soon as the thread that opened the file is told to stop.
+    """
 
     def __init__(self, file: TableFile) -> None:
         self._file, self._at = file, 0
+        self._opener, self._pool = threading.current_thread(), ThreadPool(1)
 
     def size(self) -> int:
         return self._file.size
@@ -79,7 +86,11 @@ class _Ranges(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         path, start = self._file.path, self._at
         self._at = self._file.size if size < 0 else min(start + size, self._file.size)
-        data = self._file.filesystem.cat_file(path, start, self._at) if self._at > start else b""
+        if self._at <= start:
+            return b""
+        fetched: Future[bytes] = Future()
+        self._pool.submit(fetched, self._file.filesystem.cat_file, path, start, self._at)
+        data = result_of(fetched, thread=self._opener)
         if len(data) != self._at - start:
             raise ConnectionError(
                 f"{path} gave {len(data):,} bytes for a range of {self._at - start:,}. The file "
