@@ -95,6 +95,14 @@ def offsets_of(lengths: Any) -> np.ndarray:
     return offsets
 
 
+def first_difference(a: Array, b: Array) -> int | None:
+    """Where two vectors first differ or one of them ends; `None` if they are equal."""
+    if np.array_equal(a, b):
+        return None
+    shared = min(len(a), len(b))
+    return int(np.append(a[:shared] != b[:shared], True).argmax())
+
+
 def counting_within(lengths: np.ndarray) -> np.ndarray:
     """`0 .. length - 1` for each of the lengths, end to end."""
     offsets = offsets_of(lengths)

@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 import operator
+import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -72,6 +73,12 @@ def scalar_of(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         raise ValueError(
             f"{name} is {value}, which is not one value that {dtype} can hold. Cast the data to a "
             "dtype that does, such as int32."
+        )
+    if given.dtype.kind in "iu" and is_float and cast.item() != given.item():
+        warnings.warn(
+            f"{name} is the integer {value}, which {dtype} rounds to {cast.item()}. Write it as a "
+            "float to allow that.",
+            stacklevel=2,
         )
     return cast
 

@@ -1,5 +1,6 @@
 """Host arrays in dtypes that a device can hold, with nothing changed in silence."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbatch._core.arrays import Array
 from jaxbatch._core.extras import is_instance
 
-_PLAIN = {np.ndarray, int, float, bool, list, str, bytes}
+_PLAIN = {np.ndarray, int, float, bool, str, bytes}
 _NARROWER = {
     np.dtype(np.int64): np.dtype(np.int32),
     np.dtype(np.uint64): np.dtype(np.uint32),
     np.dtype(np.float64): np.dtype(np.float32),
     np.dtype(np.complex128): np.dtype(np.complex64),
+}
+_NOT_NUMBERS = {
+    "U": ("strings", "Encode them as integers, for example with np.unique or a tokenizer"),
+    "S": ("bytes", "Decode them into arrays, with Records(..., map=)"),
+    "O": (
+        "Python objects",
+        "Leave it out, make arrays of it in Records(data, map=), or use Ragged for sequences. Of a "
+        'pandas column of categories or strings, pass column.astype("category").cat.codes',
+    ),
+    "M": ("dates", "Convert them to numbers"),
+    "V": ("structured records", "Pass a dict with one array per field"),
 }
 
 
@@ -49,6 +62,9 @@ def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
     """
     if type(value) in _PLAIN:
         return np.asarray(value)
+    if isinstance(value, list | tuple | collections.deque):
+        check_integers(value, array := np.asarray(value), name, x64)
+        return array
     if isinstance(value, bytes):  # NumPy takes a subclass for a number
         return np.asarray(bytes(value))
     if is_instance(value, "torch", "Tensor"):
@@ -68,6 +84,23 @@ def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
     if array.dtype.kind in "fO":
         _refuse_missing(value, name)
     return array
+
+
+def check_integers(values: Any, array: np.ndarray, name: str, x64: bool | None) -> None:
+    """`array` has the numbers of the nested lists `values`. Refuse an integer that it changes."""
+    if array.dtype.char not in "dD" or not (abs(array) >= 2**24).any():
+        return
+    dtype = device_dtype(array.dtype, x64_enabled() if x64 is None else x64)
+    pending = [values]
+    while pending:
+        if isinstance(value := pending.pop(), list | tuple | collections.deque):
+            pending += (x for x in value if type(x) is not float)
+        elif _is_rounded(np.asarray(value), dtype):
+            raise ValueError(
+                f"{name} holds the integer {value} beside numbers that make it {dtype}, which "
+                "would round it. Keep integers in a field of their own, or write it as a float to "
+                "allow the rounding."
+            )
 
 
 def _refuse_missing(column: Any, name: str) -> None:
@@ -116,7 +149,8 @@ def check_joined(arrays: Sequence[Any], dtype: np.dtype, names: Sequence[str], x
 def _is_rounded(array: np.ndarray, dtype: np.dtype) -> bool:
     if array.dtype.kind not in "iu" or dtype.kind not in "fc" or not array.size:
         return False
-    return max(-int(array.min()), int(array.max())) > 2 ** (np.finfo(dtype).nmant + 1)
+    large = array[abs(array.astype(float)) >= 2 ** (np.finfo(dtype).nmant + 1)]
+    return bool(large.astype(dtype).tolist() != large.tolist())  # Python compares them exactly
 
 
 def is_numeric(dtype: np.dtype) -> bool:
@@ -129,27 +163,25 @@ def is_numeric(dtype: np.dtype) -> bool:
 def check_numeric(dtype: np.dtype, name: str) -> None:
     if is_numeric(dtype):
         return
-    what, fix = {
-        "U": ("strings", "Encode them as integers, for example with np.unique or a tokenizer"),
-        "S": ("bytes", "Decode them into arrays, with Records(..., map=)"),
-        "O": (
-            "Python objects",
-            "Leave it out, make arrays of it in Records(data, map=), or use Ragged for sequences",
-        ),
-        "M": ("dates", "Convert them to numbers"),
-        "V": ("structured records", "Pass a dict with one array per field"),
-    }.get({"T": "U", "m": "M"}.get(dtype.kind, dtype.kind), ("values", "Cast them"))
+    kind = {"T": "U", "m": "M"}.get(dtype.kind, dtype.kind)
+    what, fix = _NOT_NUMBERS.get(kind, ("values", "Cast them"))
+    if kind == "V" and not dtype.names and dtype.itemsize <= 2:
+        lost = "bfloat16" if dtype.itemsize == 2 else "float8_e4m3fn"
+        what = "raw bits"
+        fix = f"A .npy file forgets types like {lost}, so name it again: array.view(jnp.{lost})"
     raise TypeError(f"{name} holds {what} (dtype {dtype}), which no device can hold. {fix}.")
 
 
-def narrow(array: np.ndarray, name: str, x64: bool, rows: np.ndarray | None = None) -> np.ndarray:
+def narrow(
+    array: np.ndarray, name: str, x64: bool, rows: Array | range | None = None
+) -> np.ndarray:
     """`array` in the dtype that it will have on a device. It may be the same object.
 
     `rows` are the row numbers along its leading axes, for messages.
     """
     if not is_numeric(array.dtype):
         if rows is not None and array.size and array.dtype.kind in "OSU":
-            raise _not_numbers(array, name, rows)
+            raise _not_numbers(array, name, np.asarray(rows))
         check_numeric(array.dtype, name)
     dtype = device_dtype(array.dtype, x64)
     if dtype.itemsize == array.itemsize:
@@ -159,7 +191,7 @@ def narrow(array: np.ndarray, name: str, x64: bool, rows: np.ndarray | None = No
     changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed)
     if changed.any() and (lost := np.argwhere(changed & np.isfinite(array))).shape[0]:
         at = tuple(lost[0])
-        where = "" if rows is None else f" in row {rows[at[: rows.ndim]]}"
+        where = "" if rows is None else f" in row {np.asarray(rows)[at[: np.ndim(rows)]]}"
         raise ValueError(
             f"{name} holds the {native(array.dtype)} value {array[at]}{where}, which does not fit "
             f"the device's {dtype}. Rescale or renumber it, or turn on jax_enable_x64."

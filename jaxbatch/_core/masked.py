@@ -1,6 +1,6 @@
 """Batches with empty slots, and averages that ignore them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,15 @@ class Masked(NamedTuple):
         return jax.tree.map(
             lambda x: xp.take_along_axis(x, with_trailing_axes(order, x), axis), self
         )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(
+            "This is a Masked(data, mask), and one array would mix its values with its mask. "
+            "Unpack it first. The real values are np.asarray(data)[np.asarray(mask)]."
+        )
+
+    def __jax_array__(self) -> NoReturn:
+        self.__array__()
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):

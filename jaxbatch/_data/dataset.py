@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree, is_traced, short_name
-from jaxbatch._sources.interface import Chunking, RecordSource, Source
+from jaxbatch._core.arrays import PyTree, is_traced, is_typed_key, short_name
+from jaxbatch._sources.interface import Chunking, RecordSource, Source, check_side_by_side
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.tables.columns import as_source
 
@@ -50,6 +50,9 @@ class Dataset:
                     f"{name} has {len(source)} rows, but {self.names[0]} has {self.size}. All "
                     "leaves must have the same length; for uneven sequences use Ragged.from_list."
                 )
+        check_side_by_side(
+            {x: source.spec for x, source in zip(self.names, self.sources, strict=True)}
+        )
 
     def ragged(self) -> dict[str, Ragged]:
         """The `Ragged` leaves by their short names, as `Sampler.check` takes them."""
@@ -80,7 +83,7 @@ class Dataset:
                     step = math.ceil(len(array) * 2**16 / array.size)
                     for start in range(0, len(array), step):
                         piece = array[start : start + step]
-                        rows = np.arange(start, start + len(piece))
+                        rows = range(start, start + len(piece))
                         is_rows = source.spec.is_array and array.shape == source.shape
                         dtypes.narrow(piece, name, x64, rows if is_rows else None)
 
@@ -104,10 +107,19 @@ class Dataset:
         return is_traced([source for source in self.sources if source.spec.place == "device"])
 
 
+def is_count(data: PyTree | int) -> bool:
+    is_scalar = isinstance(data, jax.Array | np.ndarray) and not data.shape
+    return isinstance(data, numbers.Number) or (is_scalar and not is_typed_key(data))
+
+
 def count_examples(data: PyTree | int) -> int:
     """The number of examples in `data`, which may be that number itself."""
-    is_number = isinstance(data, numbers.Number)
-    size = data if is_number else Dataset(data, numeric=False).size
+    size = data if is_count(data) else Dataset(data, numeric=False).size
+    if is_traced(size):
+        raise TypeError(
+            "The number of examples decides the order, so it cannot be traced. Pass the data or "
+            "its len(), or list the number in jit's static_argnames."
+        )
     if size == 0:
         raise ValueError("The dataset is empty: it has 0 examples. It needs at least one.")
     return checks.integer("The number of examples", size)

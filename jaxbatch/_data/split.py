@@ -84,7 +84,12 @@ def split(
     dataset = Dataset(data, numeric=False)
     if is_traced(rng):
         dataset.require_on_device("the key is traced")
-    counts = _counts(sizes, count_examples(dataset.size))
+    if dataset.size > checks.LIMIT and (rng.keyed or stratify is not None or groups is not None):
+        raise ValueError(
+            f"data has {dataset.size:,} rows, and at most {checks.LIMIT:,} can be shuffled. Pass "
+            "key=None for consecutive parts, or split Windows of it."
+        )
+    counts = _counts(sizes, dataset.size or count_examples(0))
     if stratify is not None and groups is not None:
         raise ValueError(
             "Give stratify or groups, not both. For both at once, pass the rows of scikit-learn's "

@@ -60,7 +60,12 @@ def _place(source: Source, sharding: Sharding, name: str) -> Any:
     shape = (-(-size // parts) * parts, *source.shape[1:])
 
     def piece(index: Any) -> np.ndarray:
-        rows = np.minimum(np.arange(*index[0].indices(shape[0])), size - 1)
-        return dtypes.narrow(np.asarray(source[rows])[:, *index[1:]], name, x64, rows)
+        start, stop, _ = index[0].indices(shape[0])
+        rows = range(min(start, size - 1), min(stop, size)) if size else range(0)
+        values = dtypes.narrow(
+            np.asarray(source[rows.start : rows.stop])[:, *index[1:]], name, x64, rows
+        )
+        spare = [(0, stop - start - len(values))] + [(0, 0)] * (values.ndim - 1)
+        return np.pad(values, spare, "edge") if spare[0][1] else values
 
     return Dense(jax.make_array_from_callback(shape, sharding, piece), size).as_leaf()

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._pipeline.plan import Plan, epoch_of
+from jaxbatch.samplers import Sampler
 
 VERSION = 1
 _LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
@@ -61,7 +62,7 @@ def position(state: Any, plan: Plan) -> tuple[int, int]:
     if differences:
         raise ValueError(
             f"The state was saved with {' and '.join(differences.values())}. "
-            + _advice(list(differences), saved, plan.sampler._staged(step), step)
+            + _advice(list(differences), saved, plan.sampler, step)
         )
 
     sampler = plan.sampler
@@ -100,10 +101,13 @@ def _sampler_differences(
     return differences
 
 
-def _advice(
-    differing: list[str], saved: Mapping[str, Any], staged: dict[str, Any], step: int
-) -> str:
-    if not set(differing) <= set(staged):
+def _advice(differing: list[str], saved: Mapping[str, Any], sampler: Sampler, step: int) -> str:
+    if sampler._draws_independently and not {"key", "kind"} & set(differing):
+        return (
+            f"The steps of {type(sampler).__name__} do not depend on those before, so to go on "
+            f"with these arguments, pass start={step} to the Loader in place of calling set_state."
+        )
+    if not set(differing) <= set(staged := sampler._staged(step)):
         return (
             "Build the Loader with the same arguments as then. With these it has to start afresh, "
             "from step 0 and best with a new key, and rows that the run has seen will come again."

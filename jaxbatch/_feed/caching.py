@@ -7,12 +7,11 @@ import numpy as np
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Caching
-from jaxbatch._sources.interface import ChunkCache, Chunking
+from jaxbatch._sources.interface import ChunkCache, Chunking, LeafCache
+from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 
-KEPT_WHOLE = 2**30
-"""The most bytes that stay decoded for a whole epoch, over all leaves."""
 _SMALL_LEAF = 2**27
 
 
@@ -20,12 +19,13 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     """Choose one of three ways to read each leaf that is stored in chunks.
 
     1. Keep it whole. That is for a leaf whose chunks the order comes back to all through the epoch:
-       under a shuffle, or if it is small and the lanes follow another leaf's chunks. The smallest
-       leaves are served first, until `KEPT_WHOLE` is used up.
+       under a shuffle; if its rows reach into the chunks of other lanes; or if it is small and the
+       lanes follow another leaf's chunks. The smallest go first, until `KEPT_WHOLE` is used.
     2. Keep each chunk while a lane reads it, under `Chunks` or in order.
     3. Keep nothing. That is right if a chunk holds about one row, and otherwise gets a warning.
     """
-    stored = {i: x.spec.chunks for i, x in enumerate(dataset.sources) if x.spec.chunks}
+    specs = {i: source.spec for i, source in enumerate(dataset.sources)}
+    stored = {i: x.chunks.with_all_columns() for i, x in specs.items() if x.chunks}
     if not stored:
         return None
     n, chunkings = dataset.size, list(stored.values())
@@ -43,6 +43,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
         is_reread = is_shuffled and _times_over(chunks, n) >= 2
         is_cut_up = has_several_lanes and not _nests(chunks, largest)
         is_revisited = is_reread or (is_shuffled and bool(laned))
+        is_revisited |= chunks.is_shared and (is_shuffled or has_several_lanes)
         is_revisited |= is_cut_up and chunks.total_bytes <= _SMALL_LEAF
         if is_revisited and chunks.total_bytes <= room:
             kept[i], room = True, room - chunks.total_bytes
@@ -64,7 +65,12 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     lanes = sum(stream.lanes or 0 for stream in laned)
     lifetime = max((max(s.chunk_rows, 2) * (s.lanes or 0) / s.share for s in laned), default=0)
     need = sum(lane_bytes(stream, chunkings, n) for stream in laned)
-    return Caching(ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE)), kept)
+    cache = ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE))
+    columns = {way: by_table(stored[i] for i in kept if kept[i] == way) for way in (True, False)}
+    return Caching(
+        cache,
+        {i: LeafCache(cache, way, stored[i].is_shared, columns[way]) for i, way in kept.items()},
+    )
 
 
 def _jumps(stream: Stream, edges: np.ndarray) -> bool:

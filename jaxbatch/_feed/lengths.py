@@ -53,7 +53,9 @@ def rows_in_one_read(pipeline: Pipeline) -> int:
     """Every read visits each open chunk, so blocks of small rows are read several at a time."""
     if pipeline.dataset.records or not pipeline.reader.caching:
         return 0
-    return min(2**16, _BLOCK_BYTES // 2 // max(pipeline.row_bytes, 1))
+    # Each leaf makes its own visits, so a wide table needs as many rows to a read as a narrow one.
+    room = min(max(_BLOCK_BYTES // 2, 2**18 * len(pipeline.reader.sources)), 8 * _BLOCK_BYTES)
+    return min(2**16, room // max(pipeline.row_bytes, 1))
 
 
 def _dividing(steps: int, longest: int, too_short: int) -> int:

@@ -70,7 +70,9 @@ class WorkerProcesses:
             rows = np.asarray(resolved)
         if not (chunks := source.spec.chunks) or chunks.edges is None:
             return None
-        return locate(chunks.edges, rows) % self._count
+        # Rows that reach into the next chunk should mostly find it with the same worker.
+        together = len(chunks.edges) // (2 * self._count) + 1 if chunks.is_shared else 1
+        return locate(chunks.edges, rows) // together % self._count
 
 
 class _InWorker:
@@ -101,17 +103,15 @@ class _InWorker:
         self, block: Block, slots: Slots, x64: bool, shares: list[Share], done: list[int]
     ) -> dict[int, PyTree]:
         """The second round. A block with records in it is one step."""
-        reader, leaves = self._reader, {}
+        reader, records = self._reader, shares[0][1]
+        requests = {
+            i: reader.request(i, block, slots, x64) for i in reader.sources if i not in done
+        }
+        leaves = reader.read_leaves({i: x for i, x in requests.items() if i not in records})
         order = np.argsort(np.concatenate([where for where, _ in shares])).tolist()
-        for i in (i for i in reader.sources if i not in done):
-            request, source, name = (
-                reader.request(i, block, slots, x64),
-                reader.sources[i],
-                reader.names[i],
-            )
-            if not (isinstance(source, RecordSource) and i in shares[0][1]):
-                leaves[i] = reader.read_leaf(i, request)
-                continue
+        for i in records:
+            request, source, name = requests[i], reader.sources[i], reader.names[i]
+            assert isinstance(source, RecordSource)
             fetched = [item for _, share in shares for item in pickle.loads(share[i])]
             with naming(name):
                 batch = source.combine([fetched[slot] for slot in order], request.flat())

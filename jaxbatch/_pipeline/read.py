@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 import zlib
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.block import Block
 from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
+from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
 
 Slots: TypeAlias = slice | np.ndarray
 _NOTHING = contextlib.nullcontext()
@@ -21,8 +22,8 @@ _NOTHING = contextlib.nullcontext()
 
 class Caching(NamedTuple):
     cache: ChunkCache
-    leaves: dict[int, bool]
-    """The leaves that go through it, by position, and whether each is kept whole."""
+    leaves: dict[int, LeafCache]
+    """The leaves that go through it, by position."""
 
 
 class Reader:
@@ -34,6 +35,8 @@ class Reader:
         }
         self.names = dataset.names
         self.caching: Caching | None = None
+        stored = {i: source.spec.chunks for i, source in self.sources.items()}
+        self._tables = {i: x.with_all_columns() for i, x in stored.items() if x and x.columns}
         is_random = any(source.spec.random for source in self.sources.values())
         self._rng = key.fold(MAP) if is_random and key and key.keyed else None
 
@@ -42,17 +45,37 @@ class Reader:
         if not self.sources:
             return block
         with self.counting(block):
-            leaves = {
-                i: self.read_leaf(i, self.request(i, block, slots, x64), for_device)
-                for i in self.sources
-            }
+            leaves = self.read_leaves(
+                {i: self.request(i, block, slots, x64) for i in self.sources}, for_device
+            )
         return dataclasses.replace(block, leaves=leaves)
 
     def request(self, leaf: int, block: Block, slots: Slots, x64: bool) -> Request:
-        rows, (cache, kept) = np.asarray(block.rows), self.caching or (None, {})
+        rows, cache = (
+            np.asarray(block.rows),
+            self.caching.leaves.get(leaf) if self.caching else None,
+        )
         keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
-        own = LeafCache(cache, kept[leaf]) if cache and leaf in kept else None
-        return Request(rows[..., slots] if rows.ndim else rows, keys, block.lengths(leaf), own, x64)
+        return Request(
+            rows[..., slots] if rows.ndim else rows, keys, block.lengths(leaf), cache, x64
+        )
+
+    def read_leaves(
+        self, requests: dict[int, Request], for_device: bool = True
+    ) -> dict[int, PyTree]:
+        """Columns that are not cached still open their row groups once, if those fit in memory."""
+        alone = {i: x for i, x in self._tables.items() if i in requests and not requests[i].cache}
+        opened = (
+            min(x.total_bytes, x.chunk_bytes * requests[i].rows.size) for i, x in alone.items()
+        )
+        if not alone or sum(opened) > KEPT_WHOLE:
+            return {i: self.read_leaf(i, request, for_device) for i, request in requests.items()}
+        with contextlib.closing(ChunkCache()) as cache:
+            shared = LeafCache(cache, columns=by_table(alone.values()))
+            return self.read_leaves(
+                {i: x._replace(cache=shared) if i in alone else x for i, x in requests.items()},
+                for_device,
+            )
 
     def read_leaf(self, leaf: int, request: Request, for_device: bool = True) -> PyTree:
         with naming(name := self.names[leaf]):
@@ -79,7 +102,7 @@ class Reader:
         return np.stack(bits(rng), axis=-1)
 
 
-def narrow(values: PyTree, name: str, x64: bool, rows: Any = None) -> PyTree:
+def narrow(values: PyTree, name: str, x64: bool, rows: Array | None = None) -> PyTree:
     if isinstance(values, np.ndarray):
         return dtypes.narrow(values, name, x64, rows)
     return jax.tree.map_with_path(

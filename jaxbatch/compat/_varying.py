@@ -85,8 +85,9 @@ def _collate_pairs(records: list[Any], indices: list[int], x64: bool) -> tuple[n
 
 
 def _column(values: tuple[Any, ...], indices: list[int], x64: bool) -> np.ndarray:
-    array = stack([as_array(value, "A record", x64) for value in values], indices, x64)
     from_python = all(type(value) in (int, float, list, tuple) for value in values)
+    x64 = x64 and not from_python  # Python's floats become float32
+    array = stack([as_array(value, "A record", x64) for value in values], indices, x64)
     if from_python and array.dtype == np.float64:
         return dtypes.narrow(array, "A record", x64=False)
     return array

@@ -18,7 +18,7 @@ from jaxbatch._running.threads import ThreadPool, result_of
 from jaxbatch._sources.interface import READS_IN_FLIGHT
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
-from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile
+from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile, counted
 from jaxbatch.datasets._files import first_bytes
 from jaxbatch.datasets._paths import Paths, as_list, expand, is_data
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
@@ -71,13 +71,15 @@ def load_parquet(
     longest, masked = checked_options(kinds, longest, nulls)
 
     table, leaves = Table(files, kinds, masked), {}
-    for name, sizes in _decoded_sizes(table, masked).items():
+    decoded_sizes = _decoded_sizes(table, masked)
+    lists = [name for name, kind in kinds.items() if kind.is_list and name not in longest]
+    ragged = counted(table, lists) if lists else {}
+    for name, sizes in decoded_sizes.items():
         if name in longest:
             padded = PaddedColumn(table, name, sizes, longest[name])
             leaf: Any = Deferred(padded, padded.count)
         else:
-            leaf = Column(table, name, sizes)
-            leaf = leaf.counted() if kinds[name].is_list else leaf
+            leaf = ragged[name] if name in ragged else Column(table, name, sizes)
         valid = Column(table, name, sizes, "valid")
         leaves[name] = Masked._make([leaf, valid]) if name in masked else leaf
     return leaves

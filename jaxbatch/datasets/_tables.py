@@ -1,12 +1,13 @@
 """Tables in memory, and the arguments that they share with Parquet."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from jaxbatch._core import checks
+from jaxbatch._core import checks, dtypes
 from jaxbatch._core.extras import is_instance
 from jaxbatch._data.split import subset
 from jaxbatch._sources.interface import Source
@@ -52,6 +53,7 @@ def from_arrow(
         return {x: column_leaf(arrow[x], x, longest.get(x), x in masked) for x in names}
 
     # A Hugging Face dataset is a table, mostly in a file, and the numbers of the rows in use.
+    _refuse_transform(table, names)
     rows = None if table._indices is None else table._indices.column(0).to_numpy()
     leaves = {}
     for name in names:
@@ -94,6 +96,21 @@ def checked_options(
     return {name: checks.integer("longest", n, 0) for name, n in (longest or {}).items()}, masked
 
 
+def _refuse_transform(dataset: Any, names: list[str]) -> None:
+    """The table lies below `with_transform`. The first rows show whether that changes a column."""
+    if dataset.format["type"] != "custom":
+        return
+    problem = (
+        "The dataset has a transform, which from_arrow cannot apply. Pass "
+        "jaxbatch.Records(dataset) for the transformed values, or dataset.with_format(None) for "
+        "the stored ones."
+    )
+    transformed, stored = dataset[:16], dataset.with_format(None)[:16]
+    if any(repr(transformed.get(name)) != repr(stored[name]) for name in names):
+        raise ValueError(problem)
+    warnings.warn(problem, stacklevel=3)
+
+
 def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:
     library = pyarrow()
     if is_instance(table, "datasets", "Dataset"):
@@ -104,7 +121,15 @@ def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:
         arrays = {}
         for series in (x for label, x in table.items() if str(label) in names):
             is_float = isinstance(series.dtype, np.dtype) and series.dtype.kind == "f"
-            arrays[str(series.name)] = series.to_numpy() if is_float else library.array(series)
+            arrays[str(series.name)] = array = (
+                series.to_numpy() if is_float else library.array(series)
+            )
+            if series.dtype == object:  # Arrow makes floats of Python's integers beside floats
+                while library.types.is_list(array.type):
+                    array = array.flatten()
+                if library.types.is_floating(array.type):
+                    floats = array.to_numpy(zero_copy_only=False)
+                    dtypes.check_integers(series.tolist(), floats, f"Column {series.name!r}", None)
         return library.table(arrays)
     if is_instance(table, "polars", "DataFrame"):
         return table.select(chosen_columns(columns, table.columns)).to_arrow()

@@ -22,6 +22,7 @@ _LLM_C = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: the ve
 _LLM_C_HEADER = 1024
 _MEGATRON = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
+_FAIRSEQ_DTYPES = _MEGATRON_DTYPES | {6: "<f4", 7: "<f8", 9: "<u4", 10: "<u8"}
 
 
 def load_tokens(paths: Paths, dtype: Any = None) -> Source:
@@ -58,7 +59,15 @@ def load_megatron(prefix: PathLike) -> Ragged:
     index, data = Path(f"{stem}.idx"), Path(f"{stem}.bin")
     head = first_bytes(index).ljust(_MEGATRON.size, b"\0")
     magic, version, code, sequences, boundaries = _MEGATRON.unpack_from(head)
-    if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_DTYPES:
+    is_known = magic == b"MMIDIDX\0\0" and version == 1
+    if is_known and code in _FAIRSEQ_DTYPES and index.stat().st_size == 26 + 12 * sequences:
+        values = f"np.memmap({str(data)!r}, {_FAIRSEQ_DTYPES[code]!r}, 'r')"
+        sizes = f"np.fromfile({str(index)!r}, '<i4', {sequences}, offset=26).tolist()"
+        raise ValueError(
+            f"{index} is an index of fairseq, which has Megatron's magic number but no documents. "
+            f"Its sequences are jaxbatch.Ragged({values}, np.cumsum([0, *{sizes}]))"
+        )
+    if not is_known or code not in _MEGATRON_DTYPES:
         raise ValueError(
             f"{index} is not a Megatron index that we know: it has the magic number {magic!r}, "
             f"version {version} and dtype {code}, in place of MMIDIDX, 1, and 1 to 8."

@@ -1,30 +1,19 @@
-"""An order that is friendly to storage: lanes that each read one chunk at a time.
+"""An order that is friendly to storage: lanes that each read one chunk at a time."""
 
-Saved states depend on every step here.
-"""
-
-import numbers
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import (
-    Array,
-    PyTree,
-    locate,
-    namespace,
-    offsets_of,
-    pick,
-    repeat_while,
-    uint32,
-    varying_like,
-)
-from jaxbatch._core.rng import Rng, bits, unpermute
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._core.arrays import Array, PyTree, namespace, offsets_of, pick, uint32, varying_like
+from jaxbatch._core.rng import Rng
+from jaxbatch._data.dataset import Dataset, count_examples, is_count
 from jaxbatch._sources.interface import Chunking
+from jaxbatch.samplers._lanes import Lanes
 from jaxbatch.samplers._passes import Passes, Remainder
 from jaxbatch.samplers._protocol import Stream, slots
 from jaxbatch.samplers._stages import Staged
@@ -57,7 +46,7 @@ class Chunks(Passes):
         2
     """
 
-    tables = ("_starts", "_counts", "_cycle", "_lane_starts")
+    tables = ("_order",)
 
     def __init__(
         self,
@@ -71,83 +60,38 @@ class Chunks(Passes):
         n = count_examples(data)
         self._cut(n, batch_size, remainder)
         self.lanes = min(checks.integer("lanes", lanes, high=MOST_LANES), n)
-        stored = {} if isinstance(data, numbers.Number) else Dataset(data, numeric=False).chunked()
+        stored = {} if is_count(data) else Dataset(data, numeric=False).chunked()
         edges = np.unique(_own_edges(stored) if chunk is None else _given_edges(chunk, n))
-        self._starts, self._counts = edges.astype(np.uint32), np.diff(edges).astype(np.uint32)
+        self._order = Lanes.of([(self.lanes, np.diff(edges))])
+        self._stream = Stream(0, n, self.lanes, int(np.diff(edges).max()), was_weighed=bool(stored))
+        warn_of_heavy_lanes(self._stream, list(stored.values()), n)
 
-        # Turns come in bit-reversed order, so that any run of them is spread over all the lanes.
-        turns = np.arange(self.lanes)
-        mirrored = sum((turns >> bit & 1) << (16 - bit) for bit in range(17))
-        self._cycle = np.argsort(np.argsort(mirrored)).astype(np.uint32)
-        sizes = n // self.lanes + np.isin(turns, self._cycle[: n % self.lanes])
-        self._lane_starts = offsets_of(sizes).astype(np.uint32)
-
-        self._was_weighed = bool(stored)
-        warn_of_heavy_lanes(self._streams(True)[0], list(stored.values()), n)
-
-    def _rows(
-        self, rng: Rng, epochs: Array, positions: Array, wanted: Array | None = None
-    ) -> Array:
+    def _rows(self, rng: Rng, epochs: Array, positions: Array) -> Array:
         if not rng.keyed:
             return positions.astype(np.int32)
-        xp, (rounds, turns) = namespace(positions), divmod(positions, uint32(self.lanes))
-        places = pick(self._lane_starts, pick(self._cycle, turns)) + rounds
-        epochs = varying_like(epochs, places)
-
-        def one_epoch(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            chunks, within, left = state
-            epoch = xp.where(left, epochs, np.uint32(2**32 - 1)).min()
-            order, edges = self._chunk_order(rng, epoch)
-            piece, here = locate(edges, places), epochs == epoch
-            chunks = xp.where(here, uint32(pick(order, piece)), chunks)
-            return chunks, xp.where(here, places - pick(edges, piece), within), left & ~here
-
-        zeros = varying_like(epochs * uint32(0), *bits(rng), self._counts[0])
-        start = zeros, zeros, (zeros == 0) if wanted is None else wanted & (zeros == 0)
-        chunks, within, _ = repeat_while(lambda state: state[2].any(), one_epoch, start)
-        rows = rng.fold(epochs).fold(chunks + 1).permute(pick(self._counts, chunks), within)
-        return pick(self._starts, chunks).astype(np.int32) + rows
-
-    def _chunk_order(self, rng: Rng, epoch: Array | int) -> tuple[Array, Array]:
-        """An epoch's chunks, and where each begins when they are laid end to end."""
-        xp, count = namespace(rng, epoch, self._counts), len(self._counts)
-        order = rng.fold(epoch).fold(0).permute(count, xp.arange(count, dtype=np.uint32))
-        ends = xp.cumsum(pick(self._counts, order), dtype=np.uint32)
-        return order, xp.concatenate([ends[:1] * uint32(0), ends])
+        rngs = jax.tree.map(lambda word: word[None], rng)
+        return self._order.rows(rngs, uint32(0), epochs, positions, True)
 
     def _positions(self, rng: Rng, epoch: int, rows: np.ndarray) -> np.ndarray:
-        if not rng.keyed:
-            return rows
-        chunks, (order, edges) = locate(self._starts, rows), self._chunk_order(rng, epoch)
-        within = unpermute(
-            rng.fold(epoch).fold(chunks + 1), self._counts[chunks], rows - self._starts[chunks]
-        )
-        places = np.asarray(edges)[np.argsort(order)[chunks]] + within
-        lanes = locate(self._lane_starts, places)
-        return (places - self._lane_starts[lanes]) * self.lanes + np.argsort(self._cycle)[lanes]
+        return self._order.positions(rng, epoch, rows) if rng.keyed else rows
 
     def _arrange(self, rng: Rng, rows: Array, positions: Array, count: Array) -> Array:
         xp, slot = namespace(positions), slots(positions, positions.shape[1])
-        lanes = pick(self._cycle, positions % uint32(self.lanes)) * uint32(rng.keyed)
+        lanes = pick(self._order.cycle, positions % uint32(self.lanes)) * uint32(rng.keyed)
         order = xp.argsort(xp.where(slot < count, lanes, uint32(self.lanes)), axis=1, stable=True)
         order = xp.take_along_axis(order, varying_like(slot % count, positions), axis=1)
         return xp.take_along_axis(rows, order, axis=1)
 
     def _streams(self, keyed: bool) -> list[Stream]:
-        lanes = self.lanes if keyed else 1
-        return [
-            Stream(0, self.num_examples, lanes, int(self._counts.max()), 1.0, self._was_weighed)
-        ]
+        return [self._stream if keyed else self._stream._replace(lanes=1)]
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._order_fingerprint()
-
-    def _order_fingerprint(self) -> dict[str, Any]:
-        return {"lanes": self.lanes, "chunks": self._counts}
+        return super().fingerprint() | {"lanes": self.lanes, "chunks": self._order.part(0)[1]}
 
 
 def lane_bytes(stream: Stream, stored: list[Chunking], n: int) -> int:
     """What one open chunk for each lane takes, over all the leaves."""
+    stored = [chunks.with_all_columns() for chunks in stored]
     per_lane = (max(c.chunk_bytes, c.total_bytes * stream.chunk_rows // n) for c in stored)
     return sum(
         min((stream.lanes or 0) * each, c.total_bytes)
@@ -172,13 +116,23 @@ def _own_edges(stored: dict[str, Chunking]) -> np.ndarray:
             "memory or in a .npy file needs no Chunks: pass the batch size."
         )
     name, chunks = max(stored.items(), key=lambda item: item[1].total_bytes)
-    if chunks.edges is None:
+    if chunks.edges is None or chunks.default_edges is None:
         raise ValueError(
             f"{name} is a view whose rows no longer follow its chunks. Choose its rows in rising "
             "order: split(None, ...), or subset(data, np.sort(rows)) with rows from "
             "split(key, np.arange(n), ...)."
         )
-    return chunks.edges
+    if not np.isin(chunks.default_edges, chunks.edges).all():
+        runs = [(size, len(list(run))) for size, run in itertools.groupby(np.diff(chunks.edges))]
+        sizes = " + ".join(f"[{size}]" + f" * {count}" * (count > 1) for size, count in runs)
+        fix = f"Pass chunk={sizes}" if len(runs) < 50 else "Cut it with subset and not with a slice"
+        warnings.warn(
+            f"{name} is a slice that does not begin at the edge of a stored chunk, so the default "
+            f"chunk= of Chunks has to read most of them twice. {fix}, to read each once. That "
+            "changes the order, so do it only for a new run.",
+            stacklevel=3,
+        )
+    return chunks.default_edges
 
 
 def _given_edges(chunk: Any, n: int) -> np.ndarray:

@@ -33,9 +33,7 @@ class Epochs(Passes):
     ) -> None:
         self._cut(count_examples(data), batch_size, remainder)
 
-    def _rows(
-        self, rng: Rng, epochs: Array, positions: Array, wanted: Array | None = None
-    ) -> Array:
+    def _rows(self, rng: Rng, epochs: Array, positions: Array) -> Array:
         return rng.fold(epochs).permute(self.num_examples, positions)
 
     def _positions(self, rng: Rng, epoch: int, rows: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from jaxbatch._sources.interface import Source
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._epochs import Epochs
+from jaxbatch.samplers._lanes import Lanes
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape, Stream, epoch_count, slots
 from jaxbatch.samplers._stages import Staged
 
@@ -47,7 +48,7 @@ class Mixture(Sampler):
         [0, 1, 100, 2, 3, 4, 101, 5]
     """
 
-    tables = ("_left_shares", "_drawn", "_starts", "_sizes", "_laned")
+    tables = ("_left_shares", "_drawn", "_starts", "_sizes", "_order", "_is_laned")
 
     def __init__(
         self,
@@ -57,10 +58,17 @@ class Mixture(Sampler):
         *,
         shuffle: bool = False,
     ) -> None:
-        counts, self._laned = _read_sizes(sizes)
+        counts, laned = _read_sizes(sizes)
         self.num_examples = n = count_examples(int(counts.sum()))
         self._starts, self._sizes = offsets_of(counts).astype(np.int32), counts.astype(np.uint32)
         self._counts, self.shuffle = tuple(counts.tolist()), bool(shuffle)
+
+        # The parts that follow `Chunks`. In their tables, any other part is a single chunk.
+        self._laned = tuple((i, part._stream) for i, part in laned.items())
+        orders = {i: part._order.part(0) for i, part in laned.items()}
+        tables = [orders.get(i, (1, counts[i : i + 1])) for i in range(len(counts))]
+        self._order = Lanes.of(tables) if laned else None
+        self._is_laned = np.isin(np.arange(len(counts)), list(laned)) if laned else None
 
         self._batch_sizes = _stages.read_batch_sizes(batch_size)
         self.batch_size = _stages.before(self._batch_sizes, _stages.NEVER)
@@ -103,20 +111,19 @@ class Mixture(Sampler):
         if len(self._firsts) > 1:
             count = count.plus(self._drawn.at(stage * uint32(len(self._counts)) + part))
         epochs, positions = count.divmod(self._sizes[part])
-        rows = rng.fold(part).fold(epochs).permute(self._sizes[part], positions)
-        for number, chunks in self._laned.items():
-            here = part == number
-            own = chunks._rows(rng.fold(number), epochs, positions * uint32(here), here)
-            rows = namespace(steps).where(here, own, rows)
-        shape = _stages.shape_numbers(self.shapes, size)
-        return Selection(self._starts[part] + rows, None, shape)
+        rows = self._starts[part] + rng.fold(part).fold(epochs).permute(
+            self._sizes[part], positions
+        )
+        if self._order and self._is_laned is not None and rng.keyed:
+            xp, here = namespace(steps), self._is_laned[part]
+            rngs = rng.fold(xp.arange(len(self._counts), dtype=np.uint32))
+            rows = xp.where(here, self._order.rows(rngs, part, epochs, positions, here), rows)
+        return Selection(rows, None, _stages.shape_numbers(self.shapes, size))
 
     def fingerprint(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"sizes": self._sizes} | self._staged(_stages.NEVER)
-        if self._laned:
-            settings["orders"] = [
-                (i, *x._order_fingerprint().values()) for i, x in self._laned.items()
-            ]
+        if self._order:
+            settings["orders"] = [(i, *self._order.part(i)) for i, _ in self._laned]
         return settings | ({"shuffle": 1} if self.shuffle else {})
 
     def _staged(self, step: int) -> dict[str, Any]:
@@ -131,10 +138,10 @@ class Mixture(Sampler):
         parts, stages = (np.arange(len(x), dtype=np.uint32) for x in (self._counts, self._firsts))
         shares = self._dealt(stages[:, None], Wide.of([2**40]), parts[None]).numpy() / 2**40
         rarest = np.where(shares > 0, shares, np.inf).min(0) * np.ones(len(parts))
-        streams = []
+        streams, laned = [], dict(self._laned)
         for i in np.flatnonzero(rarest < np.inf).tolist():
-            plain = Stream(0, self._counts[i], None if keyed else 1)
-            own = self._laned[i]._streams(keyed)[0] if i in self._laned else plain
+            own = laned.get(i, Stream(0, self._counts[i]))
+            own = own if keyed else own._replace(lanes=1)
             streams.append(own._replace(start=int(self._starts[i]), share=float(rarest[i])))
         return streams
 
@@ -152,9 +159,10 @@ class Mixture(Sampler):
         parts = locate(self._starts, rows).astype(np.uint32)
         within, sizes = rows - self._starts[parts], self._sizes[parts]
         positions = unpermute(rng.fold(parts).fold(epoch), sizes, within).astype(np.uint64)
-        for number, chunks in self._laned.items():
-            here = parts == number
-            positions[here] = chunks._positions(rng.fold(number), epoch, within[here])
+        for number, _ in self._laned:
+            if self._order and rng.keyed and (here := parts == number).any():
+                order = Lanes.of([self._order.part(number)])
+                positions[here] = order.positions(rng.fold(number), epoch, within[here])
         turn = positions + sizes.astype(np.uint64) * np.uint64(epoch)
 
         def is_still_to_come(steps: Array) -> np.ndarray:

@@ -38,10 +38,8 @@ class Passes(Sampler):
             self.steps_per_epoch = stages[0].per_epoch
 
     @abc.abstractmethod
-    def _rows(
-        self, rng: Rng, epochs: Array, positions: Array, wanted: Array | None = None
-    ) -> Array:
-        """The order: the row at each position of each epoch. Only those `wanted` need be right."""
+    def _rows(self, rng: Rng, epochs: Array, positions: Array) -> Array:
+        """The order: the row at each position of each epoch."""
 
     @abc.abstractmethod
     def _positions(self, rng: Rng, epoch: int, rows: np.ndarray) -> np.ndarray:

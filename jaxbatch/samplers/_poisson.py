@@ -48,6 +48,7 @@ class Poisson(Sampler):
 
     tables = ("_thresholds",)
     masked = True
+    _draws_independently = True
 
     def __init__(
         self,

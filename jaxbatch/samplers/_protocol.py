@@ -80,6 +80,7 @@ class Sampler(NotData, abc.ABC):
     masked: bool = False
     tables: ClassVar[tuple[str, ...]] = ()
     _changes: tuple[int, ...] = ()  # the steps at which later stages begin
+    _draws_independently: ClassVar[bool] = False  # of the steps before, so any change is safe
 
     @abc.abstractmethod
     def select(self, rng: Rng, steps: Array) -> Selection:

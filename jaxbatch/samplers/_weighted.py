@@ -31,6 +31,7 @@ class Weighted(Sampler):
     """
 
     tables = ("_starts", "_total")
+    _draws_independently = True
 
     def __init__(self, weights: Array | Sequence[float], batch_size: int) -> None:
         tickets = _tickets(checks.weights(weights))

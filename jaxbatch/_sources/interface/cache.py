@@ -5,20 +5,24 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from jaxbatch._running.threads import ThreadPool
+from jaxbatch._sources.interface.spec import Chunking
 
 READS_IN_FLIGHT = 16
+KEPT_WHOLE = 2**30
+"""The most bytes that stay decoded for a whole epoch, over all leaves."""
 
 
 @dataclasses.dataclass
 class _Entry:
     decoded: Future[Any]
-    unserved: int
     used_at: int
+    unserved: dict[Hashable, float] = dataclasses.field(default_factory=dict)
+    """For each source that reads the chunk, how many of its rows have not been asked for yet."""
     nbytes: int = 0
 
 
@@ -40,8 +44,6 @@ class ChunkCache:
         self._open: list[int] = []  # when each block that is being read began
         self.last_grouping: Any = None
         self.pool = ThreadPool(READS_IN_FLIGHT)
-        self.columns: dict[Hashable, dict[str, tuple[Any, bool]]] = {}
-        """For tables, the columns that this run has read, which are then fetched together."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, self._limits
@@ -70,21 +72,28 @@ class ChunkCache:
             with self._lock:
                 self._open.remove(began)
 
-    def claim(self, key: Hashable, size: int, served: int, keep: bool) -> tuple[Future[Any], bool]:
-        """A chunk's values, and whether they are the caller's to load."""
+    def claim(
+        self, key: Hashable, keep: bool, source: Hashable, size: float, served: int
+    ) -> tuple[Future[Any], bool]:
+        """A chunk's values, and whether the caller has to load them.
+
+        `source` has `size` rows in the chunk, and wants `served` of them now.
+        """
         with self._lock:
             entry = self._kept.pop(key, None) or self._passing.pop(key, None)
             is_new = entry is None or (entry.decoded.done() and bool(entry.decoded.exception()))
             if entry is None or is_new:
-                entry = _Entry(Future(), size, self._clock)
-            entry.unserved, entry.used_at = entry.unserved - served, self._clock
+                entry = _Entry(Future(), self._clock)
+            entry.unserved[source] = entry.unserved.get(source, size) - served
+            entry.used_at = self._clock
             (self._kept if keep else self._passing)[key] = entry
             return entry.decoded, is_new
 
     def _evict(self, now: int) -> None:
         lanes, lifetime, room = self._limits
         for key, entry in reversed(list(self._passing.items())):
-            if now - entry.used_at <= (lifetime if entry.unserved > 0 else 2 * lanes):
+            is_served = max(entry.unserved.values()) <= 0
+            if now - entry.used_at <= (2 * lanes if is_served else lifetime):
                 if not entry.nbytes and entry.decoded.done() and not entry.decoded.exception():
                     entry.nbytes = entry.decoded.result().nbytes
                 if (room := room - entry.nbytes) >= 0:
@@ -98,3 +107,14 @@ class LeafCache(NamedTuple):
     chunks: ChunkCache
     keep: bool = False
     """Whether the leaf's chunks stay for the whole epoch."""
+    is_shared: bool = False
+    """If so, values are asked for again, and counting them cannot tell when a chunk is done."""
+    columns: Mapping[Hashable, frozenset[str]] = {}
+    """For each table, the columns to fetch together."""
+
+
+def by_table(chunkings: Iterable[Chunking]) -> dict[Hashable, frozenset[str]]:
+    names = collections.defaultdict(set)
+    for table, name in (column for chunks in chunkings for column in chunks.columns):
+        names[table].add(name)
+    return {table: frozenset(each) for table, each in names.items()}

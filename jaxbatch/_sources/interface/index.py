@@ -34,6 +34,10 @@ class Runs:
         run = np.maximum(np.searchsorted(starts, edges, side="right") - 1, 0)
         return np.asarray(self.offsets)[run] + np.clip(edges - starts[run], 0, sizes[run])
 
+    def gaps(self) -> np.ndarray:
+        """Where it skips rows. Only a `Ragged` makes several runs, and they need not meet."""
+        return np.zeros(0, np.int64)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +55,9 @@ class Shuffled:
     def count_below(self, edges: np.ndarray) -> None:
         return None
 
+    def gaps(self) -> np.ndarray:
+        return np.array([1])  # it skips everywhere, and the first place is enough to tell
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +70,11 @@ class Listed:
     def count_below(self, edges: np.ndarray) -> np.ndarray | None:
         rises = (self.rows[1:] >= self.rows[:-1]).all()
         return np.searchsorted(self.rows, edges.astype(self.rows.dtype)) if rises else None
+
+    def gaps(self) -> np.ndarray:
+        """Taking every sixth row leaves no gap, so it goes by the smallest step."""
+        steps = np.diff(self.rows)
+        return np.flatnonzero(steps != steps[abs(steps).argmin()]) + 1 if len(steps) else steps
 
 
 Index: TypeAlias = Runs | Shuffled | Listed

@@ -19,6 +19,8 @@ class Fetched(NamedTuple):
     error: Exception | None = None
     whole: Any = None
     """What `__getitems__` gave for all its dataset's rows, if that was a batch and not records."""
+    part: tuple[int, ...] = ()
+    """The part that it came from, in each view from the outermost in."""
 
 
 class RecordSource(Source):

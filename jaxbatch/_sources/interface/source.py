@@ -10,7 +10,14 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import Array, PyTree, aligned_empty, counting_within, with_trailing_axes
+from jaxbatch._core.arrays import (
+    Array,
+    PyTree,
+    aligned_empty,
+    locate,
+    offsets_of,
+    with_trailing_axes,
+)
 from jaxbatch._sources.interface.cache import LeafCache
 from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
@@ -96,9 +103,11 @@ class Source(abc.ABC):
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         """Copy each span into `out`. Storage overrides it with a quicker way than row by row."""
         starts, counts, at = np.array(spans, np.int64).reshape(-1, 3).T
-        within = counting_within(counts)
-        rows = np.repeat(starts, counts) + within
-        out[np.repeat(at, counts) + within] = self.read(Request(rows, cache=cache))
+        before = offsets_of(counts)
+        for numbers in _pieces(self, before[-1]):
+            span = locate(before, numbers)
+            within = numbers - before[span]
+            out[at[span] + within] = self.read(Request(starts[span] + within, cache=cache))
         return []
 
     def gather_spans(self, starts: Array, counts: Array, width: int) -> Array:
@@ -127,6 +136,10 @@ class Source(abc.ABC):
     def arrays_in_memory(self) -> list[np.ndarray]:
         """The values that are in host memory, for checking them ahead of use."""
         return [array for source in self.inner() for array in source.arrays_in_memory()]
+
+    def gaps(self) -> np.ndarray:
+        """The rows before which a view has left out some of what it is a view of."""
+        return np.zeros(0, np.int64)
 
     def as_leaf(self) -> Any:
         """What the user is given for it. A source that only wraps an array gives the array."""
@@ -158,6 +171,9 @@ class Source(abc.ABC):
 
     def __getitem__(self, index: Any) -> PyTree:
         """Rows by number, slice or array of numbers."""
+        if isinstance(index, slice) and self.spec.is_array and self.spec.place != "device":
+            with naming(repr(self)):
+                return self._read_range(range(len(self))[index])
         if isinstance(index, slice):
             index = np.arange(*index.indices(len(self)))
         elif isinstance(index, int | np.integer):
@@ -172,6 +188,13 @@ class Source(abc.ABC):
             raise TypeError(f"{self!r} is not one array. Use jaxbatch.take to read rows of it.")
         return np.asarray(self[:], dtype)
 
+    def _read_range(self, rows: range) -> np.ndarray:
+        if rows.step != 1 or not rows:
+            return read_all(self, len(rows), lambda i: rows.start + rows.step * i)
+        out = np.empty((len(rows), *self.spec.row.shape), self.dtype)
+        wait_for(self.copy_spans([(rows.start, len(rows), 0)], out, None))
+        return out
+
     def _array_row(self) -> RowType:
         if not self.spec.is_array:
             raise AttributeError(f"The rows of {self!r} are not plain arrays of one shape.")
@@ -182,13 +205,22 @@ class Source(abc.ABC):
 
 
 def read_all(source: Source, size: int, index: Callable[[Array], Array]) -> np.ndarray:
-    """The rows `index(range(size))`, in pieces, since their numbers can outweigh their values."""
+    """The rows `index(range(size))`, as one array."""
     out = np.empty((size, *source.spec.row.shape), source.dtype)
-    at_once = max(1, min(2**13, 2**20 // max(source.spec.row_bytes, 1)))
-    for start in range(0, size, at_once):
-        rows = index(np.arange(start, min(start + at_once, size)))
-        out[start : start + at_once] = source.read(Request(rows))
+    for numbers in _pieces(source, size):
+        out[numbers[0] : numbers[-1] + 1] = source.read(Request(index(numbers)))
     return out
+
+
+def _pieces(source: Source, size: int) -> Iterator[np.ndarray]:
+    """`range(size)` a piece at a time, since row numbers can take far more memory than the rows.
+
+    Storage in chunks gets them all at once, or it would decode its chunks again for each piece.
+    """
+    most = max(
+        1, size if source.spec.chunks else min(2**13, 2**20 // max(source.spec.row_bytes, 1))
+    )
+    return (np.arange(start, min(start + most, size)) for start in range(0, size, most))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """From records to a batch. A batch is collated once, however many parts its rows come from."""
 
 import abc
+import collections
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -8,14 +10,18 @@ from typing import Any, NamedTuple, Protocol, cast
 import jax
 import numpy as np
 
+from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.masked import Masked, restrict
-from jaxbatch._sources.interface import Fetched, LeafError, RecordSource, Request, Source
+from jaxbatch._sources.interface import Fetched, LeafError, RecordSource, Request, RowType, Source
 from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.spans import group_rows
+from jaxbatch._sources.records.uneven import Uneven, check_length
+from jaxbatch._sources.sequences.padding import pad, value_type
 from jaxbatch._sources.views.view import View, with_rows
 
-MOST_FAILURES = 100
+MOST_SEARCHED = 100
+"""Bounds the search for a record that is readable, or that has a value in some field."""
 
 
 class Owner(Protocol):
@@ -23,8 +29,6 @@ class Owner(Protocol):
 
     collate: Callable[[list[Any]], PyTree] | None
     longest: dict[str, int]
-
-    def fetch(self, request: Request) -> list[Fetched]: ...
 
     def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]: ...
 
@@ -40,8 +44,8 @@ class Collated(RecordSource):
     """What `Records` and the views of them share."""
 
     @abc.abstractmethod
-    def owners(self, rows: np.ndarray) -> Iterator[tuple[Owner, np.ndarray, np.ndarray]]:
-        """Each `Records` that holds some of `rows`: which of them, and their numbers there."""
+    def owner(self, part: tuple[int, ...]) -> Owner:
+        """The `Records` that `Fetched.part` leads to."""
 
     def select(self, index: Index, size: int) -> Source:
         return RecordView([self], index, size)
@@ -56,48 +60,89 @@ class Collated(RecordSource):
         request = request._replace(lengths={**self.spec.padded, **request.lengths})
         slots = self._mapped(fetched, request)
         if not self.spec.masks_errors:
-            return _collate(slots, request)
+            return self._batch(slots, request)
         real = np.array([slot.item.error is None for slot in slots], bool)
         for i in np.flatnonzero(~real).tolist():
             slots[i] = self._next_readable(request.only([i]), slots[i].item.error)
-        return Masked(restrict(_collate(slots, request), real), real)
+        try:
+            batch = self._batch(slots, request)
+        except Exception:
+            if real.all():
+                raise
+            # A stand-in may have another shape, as in another bucket. A record of the batch fits.
+            fitting = slots[real.argmax()]
+            batch = self._batch(
+                [x if is_real else fitting for x, is_real in zip(slots, real, strict=True)], request
+            )
+        return Masked(restrict(batch, real), real)
+
+    def _batch(self, slots: list[Slot], request: Request) -> PyTree:
+        def padded(leaf: Any) -> PyTree:
+            if not isinstance(leaf, Uneven):
+                return leaf
+            width, names = request.lengths[leaf.field], [leaf.name(x.item.number) for x in slots]
+            for i, (owner, item) in enumerate(slots):
+                if item.error:  # a stand-in may be longer than the bucket of the failed record
+                    leaf.sequences[i] = leaf.sequences[i][:width]
+                check_length(len(leaf.sequences[i]), names[i], owner.longest[leaf.field], width)
+            value = self._type_further_on(leaf.field, request) if leaf.has_no_type() else None
+            return pad(
+                leaf.sequences, width, value or value_type(leaf.sequences, names, request.x64)
+            )
+
+        batch = _collate(slots, request)
+        return jax.tree.map(padded, batch) if request.lengths else batch
+
+    def _type_further_on(self, field: str, request: Request) -> RowType | None:
+        """The type of a field's values in the next record that has any, if one is near."""
+        for later in self._following(request.only([-1])):
+            with contextlib.suppress(Exception):  # a record's fault is raised in its own batch
+                slots = self._mapped(self.fetch(later), later)
+                for leaf in () if slots[0].item.error else jax.tree.leaves(_collate(slots, later)):
+                    if isinstance(leaf, Uneven) and leaf.field == field and not leaf.has_no_type():
+                        return value_type(leaf.sequences, [""], request.x64)
+        return None
+
+    def _following(self, one: Request) -> Iterator[Request]:
+        """Rows are counted in the whole view, so one part of a split never borrows another's."""
+        for later in range(1, min(MOST_SEARCHED, len(self))):
+            yield one._replace(rows=(one.rows.astype(np.int64) + later) % len(self))
 
     def _mapped(self, fetched: list[Fetched], request: Request) -> list[Slot]:
-        slots: dict[int, Slot] = {}
-        for owner, where, _ in self.owners(np.asarray(request.rows)):
-            items = owner.mapped([fetched[i] for i in where.tolist()], request.only(where).keys)
-            slots.update(zip(where.tolist(), [Slot(owner, item) for item in items], strict=True))
+        by_part, slots = collections.defaultdict(list), {}
+        for i, item in enumerate(fetched):
+            by_part[item.part].append(i)
+        for part, where in by_part.items():
+            owner, keys = self.owner(part), None if request.keys is None else request.keys[where]
+            for i, item in zip(where, owner.mapped([fetched[i] for i in where], keys), strict=True):
+                slots[i] = Slot(owner, item)
         return [slots[i] for i in range(len(slots))]
 
     def _next_readable(self, failed: Request, error: Exception | None) -> Slot:
-        """Rows are counted in the whole view, so one part of a split never borrows another's."""
-        for later in range(1, min(MOST_FAILURES, len(self))):
-            request = failed._replace(rows=(failed.rows.astype(np.int64) + later) % len(self))
+        for request in self._following(failed):
             ((owner, item),) = self._mapped(self.fetch(request), request)
             if item.error is None:
                 warnings.warn(f"{error} (it is masked)", stacklevel=1)
                 return Slot(owner, item._replace(error=error))
         raise RuntimeError(
-            f"{min(MOST_FAILURES, len(self))} records in a row failed, so the cause is not a few "
+            f"{min(MOST_SEARCHED, len(self))} records in a row failed, so the cause is not a few "
             f"bad ones. The first: {error}"
         ) from error
 
 
 class RecordView(Collated, View):
-    def owners(self, rows: np.ndarray) -> Iterator[tuple[Owner, np.ndarray, np.ndarray]]:
-        rows = rows if self.index is None else np.asarray(self.index(rows))
-        order, groups, within = group_rows(rows, self._edges)
-        for number, where in groups:
-            part = cast(Collated, self._part(number))
-            for owner, some, numbers in part.owners(within[where]):
-                yield owner, order[where][some], numbers
+    def owner(self, part: tuple[int, ...]) -> Owner:
+        return cast(Collated, self.parts[part[0]]).owner(part[1:])
 
     def fetch(self, request: Request) -> list[Fetched]:
-        fetched: dict[int, Fetched] = {}
-        for owner, where, rows in self.owners(np.asarray(request.rows)):
-            items = owner.fetch(request.only(where)._replace(rows=rows))
-            fetched.update(zip(where.tolist(), items, strict=True))
-        return [fetched[i] for i in range(len(fetched))]
+        rows = request.rows if self.index is None else self.index(request.rows)
+        order, groups, within = group_rows(np.asarray(rows), self._edges)
+        fetched = []
+        for number, where in groups:
+            own = request.only(order[where])._replace(rows=within[where])
+            items = cast(Collated, self._part(number)).fetch(own)
+            fetched += [Fetched(*item[:4], (number, *item.part)) for item in items]
+        return [fetched[i] for i in np.argsort(order).tolist()]
 
 
 def _collate(slots: list[Slot], request: Request) -> PyTree:
@@ -112,9 +157,19 @@ def _collate(slots: list[Slot], request: Request) -> PyTree:
     batches = [slots[g[0]].owner.collated([slots[i] for i in g], request) for g in groups]
     if len(batches) == 1:
         return batches[0]
-    _require_alike(batches, [slots[group[0]].item.number for group in groups])
-    back = np.argsort(np.concatenate(groups))
-    return jax.tree.map(lambda *xs: np.concatenate(xs)[back], *batches)
+    numbers = [slots[group[0]].item.number for group in groups]
+    _require_alike(batches, numbers)
+    back, names = np.argsort(np.concatenate(groups)), [f"Record {number}" for number in numbers]
+
+    def merge(*parts: Any) -> Any:
+        if isinstance(parts[0], Uneven):
+            sequences = [sequence for part in parts for sequence in part.sequences]
+            return Uneven(parts[0].field, [sequences[i] for i in back])
+        merged = np.concatenate(parts)
+        dtypes.check_joined(parts, merged.dtype, names, request.x64)
+        return merged[back]
+
+    return jax.tree.map(merge, *batches)
 
 
 def _go_together(a: Slot, b: Slot) -> bool:
@@ -122,7 +177,7 @@ def _go_together(a: Slot, b: Slot) -> bool:
 
 
 def _require_alike(batches: list[PyTree], numbers: Sequence[Any]) -> None:
-    shapes = [jax.tree.map(lambda x: str(x.shape[1:]), batch) for batch in batches]
+    shapes = [jax.tree.map(lambda x: str(getattr(x, "shape", ())[1:]), batch) for batch in batches]
     for number, other in zip(numbers, shapes, strict=True):
         if other != shapes[0]:
             raise LeafError(

@@ -1,6 +1,7 @@
 """Whatever holds records, read by position."""
 
 import abc
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,10 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
+from jaxbatch._core.rng import Rng, bits
 from jaxbatch._running.turns import in_turns, turn
-from jaxbatch._sources.interface import Request, Source
-from jaxbatch._sources.stores.lazy_array import may_have_chunks
+from jaxbatch._sources.interface import Request, Source, check_side_by_side
+from jaxbatch._sources.stores.libraries import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.recognise import is_sliceable
 from jaxbatch._sources.stores.sparse import is_sparse
@@ -59,8 +61,9 @@ def _is_batched(dataset: Any) -> bool:
 
 
 def require_map_style(dataset: Any) -> None:
-    if is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
-        as_source(dataset, "dataset")  # raises, with the advice for a table
+    is_backed = is_instance(dataset, "anndata.abc", "CSRDataset", "CSCDataset")
+    if is_backed or is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
+        as_source(dataset, "dataset")  # raises, with the advice for these
     iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     is_sized = hasattr(dataset, "__len__") or _is_chunked_array(dataset)
     if iterable_only or not (is_sized and hasattr(dataset, "__getitem__")):
@@ -118,7 +121,8 @@ class _SourceRecords(OwnRecords):
         is_plain = rows.ndim == 1 and 0 <= rows.min() <= rows.max() < len(self)
         if not is_plain or self.source.spec.place == "device":
             return [self.source[index] for index in indices]
-        return self.source.examples(Request(rows, None, {}, request.cache, request.x64))
+        keys = _folded(request.keys, "") if self.source.spec.random else None
+        return self.source.examples(request._replace(rows=rows, keys=keys, lengths={}))
 
 
 class _Columns(OwnRecords):
@@ -134,6 +138,8 @@ class _Columns(OwnRecords):
         lengths = {name: count(column) for name, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns of dataset must have one length, got {lengths}.")
+        own = {name: x for name, x in self.columns.items() if isinstance(x, _SourceRecords)}
+        check_side_by_side({f"dataset[{name!r}]": x.source.spec for name, x in own.items()})
 
     def __len__(self) -> int:
         return min(map(count, self.columns.values()), default=0)
@@ -142,12 +148,22 @@ class _Columns(OwnRecords):
         return [s for x in self.columns.values() if isinstance(x, OwnRecords) for s in x.sources()]
 
     def read(self, request: Request) -> list[Any]:
-        rows = zip(
-            *(_read_column(column, request) for column in self.columns.values()), strict=True
-        )
+        columns = []
+        for name, column in self.columns.items():
+            draws = isinstance(column, OwnRecords) and any(x.spec.random for x in column.sources())
+            keys = _folded(request.keys, name) if draws else None
+            columns.append(_read_column(column, request._replace(keys=keys)))
+        rows = zip(*columns, strict=True)
         if self._is_masked:
             return list(map(Masked._make, rows))
         return [dict(zip(self.columns, row, strict=True)) for row in rows]
+
+
+def _folded(keys: np.ndarray | None, name: Any) -> np.ndarray | None:
+    """Keys for the `Records` inside a column, so that no two `map`s draw the same."""
+    if keys is None:
+        return None
+    return np.stack(bits(Rng((keys[:, 0], keys[:, 1])).fold(zlib.crc32(str(name).encode()))), -1)
 
 
 def _read_column(column: Any, request: Request) -> list[Any]:

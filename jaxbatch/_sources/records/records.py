@@ -1,14 +1,14 @@
 """Map-style datasets, whose examples are read one at a time and then stacked."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree, short_name
+from jaxbatch._core.arrays import PyTree
 from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import Fetched, LeafError, Request, Source, Spec
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
@@ -20,7 +20,7 @@ from jaxbatch._sources.records.map_style import (
     read_together,
     require_map_style,
 )
-from jaxbatch._sources.sequences.padding import pad, value_type
+from jaxbatch._sources.records.uneven import Uneven, mark_uneven
 from jaxbatch._sources.stores.pickling import by_reference
 
 
@@ -38,12 +38,13 @@ class Records(Collated):
             of dicts, tuples and dataclasses that are pytrees.
         map: `map(rng, record) -> record`, run on the host before collation. `rng` is a NumPy
             `Generator` that depends only on the key, the step, the slot and the leaf's path. It
-            is `None` under `key=None`, and in `take`.
+            is `None` under `key=None`, and in `take`. A `Records` inside another gets its own.
         longest: The greatest length of each field whose length varies, as in `{"ids": 512}`, or
             a number for records that are themselves sequences. They come out as a `Ragged` does.
             A `collate` of your own returns such a field as a list of sequences.
         errors: With `"mask"`, the leaf is a `Masked` that is false where reading or `map` raised.
-            That slot holds the next readable row, and a warning names the record.
+            That slot holds the next readable row, or another of the batch if that one does not
+            fit. A warning names the record.
 
     Examples:
         >>> records = jb.Records([{"x": [i, i], "y": i % 2} for i in range(5)])
@@ -91,18 +92,20 @@ class Records(Collated):
         return self._records.sources() if isinstance(self._records, OwnRecords) else ()
 
     def describe(self) -> Spec:
-        stored = [source.spec.chunks for source in self.inner() if source.spec.chunks]
+        specs = [source.spec for source in self.inner()]
+        stored = [spec.chunks for spec in specs if spec.chunks]
+        largest = max(stored, key=lambda chunks: chunks.total_bytes, default=None)
         return Spec(
             None,
             "storage",
-            max(stored, key=lambda chunks: chunks.total_bytes, default=None),
+            largest and largest.beside(stored),
             self.longest,
             masks_errors=self.errors == "mask",
-            random=self.map is not None,
+            random=self.map is not None or any(spec.random for spec in specs),
         )
 
-    def owners(self, rows: np.ndarray) -> Iterator[tuple[Owner, np.ndarray, np.ndarray]]:
-        yield self, np.arange(len(rows)), rows
+    def owner(self, part: tuple[int, ...]) -> Owner:
+        return self
 
     def fetch(self, request: Request) -> list[Fetched]:
         indices = request.rows.tolist()
@@ -132,8 +135,8 @@ class Records(Collated):
         with turn(self.dataset):
             if self.collate is None:
                 batch = stack(records, numbers, request.x64, uneven=request.lengths)
-                return _pad_fields(batch, slots, request)
-            batch = _pad_fields(call_collate(self.collate, records, numbers), slots, request)
+                return mark_uneven(batch, numbers, request)
+            batch = mark_uneven(call_collate(self.collate, records, numbers), numbers, request)
             return jax.tree.map_with_path(functools.partial(_checked, request, len(slots)), batch)
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
@@ -199,7 +202,9 @@ def _reworded(error: Exception, context: str) -> Exception:
     return RuntimeError(f"{context}: {error!r}")
 
 
-def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray:
+def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray | Uneven:
+    if isinstance(leaf, Uneven):  # copied, for the same reason as below
+        return Uneven(leaf.field, [sequence.copy() for sequence in leaf.sequences])
     name = f"collate(...){jax.tree_util.keystr(path)}"
     array = dtypes.to_numpy(leaf, name, request.x64)
     if array.shape[:1] != (count,):
@@ -208,44 +213,3 @@ def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray:
             "with one row per record."
         )
     return array.astype(dtypes.native(array.dtype))  # a copy, as `collate` may refill its buffer
-
-
-def _pad_fields(batch: PyTree, slots: list[Slot], request: Request) -> PyTree:
-    if not (lengths := request.lengths):
-        return batch
-    missing = set(lengths)
-
-    def visit(path: Any, node: Any) -> PyTree:
-        if (field := short_name(path)) not in lengths:
-            return node
-        missing.discard(field)
-        sequences = [_sequence(*pair, field, request) for pair in zip(slots, node, strict=True)]
-        names = [f"Record {slot.item.number}" + f"[{field!r}]" * bool(field) for slot in slots]
-        return pad(sequences, lengths[field], value_type(sequences, names, request.x64))
-
-    batch = jax.tree.map_with_path(
-        visit, batch, is_leaf=lambda path, _: short_name(path) in lengths, is_leaf_takes_path=True
-    )
-    if missing:
-        fields = [short_name(path) for path, _ in jax.tree.leaves_with_path(batch)]
-        raise ValueError(f"longest names {sorted(missing)}, but the records' fields are {fields}.")
-    return batch
-
-
-def _sequence(slot: Slot, value: Any, field: str, request: Request) -> np.ndarray:
-    item, width = slot.item, request.lengths[field]
-    name = f"Record {item.number}" + (f"[{field!r}]" if field else "")
-    array = dtypes.to_numpy(value, name, request.x64)
-    if not array.ndim:
-        raise ValueError(
-            f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there."
-        )
-    if item.error:  # a stand-in may be longer than the bucket of the record that failed
-        array = array[:width]
-    if len(array) > min(width, longest := slot.owner.longest[field]):
-        limit = f"its bucket's {width}. Give Buckets the lengths that records have after map"
-        if len(array) > longest:
-            limit = f"longest={longest}. Raise that"
-        raise ValueError(f"{name} has length {len(array)}, more than {limit}, or cut it in map.")
-    # An empty list is float64 to NumPy, and must not decide the dtype.
-    return array.astype(np.int64) if isinstance(value, list) and not value else array

@@ -16,6 +16,8 @@ from jaxbatch._sources.views.view import View
 class Deferred(Ragged):
     """`rows` gives the padded rows. `count` makes the pass over the data, if anything asks."""
 
+    _keeps_longest = True
+
     def __init__(self, rows: Source, count: Callable[[], Ragged]) -> None:
         self.rows, self._count, self.longest = rows, count, rows.spec.padded[""]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import aligned_empty, counting_within, offsets_of
+from jaxbatch._core.arrays import aligned_empty, counting_within, first_difference, offsets_of
 from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
 from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.spans import wait_for
@@ -108,7 +108,9 @@ class _Tokens(Source):
     def describe(self) -> Spec:
         store = self._store.spec
         row = store.row.repeated(self._rows.length)
-        return Spec(row, store.place, store.chunks and store.chunks._replace(edges=None))
+        return Spec(
+            row, store.place, store.chunks and store.chunks._replace(edges=None, assumed_edges=None)
+        )
 
     def read(self, request: Request) -> np.ndarray:
         pieces, at = self._rows.pieces(request.rows)
@@ -155,10 +157,8 @@ def _columns(ragged: Any) -> dict[str, Ragged]:
             raise TypeError(
                 f"{what} must be a Ragged, got {type(column).__name__}. Use Ragged.from_list."
             )
-        ours, theirs = column.lengths, columns[first].lengths
-        if name != first and not np.array_equal(ours, theirs):
-            shared = min(len(ours), len(theirs))
-            at = int(np.append(ours[:shared] != theirs[:shared], True).argmax())
+        at = None if name == first else first_difference(column.lengths, columns[first].lengths)
+        if at is not None:
             raise ValueError(
                 f"{name!r} and {first!r} differ in length at sequence {at}. Columns that are "
                 "packed together need one value for each token."

@@ -15,7 +15,7 @@ from jaxbatch._core.masked import Masked
 from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.interface.index import Index, Runs, table_on_device
 from jaxbatch._sources.sequences.padding import mask_of, value_type
-from jaxbatch._sources.sequences.values import as_values
+from jaxbatch._sources.sequences.values import as_values, list_as_array, refuse_dict
 from jaxbatch._sources.views.composite import TABLES_FIX, Composite
 from jaxbatch._sources.views.view import View, join_rows, select_rows
 
@@ -42,11 +42,13 @@ class Ragged(Composite):
                [5, 6, 7]])
     """
 
-    children, tables, static = ("values",), ("offsets",), ("longest",)
+    children, tables, static = ("values",), ("offsets",), ("longest", "_keeps_longest")
+    _keeps_longest = False
+    """Whether a part of it is padded to `longest` too, and not to its own longest sequence."""
     _parts: tuple[int, ...] = ()
 
     def __init__(self, values: Any, offsets: Any, *, longest: int | None = None) -> None:
-        self.values: Any = np.asarray(values) if isinstance(values, list | tuple) else values
+        self.values: Any = list_as_array(values, "values")
         self.store = as_values(self.values, "values")
         if is_traced(offsets):
             if longest is None:
@@ -65,6 +67,7 @@ class Ragged(Composite):
     @classmethod
     def from_list(cls, sequences: Iterable[Any]) -> "Ragged":
         """Join sequences, which may be empty and may have trailing feature axes, on the host."""
+        refuse_dict(sequences, "sequences")
         arrays, names = [], []
         for i, sequence in enumerate(sequences):
             names.append(name := f"sequences[{i}]")
@@ -101,7 +104,9 @@ class Ragged(Composite):
         starts = checks.concrete("The offsets of a Ragged", self.offsets)[:-1].astype(np.int64)
         offsets = offsets_of(np.minimum(self.lengths, length))
         values = View([self.store], Runs(starts, offsets), int(offsets[-1]))
-        return Ragged(values, offsets, longest=min(self.longest, length))
+        cut = Ragged(values, offsets, longest=min(self.longest, length))
+        cut._keeps_longest = self._keeps_longest
+        return cut
 
     @functools.cached_property
     def lengths(self) -> Array:
@@ -128,8 +133,13 @@ class Ragged(Composite):
         row = store.row.padded(self.longest)
         if (chunks := store.chunks) and chunks.edges is not None:
             # A sequence belongs to the chunk in which it starts.
-            before = np.searchsorted(self.offsets, chunks.edges[:-1])
-            chunks = chunks._replace(edges=np.unique([0, *before, len(self)]))
+            ends = np.asarray(self.offsets)[np.searchsorted(self.offsets, chunks.edges)]
+            chunks = chunks._replace(
+                is_shared=chunks.is_shared or bool((ends != chunks.edges).any())
+            )
+            chunks = chunks.renumbered(
+                lambda x: np.r_[0, np.searchsorted(self.offsets, x[:-1]), len(self)]
+            )
         return Spec(row, store.place, chunks, {"": self.longest}, parts=self._parts)
 
     def read(self, request: Request) -> Masked:
@@ -156,11 +166,13 @@ class Ragged(Composite):
         rows = jax.device_get(index)(np.arange(size))
         offsets = offsets_of(np.asarray(self.lengths)[rows])
         runs = Runs(np.asarray(self.offsets)[rows].astype(np.int64), offsets)
-        return Ragged(select_rows(self.store, runs, int(offsets[-1])).as_leaf(), offsets)
+        return _made_from(
+            [self], select_rows(self.store, runs, int(offsets[-1])).as_leaf(), offsets
+        )
 
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> "Ragged":
         values = join_rows([part.store for part in parts], names).as_leaf()
-        joined = Ragged(values, offsets_of(np.concatenate([part.lengths for part in parts])))
+        joined = _made_from(parts, values, offsets_of(np.concatenate([x.lengths for x in parts])))
         if isinstance(values, View):
             joined._parts = tuple(map(len, parts))
         return joined
@@ -188,6 +200,13 @@ class Ragged(Composite):
             raise ValueError(f"The offsets of a Ragged no longer fit its values. {TABLES_FIX}")
         if self.tables_were_changed():
             warnings.warn(f"The offsets of a Ragged were changed. {TABLES_FIX}", stacklevel=1)
+
+
+def _made_from(sources: Sequence[Ragged], values: Any, offsets: np.ndarray) -> Ragged:
+    ragged = Ragged(values, offsets)
+    if kept := [source.longest for source in sources if source._keeps_longest]:
+        ragged.longest, ragged._keeps_longest = max(ragged.longest, *kept), True
+    return ragged
 
 
 def _checked_offsets(offsets: np.ndarray, total: int) -> np.ndarray:

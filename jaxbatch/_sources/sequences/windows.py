@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxbatch._sources.interface.index import Listed, table_on_device
 from jaxbatch._sources.interface.spans import cut
 from jaxbatch._sources.sequences.padding import number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.sequences.values import as_values
+from jaxbatch._sources.sequences.values import as_values, list_as_array
 from jaxbatch._sources.views.composite import Composite
 from jaxbatch._sources.views.view import View, join_rows, with_rows
 
@@ -51,7 +52,7 @@ class Windows(Composite):
     def __init__(
         self, tokens: Any, length: int, stride: int | None = None, *, cross: bool = False
     ) -> None:
-        self.tokens: Any = np.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
+        self.tokens: Any = list_as_array(tokens, "tokens")
         self.length = checks.integer("length", length)
         self.stride = self.length if stride is None else checks.integer("stride", stride)
         self.cross = bool(cross)
@@ -69,6 +70,25 @@ class Windows(Composite):
         if len(self.store) < self.length:
             raise ValueError(
                 f"length={length} is more than the {len(self.store)} tokens. Lower it."
+            )
+        if not isinstance(tokens, Ragged) and self.store.spec.place != "device":
+            self._warn_of_gaps()
+
+    @classmethod
+    def _at_every_token(cls, store: Source, length: int) -> "Windows":
+        """Row `i` begins at token `i`. It is for starts that are known to be sound."""
+        return cls._unflatten((cls._seal, length, 1, False, None), (store, None))
+
+    def _warn_of_gaps(self) -> None:
+        gaps = self.store.gaps()
+        last_before = np.minimum((gaps - 1) // self.stride, len(self) - 1) * self.stride
+        if len(crossed := gaps[last_before + self.length > gaps]):
+            shown = ", ".join(map(str, gaps[:8])) + ", ..." * (len(gaps) > 8)
+            warnings.warn(
+                f"tokens is a view that skips rows before its row {crossed[0]}, so some windows "
+                "run across that gap. Choose the rows in order, and make each unbroken stretch a "
+                f"series: Windows(Ragged(tokens, [0, {shown}, {len(self.store)}]), ...).",
+                stacklevel=3,
             )
 
     def _number_windows(self, ragged: Ragged) -> None:
@@ -110,24 +130,31 @@ class Windows(Composite):
         longest = self.tokens.longest if self._count else len(self.store)
         overlaps = self.stride < self.length <= longest - self.stride
         chunks = store.chunks and self._chunks(store.chunks)
-        return Spec(row, store.place, chunks, overlaps=overlaps)
+        is_known = self._firsts is not None and not is_traced(self._firsts)
+        series = np.diff(jax.device_get(self._firsts)) if is_known else None
+        return Spec(row, store.place, chunks, overlaps=overlaps, series=series, axis=store.axis)
 
     def _chunks(self, chunks: Chunking) -> Chunking:
         """A window belongs to the chunk in which it starts."""
         if (edges := chunks.edges) is None:
-            return chunks
+            return chunks._replace(is_shared=True)
+        before = self._count_before(edges)
+        ends = self._starts(np.maximum(before - 1, 0)) + self.length
+        is_shared = chunks.is_shared or bool(((before > 0) & (ends > edges)).any())
+        return chunks.renumbered(self._count_before)._replace(is_shared=is_shared)
+
+    def _count_before(self, tokens: np.ndarray) -> np.ndarray:
+        """How many windows start before each of the tokens."""
         if self._firsts is None:
-            before = np.minimum(-(-edges // self.stride), len(self))
-        else:
-            series = locate(self.tokens.offsets, edges)
-            within = -((self.tokens.offsets[series] - edges) // self.stride)
-            before = np.minimum(self._firsts[series] + within, self._firsts[series + 1])
-        return chunks._replace(edges=np.unique(before))
+            return np.minimum(-(-tokens // self.stride), len(self))
+        series = locate(self.tokens.offsets, tokens)
+        within = -((self.tokens.offsets[series] - tokens) // self.stride)
+        return np.minimum(self._firsts[series] + within, self._firsts[series + 1])
 
     def resolve(self, rows: Array) -> tuple[Source, Array]:
         if self._firsts is None:
             return self, rows
-        return Windows(self.store, self.length, 1), self._starts(rows, unroll=False)
+        return self._at_every_token(self.store, self.length), self._starts(rows, unroll=False)
 
     def read(self, request: Request) -> PyTree:
         starts = self._starts(request.rows)
@@ -158,10 +185,7 @@ class Windows(Composite):
             starts.append(part._starts(rows) + stores[id(part.store)][1])
         store = join_rows([store for store, _ in stores.values()], ["tokens"] * len(stores))
         table = namespace(starts).concatenate(starts).astype(np.int32)
-        joined = View([Windows(store, self.length, 1)], Listed(table), len(table))
-        overlaps, sizes = any(part.spec.overlaps for part in parts), tuple(map(len, parts))
-        joined.spec = dataclasses.replace(joined.spec, overlaps=overlaps, parts=sizes)
-        return joined
+        return _Joined(Windows._at_every_token(store, self.length), table, parts)
 
     def stored(self) -> Source:
         return self.store
@@ -193,3 +217,16 @@ class Windows(Composite):
         spans = np.stack([starts, np.full_like(starts, length), np.arange(len(starts)) * length], 1)
         begins[cut(spans, np.asarray(offsets))[1][:, 2]] = True
         return begins.reshape(-1, length)
+
+
+class _Joined(View):
+    """Chosen windows of one store. It keeps what was true of the datasets that they came from."""
+
+    static = (*View.static, "_overlaps", "_sizes")
+
+    def __init__(self, windows: Windows, starts: Array, parts: Sequence[Source]) -> None:
+        self._overlaps, self._sizes = any(x.spec.overlaps for x in parts), tuple(map(len, parts))
+        super().__init__([windows], Listed(starts), len(starts))
+
+    def describe(self) -> Spec:
+        return dataclasses.replace(super().describe(), overlaps=self._overlaps, parts=self._sizes)

@@ -2,7 +2,8 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,7 +23,7 @@ class Chunked(Source):
     """Whether several chunks may be loaded at once, which is never so for a user's handle."""
 
     @abc.abstractmethod
-    def load(self, chunk: int, cache: ChunkCache) -> Any:
+    def load(self, chunk: int, cache: LeafCache) -> Any:
         """A chunk's decoded values, as an array or as something else with `nbytes`."""
 
     def values(self, decoded: Any, chunk: int, rows: Any) -> np.ndarray:
@@ -66,20 +67,21 @@ class Chunked(Source):
             return self._uncached(served)
         return map(result_of, self.start(served, cache))
 
-    def claim(self, chunk: int, served: int, cache: LeafCache) -> tuple[Future[Any], bool]:
-        size = self.edges[chunk + 1] - self.edges[chunk]
-        return cache.chunks.claim((self, chunk), size, served, cache.keep)
+    def name_in(self, cache: LeafCache) -> Hashable:
+        """Sources of the same name share what `load` gives."""
+        return self
 
     def start(self, served: Sequence[tuple[int, int]], cache: LeafCache) -> list[Future[Any]]:
-        futures = []
+        futures, name, edges = [], self.name_in(cache), self.edges
         for chunk, count in served:
             check_stopped()
-            future, is_mine = self.claim(chunk, count, cache)
+            size = math.inf if cache.is_shared else int(edges[chunk + 1] - edges[chunk])
+            future, is_mine = cache.chunks.claim((name, chunk), cache.keep, self, size, count)
             futures.append(future)
             if is_mine and self.is_thread_safe:
-                cache.chunks.pool.submit(future, self.load, chunk, cache.chunks)
+                cache.chunks.pool.submit(future, self.load, chunk, cache)
             elif is_mine:
-                fulfil(future, self.load, chunk, cache.chunks)
+                fulfil(future, self.load, chunk, cache)
         return futures
 
     def _uncached(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, pick
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec, read_all
-from jaxbatch._sources.interface.index import Index, index_on_device
+from jaxbatch._sources.interface.index import Index, Runs, index_on_device
 from jaxbatch._sources.interface.spans import Pending, Spans
 
 _SHORT_SPAN = 32  # below this, one gather is quicker than a slice for each span
@@ -63,6 +63,8 @@ class Dense(Source):
     def select(self, index: Index, size: int) -> Source:
         if self.spec.place == "device":
             return Dense(_select_on_device(self.array, index_on_device(index), size))
+        if isinstance(index, Runs) and len(index.starts) == 1:
+            return Dense(self[(start := int(index.starts[0])) : start + size])
         return Dense(read_all(self, size, index))
 
     def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:

@@ -1,7 +1,6 @@
 """Arrays that are read by indexing: HDF5, Zarr, netCDF, xarray, Dask, TensorStore and the like."""
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import is_instance
 from jaxbatch._running.turns import turn
 from jaxbatch._sources.interface import (
-    ChunkCache,
     Chunking,
     LeafCache,
     LeafError,
@@ -22,15 +20,8 @@ from jaxbatch._sources.interface import (
 )
 from jaxbatch._sources.interface.spans import Pending, Spans
 from jaxbatch._sources.stores.chunked import Chunked
+from jaxbatch._sources.stores.libraries import chunk_rows, edges_of_slice, first_dimension
 from jaxbatch._sources.stores.pickling import by_reference
-
-
-def may_have_chunks(array: Any) -> bool:
-    """Under the names that the libraries give them."""
-    return any(
-        hasattr(type(array), name) or name in getattr(array, "__dict__", ())
-        for name in ("chunks", "chunking", "chunk_layout")
-    )
 
 
 class LazyArray(Chunked):
@@ -58,13 +49,15 @@ class LazyArray(Chunked):
     def describe(self) -> Spec:
         with self._turn():
             size, *shape = map(int, self.array.shape)
-            rows = _chunk_rows(self.array)
+            rows, axis = chunk_rows(self.array), first_dimension(self.array)
         row = RowType(tuple(shape), dtypes.native(np.dtype(self._dtype)))
         if not rows or not size:
-            return Spec(row, "storage")
+            return Spec(row, "storage", axis=axis)
         edges = np.r_[0:size:rows, size] if isinstance(rows, int) else offsets_of(rows)
         chunks = Chunking(edges, size * row.nbytes, int(np.diff(edges).max()) * row.nbytes)
-        return Spec(row, "storage", chunks)
+        if isinstance(rows, int) and (true := edges_of_slice(self.array, size, rows)) is not None:
+            chunks = chunks._replace(edges=true, assumed_edges=edges)
+        return Spec(row, "storage", chunks, axis=axis)
 
     def read(self, request: Request) -> np.ndarray:
         if self._uses(request.cache):
@@ -88,7 +81,7 @@ class LazyArray(Chunked):
         except _Missing:  # give masked arrays, so that `map` can fill the missing cells
             return list(self._scattered(np.asarray(request.rows)))
 
-    def load(self, chunk: int, cache: ChunkCache) -> np.ndarray:
+    def load(self, chunk: int, cache: LeafCache) -> np.ndarray:
         return self._index(range(*self.edges[chunk : chunk + 2].tolist()))
 
     def values(self, decoded: np.ndarray, chunk: int, rows: Any) -> np.ndarray:
@@ -136,17 +129,3 @@ def _unmasked(values: np.ndarray, rows: range | np.ndarray) -> np.ndarray:
             "Records(array, map=lambda rng, row: np.ma.filled(row, 0))."
         )
     return np.asarray(values)
-
-
-def _chunk_rows(array: Any) -> int | Sequence[int] | None:
-    """The rows in a chunk, or in each chunk, as the array's library tells it."""
-    if is_instance(array, "tensorstore", "TensorStore"):
-        chunks = array.chunk_layout.read_chunk.shape
-    elif is_instance(array, "netCDF4", "Variable"):
-        chunks = array.chunking()
-    elif is_instance(array, "xarray", "DataArray") and array.chunks is None:
-        chunks = [array.encoding.get("preferred_chunks", {}).get(array.dims[0])]
-    else:
-        chunks = getattr(array, "chunks", None)
-    rows = chunks[0] if isinstance(chunks, tuple | list) and chunks else None
-    return int(rows) if isinstance(rows, int | np.integer) else rows

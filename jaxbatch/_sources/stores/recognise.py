@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import is_traced, is_typed_key
+from jaxbatch._core.extras import is_instance
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores import arrow
 from jaxbatch._sources.stores.dense import Dense
@@ -58,7 +59,9 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
         )
     if isinstance(leaf, int | float | complex | np.generic) or getattr(leaf, "shape", None) == ():
         raise _scalar_error(name, leaf)
-    if hasattr(leaf, "toarray"):
+    if sparse_fix := _stored_sparse_fix(leaf):
+        fix = sparse_fix
+    elif hasattr(leaf, "toarray"):
         fix = "Pass its .toarray(), or a SciPy matrix."
     elif arrow.is_table(leaf):
         fix = "Pass jaxbatch.datasets.from_arrow(table), which gives its columns."
@@ -73,6 +76,24 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
     else:
         fix = "Every leaf has to be an array, a Ragged or a source."
     raise TypeError(f"{name} is a {kind}, not an array. {fix}")
+
+
+def _stored_sparse_fix(leaf: Any) -> str | None:
+    """For a sparse matrix as anndata stores it: backed, or as its group in HDF5 or Zarr."""
+    is_backed = is_instance(leaf, "anndata.abc", "CSRDataset", "CSCDataset")
+    group = leaf.group if is_backed else leaf
+    is_group = is_instance(group, "h5py", "Group") or is_instance(group, "zarr", "Group")
+    if not is_group or not {"data", "indices", "indptr"} <= set(group):
+        return None
+    if "csc" in str(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format"))):
+        load = "matrix.to_memory()" if is_backed else "anndata.io.read_elem(group)"
+        return f"It is sparse and stored by columns, so its rows are scattered. Pass {load}."
+    lead = "With group = matrix.group, pass" if is_backed else "Pass"
+    return (
+        f"It is a sparse matrix on disk. {lead} "
+        "{name: jaxbatch.Ragged(group[name], group['indptr'][:]) for name in ('data', 'indices')}, "
+        "which gives each row's values and their columns."
+    )
 
 
 def _scalar_error(name: str, value: Any) -> Exception:

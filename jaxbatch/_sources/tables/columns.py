@@ -32,8 +32,15 @@ def column_leaf(
             raise ValueError(
                 f"The table {too_long(name, lengths.argmax(), lengths.max(), longest)}"
             )
-        leaf = Ragged(leaf, offsets_of(lengths), longest=longest)
+        leaf = ragged_column(leaf, offsets_of(lengths), longest)
     return Masked(leaf, valid) if masked else leaf
+
+
+def ragged_column(values: Any, offsets: Any, longest: int | None) -> Ragged:
+    """A reader's `longest` is the width of the column, in all that is cut from it too."""
+    ragged = Ragged(values, offsets, longest=longest)
+    ragged._keeps_longest = longest is not None
+    return ragged
 
 
 def too_long(name: str, row: Any, length: Any, limit: int) -> LeafError:

@@ -1,10 +1,9 @@
 """Parquet's columns as sources. A row group is a chunk, fetched once for all the columns in use."""
 
 import contextlib
-import functools
 import io
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
@@ -12,11 +11,11 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
-from jaxbatch._running.threads import ThreadPool, fulfil, result_of
+from jaxbatch._running.threads import ThreadPool, result_of
 from jaxbatch._sources.interface import (
-    ChunkCache,
     Chunking,
     LeafCache,
+    LeafError,
     Request,
     RowType,
     Spec,
@@ -26,7 +25,7 @@ from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.arrow import Decoded, Kind, decode, objects_at, pyarrow
 from jaxbatch._sources.stores.chunked import Chunked
-from jaxbatch._sources.tables.columns import too_long
+from jaxbatch._sources.tables.columns import ragged_column, too_long
 
 
 class TableFile(NamedTuple):
@@ -114,20 +113,36 @@ class Table:
         ]
         self.edges = offsets_of([file.metadata.row_group(i).num_rows for file, i in self.groups])
 
-    def fetch(self, chunk: int, names: list[str]) -> Any:
-        file, number = self.groups[chunk]
+    def load(self, chunk: int, names: Collection[str]) -> "RowGroup":
+        (file, number), (first, stop) = self.groups[chunk], self.edges[chunk : chunk + 2].tolist()
         with file.opened() as opened:
             stored = [name for name in names if name not in file.partition]
-            return opened.read_row_group(number, stored, use_threads=False)
+            fetched = opened.read_row_group(number, stored, use_threads=False)
+        columns: dict[str, Decoded | LeafError] = {}
+        for name in names:
+            if name in file.partition:
+                array = pyarrow().repeat(file.partition[name], stop - first)
+            else:
+                column = fetched[name]
+                array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            try:
+                columns[name] = decode(array, self.kinds[name], name, first, name in self._masked)
+            except LeafError as error:
+                columns[name] = error
+        return RowGroup(columns)
 
-    def decode(self, chunk: int, fetched: Any, name: str) -> Decoded:
-        (file, _), first = self.groups[chunk], int(self.edges[chunk])
-        if name in file.partition:
-            array = pyarrow().repeat(file.partition[name], self.edges[chunk + 1] - first)
-        else:
-            column = fetched[name]
-            array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        return decode(array, self.kinds[name], name, first, name in self._masked)
+
+class RowGroup:
+    """Some decoded columns. A fault in one is raised when that is read, and so names its leaf."""
+
+    def __init__(self, columns: dict[str, Decoded | LeafError]) -> None:
+        self._columns = columns
+        self.nbytes = sum(x.nbytes for x in columns.values() if isinstance(x, Decoded))
+
+    def __getitem__(self, name: str) -> Decoded:
+        if isinstance(column := self._columns[name], LeafError):
+            raise column
+        return column
 
 
 class Column(Chunked):
@@ -148,6 +163,7 @@ class Column(Chunked):
     ) -> None:
         self._table, self._name, self._sizes, self._part = table, name, sizes, part
         self._edges = table.edges if edges is None else edges
+        self._read_together = frozenset([name])  # unless a cache asks for more
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -157,48 +173,46 @@ class Column(Chunked):
         row = RowType((), np.dtype(bool)) if is_mask else self._table.kinds[self._name].value
         sizes = np.diff(self._table.edges) if is_mask else self._sizes
         chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)))
-        return Spec(row, "storage", chunks)
+        return Spec(row, "storage", chunks._replace(columns=frozenset([(self._table, self._name)])))
 
-    def claim(self, chunk: int, served: int, cache: LeafCache) -> tuple[Future[Any], bool]:
-        cache.chunks.columns.setdefault(self._table, {})[self._name] = self, cache.keep
-        size = self._edges[chunk + 1] - self._edges[chunk]
-        return cache.chunks.claim((self._table, self._name, chunk), size, served, cache.keep)
+    def name_in(self, cache: LeafCache) -> tuple[Table, frozenset[str]]:
+        return self._table, cache.columns.get(self._table, self._read_together)
 
-    def load(self, chunk: int, cache: ChunkCache) -> Decoded:
-        others = [x for name, x in list(cache.columns[self._table].items()) if name != self._name]
-        claims = {x._name: x.claim(chunk, 0, LeafCache(cache, keep)) for x, keep in others}
-        mine = {name: future for name, (future, is_mine) in claims.items() if is_mine}
-        fulfil(fetched := Future[Any](), self._table.fetch, chunk, [self._name, *mine])
+    def load(self, chunk: int, cache: LeafCache) -> RowGroup:
+        return self._table.load(chunk, self.name_in(cache)[1])
 
-        def decoded(name: str) -> Decoded:
-            return self._table.decode(chunk, fetched.result(), name)
-
-        for name, future in mine.items():
-            fulfil(future, decoded, name)
-        return decoded(self._name)
-
-    def values(self, decoded: Decoded, chunk: int, rows: Any) -> Any:
+    def values(self, decoded: RowGroup, chunk: int, rows: Any) -> Any:
+        values, _, valid = decoded[self._name]
         if self._part == "valid":
-            return True if decoded.valid is None else decoded.valid[rows]
-        values = decoded.values
+            return True if valid is None else valid[rows]
         return values[rows] if isinstance(values, np.ndarray) else objects_at(values, rows)
 
-    def counted(self, longest: int | None = None) -> Ragged:
-        """A column of lists as a `Ragged`, after one pass over it."""
-        served = [(chunk, 0) for chunk in range(len(self._table.groups))]
-        with naming("The table"):
-            lengths = [np.diff(decoded.offsets) for decoded in self.decoded(served, None)]
-        offsets = offsets_of(np.concatenate([np.zeros(0, int), *lengths]))
-        edges = offsets[self._table.edges]
-        sizes = np.diff(edges) * self._table.kinds[self._name].value.nbytes
-        return Ragged(Column(self._table, self._name, sizes, edges=edges), offsets, longest=longest)
+
+def counted(table: Table, names: Sequence[str], longest: int | None = None) -> dict[str, Ragged]:
+    """Columns of lists as `Ragged`, after one pass over them all."""
+    lengths = {name: [np.zeros(0, int)] for name in names}
+    reader = Column(table, names[0], np.diff(table.edges))
+    reader._read_together = frozenset(names)
+    with naming("The table"):
+        for group in reader.decoded([(chunk, 0) for chunk in range(len(table.groups))], None):
+            for name in names:
+                lengths[name].append(np.diff(group[name].offsets))
+    columns = {}
+    for name in names:
+        offsets = offsets_of(np.concatenate(lengths.pop(name)))
+        edges = offsets[table.edges]
+        values = Column(table, name, np.diff(edges) * table.kinds[name].value.nbytes, edges=edges)
+        columns[name] = ragged_column(values, offsets, longest)
+    return columns
 
 
 class PaddedColumn(Column):
     def __init__(self, table: Table, name: str, sizes: np.ndarray, longest: int) -> None:
         super().__init__(table, name, sizes)
         self._longest = longest
-        self.count = functools.partial(Column(table, name, sizes).counted, longest)
+
+    def count(self) -> Ragged:
+        return counted(self._table, [self._name], self._longest)[self._name]
 
     def describe(self) -> Spec:
         plain, longest = super().describe(), self._longest
@@ -207,7 +221,8 @@ class PaddedColumn(Column):
     def read(self, request: Request) -> PyTree:
         width = request.lengths.get("", self._longest)
         lists: list[Any] = [None] * len(request.rows)
-        for _, (values, offsets, _), slots, within in self.visit(request):
+        for _, group, slots, within in self.visit(request):
+            values, offsets, _ = group[self._name]
             for slot, row in zip(slots.tolist(), within.tolist(), strict=True):
                 lists[slot] = values[offsets[row] : offsets[row + 1]].copy()  # to free the chunk
                 if (length := len(lists[slot])) > (limit := min(width, self._longest)):

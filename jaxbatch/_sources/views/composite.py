@@ -80,6 +80,13 @@ class Composite(Source):
         source = object.__new__(cls)
         names = ("_seal", *cls.static, *cls.children, *cls.tables)
         vars(source).update(zip(names, (*static, *children), strict=True))
+        tables = jax.tree.leaves(children[len(cls.children) :], lambda x: isinstance(x, Source))
+        if wrapped := [x for x in tables if isinstance(x, Source)]:
+            raise TypeError(
+                f"jax.tree.map looked inside a {cls.__name__}, and wrapped its row numbers in "
+                f"{wrapped[0]!r}. Use {{name: f(leaf) for name, leaf in data.items()}}, or pass "
+                "is_leaf=lambda x: isinstance(x, jaxbatch.Ragged)."
+            )
         return source
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ class View(Composite):
     It keeps the lengths that the parts had, so its rows stay the same if they grow.
     """
 
-    children, tables, static = ("held",), ("index",), ("lengths", "size")
+    children, tables = ("held",), ("index",)
+    static: ClassVar[tuple[str, ...]] = ("lengths", "size")
 
     def __init__(self, parts: Sequence[Source], index: Index | None = None, size: int = 0) -> None:
         self.held, self.index = list(parts), index
@@ -51,34 +53,54 @@ class View(Composite):
         if specs[0].is_array and row.dtype.kind in "SU":
             row = RowType(row.shape, np.result_type(*{spec.row.dtype for spec in specs}))
         padded = {field: max(spec.padded[field] for spec in specs) for field in specs[0].padded}
+        is_concat, series = self.index is None, [spec.series for spec in specs]
+        has_series = is_concat and all(counts is not None for counts in series)
         return Spec(
             _padded_to(row, padded),
             places.pop() if len(places) == 1 else "storage",
             self._chunks([spec.chunks for spec in specs]),
             padded,
-            any(spec.masks_errors for spec in specs),
-            any(spec.random for spec in specs),
-            self.lengths if self.index is None else (),
-            any(spec.overlaps for spec in specs),
+            masks_errors=any(spec.masks_errors for spec in specs),
+            random=any(spec.random for spec in specs),
+            parts=self.lengths if is_concat else (),
+            overlaps=any(spec.overlaps for spec in specs),
+            series=np.hstack(series) if has_series else None,  # type: ignore[arg-type]
+            axis=specs[0].axis,
         )
 
     def _chunks(self, chunkings: list[Chunking | None]) -> Chunking | None:
         if not (stored := [chunks for chunks in chunkings if chunks]):
             return None
-        edges: np.ndarray | None = None
-        if all(chunks.edges is not None for chunks in stored):
-            inner = [  # a part without chunks counts as one
-                start + chunks.edges[chunks.edges < length]
-                for chunks, start, length in zip(chunkings, self._edges, self.lengths, strict=False)
-                if chunks and chunks.edges is not None
-            ]
-            edges = np.unique(np.concatenate([self._edges, *inner]))
+        edges = assumed = None
         total, largest = sum(c.total_bytes for c in stored), max(c.chunk_bytes for c in stored)
-        if self.index is not None and edges is not None:
-            before = self.index.count_below(edges)
-            edges = None if before is None else np.unique(before)
-            total = total if edges is None else min(total, largest * (len(edges) - 1))
-        return Chunking(edges, total, largest)
+        whole = Chunking(None, total, largest).beside(stored)
+        if all(chunks.edges is not None for chunks in stored):
+            edges = assumed = self._own_edges([x and x.edges for x in chunkings])
+            if any(chunks.assumed_edges is not None for chunks in stored):
+                assumed = self._own_edges([x and x.default_edges for x in chunkings])
+        if self.index is not None and assumed is not None:
+            total = min(total, largest * (len(assumed) - 1))
+        return whole._replace(
+            edges=edges, total_bytes=total, assumed_edges=None if assumed is edges else assumed
+        )
+
+    def _own_edges(self, of_parts: list[np.ndarray | None]) -> np.ndarray | None:
+        """The edges of the parts' chunks, in the view's rows. A part without chunks is one."""
+        parts = zip(of_parts, self._edges, self.lengths, strict=False)
+        inner = [start + x[x < length] for x, start, length in parts if x is not None]
+        edges = np.unique(np.concatenate([self._edges, *inner]))
+        before = edges if self.index is None else self.index.count_below(edges)
+        return None if before is None else np.unique(before)
+
+    def gaps(self) -> np.ndarray:
+        inner = np.concatenate(
+            [x.gaps() + start for x, start in zip(self.parts, self._edges, strict=False)]
+        )
+        if self.index is None:
+            return inner
+        kept = self.index.count_below(inner) if len(inner) else None
+        gaps = np.union1d(self.index.gaps(), [] if kept is None else kept).astype(np.int64)
+        return gaps[(gaps > 0) & (gaps < self.size)]
 
     def resolve(self, rows: Array) -> tuple[Source, Array]:
         rows = rows if self.index is None else self.index(rows)
