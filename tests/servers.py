@@ -27,6 +27,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""),
         )
         start, last = map(int, asked.groups()) if asked else (0, size - 1)
+        if server.is_stalled(path, start, last):
+            return server.has_ended.wait()
         with path.open("rb") as file:
             file.seek(start)
             content = file.read(last + 1 - start)
@@ -44,13 +46,18 @@ class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
     delay, is_failing, most_open = 0, False, 0
 
+    def is_stalled(self, path, start, last):
+        return False
+
 
 @contextlib.contextmanager
 def serving(folder):
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
         server.open, server.sent, server.url = set(), [], f"http://127.0.0.1:{server.server_port}"
+        server.has_ended = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.has_ended.set()
             server.shutdown()

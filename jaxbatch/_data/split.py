@@ -89,7 +89,8 @@ def split(
             f"data has {dataset.size:,} rows, and at most {checks.LIMIT:,} can be shuffled. Pass "
             "key=None for consecutive parts, or split Windows of it."
         )
-    counts = _counts(sizes, dataset.size or count_examples(0))
+    count_examples(min(dataset.size, checks.LIMIT))  # which refuses an empty dataset
+    counts = _counts(sizes, dataset.size)
     if stratify is not None and groups is not None:
         raise ValueError(
             "Give stratify or groups, not both. For both at once, pass the rows of scikit-learn's "

@@ -19,7 +19,7 @@ from typing import Any
 from jaxbatch._core.dtypes import x64_enabled
 from jaxbatch._core.extras import require
 from jaxbatch._running.closures import parts_of
-from jaxbatch._running.threads import result_of, timed_out
+from jaxbatch._running.threads import TimedOut, result_of
 from jaxbatch._running.turns import check_stopped, turn
 
 _ENVIRONMENT = {
@@ -72,9 +72,9 @@ class ProcessPool:
     def _result(self, number: int, worker: Any, future: Any, timeout: float | None) -> Any:
         try:
             result, trace, warned = result_of(future, timeout)
-        except TimeoutError:
+        except TimedOut:
             self.close()
-            raise timed_out(timeout) from None
+            raise
         except self._loky.BrokenProcessPool as error:
             if self._workers.get(number) is worker:
                 del self._workers[number]  # another takes its place, if the loop goes on

@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
@@ -51,8 +52,8 @@ def in_background(
         crew.close()
 
 
-def timed_out(seconds: float | None) -> RuntimeError:
-    return RuntimeError(f"Reading a batch timed out after {seconds} seconds. Raise timeout.")
+class TimedOut(RuntimeError):
+    """The `timeout` of a PyTorch-style loader has passed."""
 
 
 def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
@@ -77,14 +78,16 @@ def result_of(
     future: Future[Result], timeout: float | None = None, thread: threading.Thread | None = None
 ) -> Result:
     """`future.result`, which gives up when this thread, or `thread`, is told to stop."""
-    thread = thread or threading.current_thread()
-    if isinstance(thread, Worker) and not future.done():
-        either: list[Future[Any]] = [future, thread.told_to_stop]
-        concurrent.futures.wait(either, timeout, concurrent.futures.FIRST_COMPLETED)
-        if thread.stopped:
+    thread, began = thread or threading.current_thread(), time.monotonic()
+    signals: list[Future[Any]] = [thread.told_to_stop] if isinstance(thread, Worker) else []
+    while not future.done():
+        if (left := (timeout or math.inf) - (time.monotonic() - began)) <= 0:
+            raise TimedOut(f"Reading a batch timed out after {timeout} seconds. Raise timeout.")
+        # If another thread receives a Ctrl-C, Python acts on it only once the main thread wakes.
+        concurrent.futures.wait([future, *signals], min(left, 0.5), "FIRST_COMPLETED")
+        if signals and signals[0].done():
             raise Stopped
-        timeout = 0
-    return future.result(timeout)
+    return future.result()
 
 
 def fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
@@ -195,10 +198,7 @@ class _Crew(_Group, Generic[Item, Result]):
 
     def next_result(self, timeout: float | None) -> Result:
         with stepping_out():
-            future = self._results.get()
-            if timeout and not concurrent.futures.wait([future], timeout).done:
-                raise timed_out(timeout)
-            result = result_of(future)
+            result = result_of(self._results.get(), timeout)
         self._room.release()
         return result
 

@@ -2,6 +2,7 @@
 
 import decimal
 
+import jax
 import numpy as np
 import pytest
 
@@ -197,3 +198,36 @@ def test_a_truncated_or_changed_file_is_named(tmp_path):
         load_parquet(path)
     with pytest.raises(ValueError, match="a.parquet has changed"):
         jb.take(data, [0])
+
+
+def test_longest_is_the_width_of_every_part(load):
+    ids = load(TABLE, ["ids"], longest={"ids": 16})["ids"]
+    plain = load(TABLE, ["ids"])["ids"]
+    moved = jb.shard_data(ids, jax.devices()[0])
+    for column in ids, moved, ids.truncate(99), jb.concat([plain, ids]):
+        parts = [*jb.split(KEY, column, [0.4, 0.6]), jb.subset(column, [1])]
+        for part in *parts, jb.concat(parts):
+            assert jb.take(part, [0]).data.shape == (1, 16)
+    assert jb.subset(plain, [0]).longest == 1
+
+
+def test_the_real_values_of_a_column_with_nulls(load):
+    price = load(pa.table({"price": [50.0, 50, None, 50]}), nulls=["price"])["price"]
+    with pytest.raises(TypeError, match=r"np.asarray\(data\)\[np.asarray\(mask\)\]"):
+        np.asarray(price)
+    data, mask = price
+    assert np.asarray(data)[np.asarray(mask)].tolist() == [50] * 3
+
+
+def test_a_hugging_face_transform_is_never_skipped_in_silence():
+    def double(batch):
+        return batch | {"x": [2 * x for x in batch["x"]]}
+
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"x": [1, 2], "y": [3, 4]})
+    dataset = dataset.with_transform(double)
+    with pytest.raises(ValueError, match=r"Records\(dataset\).*with_format\(None\)"):
+        from_arrow(dataset)
+    assert jb.take(jb.Records(dataset), [0, 1])["x"].tolist() == [2, 4]
+    assert values(from_arrow(dataset.with_format(None))["x"]) == [1, 2]
+    with pytest.warns(UserWarning, match="has a transform"):
+        assert values(from_arrow(dataset, ["y"])["y"]) == [3, 4]

@@ -96,3 +96,15 @@ def test_megatron_gives_documents(modes, suffix, tmp_path):
 def test_a_bad_megatron_file_is_named(options, message, tmp_path):
     with pytest.raises(ValueError, match=f"corpus.v2.{message}"):
         load_megatron(megatron(tmp_path, **options))
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (9, "<u4")])
+def test_a_fairseq_index_is_named_and_the_advice_works(code, dtype, tmp_path):
+    sizes, starts = np.array([3, 7, 20], "<i4"), np.array([0, 3, 10], "<i8") * int(dtype[-1])
+    header = struct.pack("<9sQBQ", b"MMIDIDX\0\0", 1, code, 3)
+    write(tmp_path, "train.idx", header + sizes.tobytes() + starts.tobytes())
+    write(tmp_path, "train.bin", TOKENS.astype(dtype).tobytes())
+    with pytest.raises(ValueError, match="index of fairseq") as caught:
+        load_megatron(tmp_path / "train")
+    ragged = eval(str(caught.value).partition("sequences are ")[2], {"jaxbatch": jb, "np": np})
+    assert [x.tolist() for x in ragged] == [x.tolist() for x in np.split(TOKENS, [3, 10])]

@@ -321,3 +321,22 @@ def test_a_linen_state_trains_as_in_a_python_loop(data):
         state, loss = step(state, batch)
         np.testing.assert_allclose(losses[i], loss, rtol=1e-4)
     assert scanned.step == 8
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("sharding", [None, jax.devices()[0]])
+def test_a_backend_that_shows_no_buffer_pointers_runs(donate, sharding, monkeypatch):
+    def refuse(_):
+        raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: only for a PjRt-compatible backend")
+
+    def step(carry, batch, frozen):
+        return jax.tree.map(lambda x: x + frozen + batch.sum(), carry), None
+
+    own, tied, frozen = (jnp.full(3, i, np.int32) for i in range(3))
+    monkeypatch.setattr(type(own), "unsafe_buffer_pointer", refuse)
+    options = {"args": (frozen,), "donate": donate, "sharding": sharding}
+    carry, _ = jb.scan(
+        step, [own, tied, tied, frozen], None, np.arange(4, dtype=np.int32), 2, **options
+    )
+    assert [x[0] for x in carry] == [10, 11, 11, 12]
+    assert (frozen[0], own.is_deleted()) == (2, donate)

@@ -165,3 +165,19 @@ def test_save_follows_orbaxs_primary_host(primary, writes, tmp_path, monkeypatch
     with warnings.catch_warnings(action="ignore"), v1.Context(multiprocessing_options=options):
         asyncio.run(save())
     assert (tmp_path / "loader.json").exists() == writes
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (jb.Weighted(np.ones(N), 8), jb.Weighted(LENGTHS, 8)),
+        (jb.Poisson(N, 8), jb.Poisson(N, 4)),
+    ],
+)
+def test_independent_draws_go_on_with_start(old, new):
+    state = jb.Loader(KEY, ROWS, old, start=13).get_state()
+    with pytest.raises(ValueError, match="pass start=13 to the Loader"):
+        jb.Loader(KEY, ROWS, new).set_state(state)
+    assert_same(jb.Loader(KEY, ROWS, new, start=13).peek(), jb.indices_at(KEY, N, new, 13))
+    with pytest.raises(ValueError, match="start afresh"):
+        jb.Loader(jax.random.key(1), ROWS, new).set_state(state)

@@ -1,6 +1,7 @@
 """The cache of decoded chunks, and storage behind a URL."""
 
 import collections
+import re
 import tracemalloc
 
 import jax
@@ -238,3 +239,80 @@ def test_sparse_matrices_stay_sparse_until_a_batch():
     assert all(map(sparse.issparse, [*parts, joined]))
     assert sorted(jb.Loader(KEY, joined, 4).peek().sum(1).tolist()) == [0, 3, 3, 5]
     assert matrix.nnz == 3
+
+
+@pytest.mark.parametrize("order", ["lanes", "shuffle", "in order"])
+@pytest.mark.parametrize("chunk", [1, 7])
+@pytest.mark.parametrize("kind", ["windows", "series", "ragged"])
+def test_rows_that_reach_into_other_chunks_open_each_about_once(kind, chunk, order):
+    store = Store(2000, chunk)
+    data = {
+        "windows": lambda: jb.Windows(store, 6, 1),
+        "series": lambda: jb.Windows(jb.Ragged(store, np.arange(0, 2001, 100)), 6, 1),
+        "ragged": lambda: jb.Ragged(store, np.arange(0, 2001, 5)),
+    }[kind]()
+    sampler = jb.Chunks(data, 5, lanes=8) if order == "lanes" else 5
+    store.opened.clear()
+    for batch in jb.Loader(None if order == "in order" else KEY, data, sampler):
+        assert (np.diff(jax.tree.leaves(batch)[0][..., 0]) == 1).all()
+    assert 0.99 < times_read(store) < 1.05
+
+
+def test_windows_too_large_to_cache_are_read_about_once_with_a_larger_chunk(monkeypatch):
+    def times(**options):
+        windows = jb.Windows(store := Store(8005, 2), 6, 1)
+        rows = stack(jb.Loader(KEY, windows, jb.Chunks(windows, 8, lanes=4, **options)))
+        assert sorted(rows[..., 0, 0].ravel()) == list(range(8000))
+        return times_read(store)
+
+    monkeypatch.setattr(caching, "KEPT_WHOLE", 1000)
+    assert times() > 2
+    assert times(chunk=20 * 6) < 1.1
+
+
+def test_the_cache_gives_up_chunks_beyond_its_bytes(monkeypatch):
+    """A rare part's chunks may lie idle for long, and the common part's must not stay that long."""
+
+    def peak():
+        store = Store(40_000, 10, 1024)
+        common = jb.subset(store, np.arange(40_000) % 10 > 0)  # it never finishes a chunk
+        parts = [jb.Chunks(common, 1, lanes=1), jb.Chunks(10_000, 1, lanes=1, chunk=10)]
+        data = jb.concat([common, np.zeros((10_000, 1024), np.int32)])
+        loader = jb.Loader(KEY, data, jb.Mixture(parts, [10_000, 1], 50), prefetch=0)
+        loader.peek()
+        tracemalloc.start()
+        collections.deque(loader.stream(700), maxlen=0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    uncapped = peak()
+    monkeypatch.setattr(caching, "KEPT_WHOLE", 2**20)
+    assert peak() < uncapped / 4
+
+
+@pytest.mark.parametrize("library", ["xarray", "tensorstore"])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, jb.Records, lambda x: jb.split(None, x, [30, 363])[1]]
+)
+def test_a_slice_off_a_chunks_edge_is_told_the_chunk_that_reads_once(library, view, tmp_path):
+    cases.zarr(np.arange(400), tmp_path / "group/x", chunks=(10,), dimension_names=["time"])
+    pytest.importorskip("zarr").create_group(tmp_path / "group")
+    with serving(tmp_path) as server:
+        if library == "xarray":
+            group = pytest.importorskip("xarray").open_zarr(
+                f"{server.url}/group", chunks=None, consolidated=False
+            )
+            whole = group["x.zarr"]
+        else:
+            spec = {"driver": "zarr3", "kvstore": f"{server.url}/group/x.zarr"}
+            whole = pytest.importorskip("tensorstore").open(spec).result()
+        jb.Chunks(view(whole[:393]), 1)
+        data = view(whole[3:][4:] if library == "xarray" else whole[7:])
+        with pytest.warns(UserWarning, match="most of them twice") as caught:
+            jb.Chunks(data, 1)
+        chunk = eval(re.search(r"Pass chunk=(.*), to read", str(caught[0].message))[1])
+        loader = jb.Loader(KEY, data, jb.Chunks(data, 3, lanes=2, chunk=chunk))
+        server.sent.clear()
+        assert sorted(stack(loader).ravel()) == list(range(400 - sum(chunk), 400))
+    assert len(chunk) <= len(server.sent) <= len(chunk) + 2

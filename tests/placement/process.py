@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
+from tests.hosts import join
 
 
 def add_key(key, row):
@@ -124,12 +125,5 @@ def report(key):
 
 
 if __name__ == "__main__":
-    address = f"127.0.0.1:{sys.argv[1]}"
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=int(sys.argv[2]),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    join()
     print(json.dumps(report(jax.random.key(7))))

@@ -1,14 +1,11 @@
-import json
-import socket
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import numpy as np
 import pytest
 
 import jaxbatch as jb
 from tests.feed.test_caching import write_parquet
-from tests.helpers import KEY, run_python
+from tests.helpers import KEY
+from tests.hosts import run_two
 from tests.placement import process
 from tests.servers import serving
 
@@ -29,16 +26,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reports(server):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def run(index):
-        result = run_python(process.__file__, port, index, server.url, JAX_NUM_CPU_DEVICES="2")
-        return json.loads(result.stdout.splitlines()[-1])
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, range(2)))
+    return run_two(process.__name__, server.url, devices=2)
 
 
 @pytest.fixture

@@ -227,3 +227,27 @@ def test_many_leaves_or_parts_make_no_huge_program(monkeypatch):
         return str(jax.make_jaxpr(jb.take)(joined, ROWS)).count("\n")
 
     assert equations(40) == equations(4)
+
+
+def test_a_large_array_in_a_transform_is_seen_when_it_is_replaced():
+    def first(by):
+        shift.by = by
+        return jb.batch_at(None, ROWS, 8, 0, transform=shift)[0, -1]
+
+    shift, large = Shift(0), np.zeros(2**18 + 1, np.int32)
+    assert first(large) == 0
+    large += 1
+    assert (first(large), first(large.copy())) == (0, 1)
+
+
+def test_a_ctrl_c_that_another_thread_receives_ends_the_wait():
+    script = """
+import signal, threading, time, jaxbatch as jb
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def stuck(records):
+    time.sleep(0.2)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+    time.sleep(1000)
+list(jb.Loader(None, jb.Records(range(4), stuck), 2))
+"""
+    assert "KeyboardInterrupt" in run_python("-c", script, check=False, timeout=90).stderr

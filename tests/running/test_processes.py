@@ -1,16 +1,23 @@
 """Worker processes."""
 
 import gc
+import io
 import os
+import shutil
 import signal
 import threading
 import time
+import warnings
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch import compat
 from tests.helpers import KEY, assert_same, memmap, run_python, stack
+from tests.sources import cases
 
 psutil = pytest.importorskip("psutil")
 
@@ -105,3 +112,96 @@ def test_what_cannot_be_pickled_is_named():
     ]:
         with pytest.raises(TypeError, match=name):
             jb.Loader(KEY, {"x": records}, 1, processes=True)
+
+
+def test_they_use_the_x64_setting_of_the_loader():
+    def in_jax(_, value):
+        return jnp.asarray(value) + 0
+
+    big = 2**30 + 1
+    data = [jb.Records(x) for x in ([0.5, big], [[0.5, big]] * 2)]
+    data.append(jb.Records([0.5, float(big)], map=in_jax))
+    with jax.enable_x64(True):
+        with jb.Loader(None, data, 2, processes=True) as loader:
+            assert [x.ravel()[-1].item() for x in next(iter(loader))] == [big] * 3
+        assert next(iter(jb.Loader(None, data[0], 2))).tolist() == [0.5, big]
+        pairs = compat.NumpyLoader([0.5, big], 2, num_workers=1, processes=True)
+        assert next(iter(pairs)).tolist() == [0.5, big]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2, "processes": True}], ids=["thread", "two"])
+def test_each_epoch_sees_a_zarr_array_as_it_is(options, tmp_path):
+    array = cases.zarr(np.zeros(64, np.int32), tmp_path / "x")
+    with jb.Loader(KEY, array, 8, **options) as loader:
+        for value in range(3):
+            array[:] = value
+            assert (stack(loader) == value).all()
+
+
+def test_chunks_that_are_shared_out_give_the_batches_of_one_thread(tmp_path):
+    class Handles(list):  # whose records cannot leave their process
+        def __getitem__(self, index):
+            return threading.Lock(), index
+
+    def draw(rng, record):
+        return {
+            "ids": record["x"][: record["y"] % 4],
+            "draw": rng.integers(99) + 0 // (record["y"] - 7),
+        }
+
+    x = cases.zarr(cases.table(range(96)), tmp_path / "x")
+    columns = {"x": x, "y": list(range(96))}
+    data = {
+        "array": x,
+        "windows": jb.Windows(cases.zarr(np.arange(99), tmp_path / "w"), 4, 1),
+        "ragged": cases.ragged(range(96), lambda flat: cases.hdf5(flat, tmp_path / "r")),
+        "drawn": jb.Records(columns, map=draw, longest={"ids": 3}, errors="mask"),
+        "collated": jb.Records(x, lambda rows: np.stack(rows) - np.min(rows)),
+        "plain": jb.Records(range(96)),
+        "memory": np.arange(96),
+    }
+    locked = jb.Records({"x": x, "y": Handles(range(96))}, map=lambda _, r: r["x"] + r["y"][1])
+    shuffled = jb.split(KEY, x, [80, 16])[0]
+    for each, sampler in (data, jb.Chunks(x, 12, lanes=4)), (locked, 12), (shuffled, 8):
+        with (
+            warnings.catch_warnings(),
+            jb.Loader(KEY, each, sampler, workers=2, processes=True) as loader,
+        ):
+            warnings.filterwarnings("ignore", "map failed on record 7")
+            assert_same(list(loader), list(jb.Loader(KEY, each, sampler)))
+
+
+def rows_in_a_worker(data):
+    with jb.Loader(None, data, 4, processes=True) as loader:
+        return stack(loader).ravel().tolist()
+
+
+def test_hdf5_that_a_worker_cannot_open_is_refused_and_the_advice_works(tmp_path):
+    h5py, path = pytest.importorskip("h5py"), tmp_path / "x.h5"
+    with h5py.File(path, "w") as file:
+        file["x"] = np.arange(8)
+        with pytest.raises(ValueError, match='open for writing.*mode "r"'):
+            jb.Loader(None, file["x"], 4, processes=True)
+        assert stack(jb.Loader(None, file["x"], 4)).ravel().tolist() == list(range(8))
+    with (
+        h5py.File(io.BytesIO(path.read_bytes())) as file,
+        pytest.raises(ValueError, match="file object"),
+    ):
+        jb.Loader(None, jb.Records({"x": file["x"]}), 4, processes=True)
+    assert rows_in_a_worker(h5py.File(path)["x"]) == list(range(8))
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+@pytest.mark.parametrize("kind", ["hdf5", "netcdf", "xarray"])
+def test_a_file_that_was_replaced_is_refused(kind, tmp_path):
+    old = getattr(cases, kind)(np.arange(8), tmp_path / "x")
+    (tmp_path / "new").mkdir()
+    getattr(cases, kind)(np.arange(8) + 100, tmp_path / "new/x")
+    built_before = jb.Loader(None, old, 4, processes=True)
+    for new in (tmp_path / "new").iterdir():
+        shutil.copy(new, tmp_path / "copy")
+        (tmp_path / "copy").replace(tmp_path / new.name)
+    with pytest.raises(ValueError, match="moved, replaced or deleted"):
+        jb.Loader(None, old, 4, processes=True)
+    with built_before, pytest.raises(ValueError, match="moved, replaced or deleted"):
+        list(built_before)

@@ -255,3 +255,63 @@ def test_a_lazy_column_serves_wherever_an_array_does(tmp_path):
             jax.jit(lambda step, data=lazy: jb.batch_at(KEY, data, 4, step))(1)
         moved = jb.shard_data(lazy, jax.devices()[0])
         assert_same(batch_at(moved, 1), jb.batch_at(KEY, plain, 4, 1))
+
+
+def frame(values):
+    return pytest.importorskip("pandas").DataFrame({"v": np.array([None, *values], object)[1:]})
+
+
+BESIDE_A_FLOAT = {
+    "a field": lambda v: loaded(jb.Records([{"v": v}])),
+    "nested lists": lambda v: loaded(jb.Records([[v[:1], v[1:]]])),
+    "a NumPy scalar": lambda v: loaded(jb.Records([[np.array(v[0])[()], np.float32(v[1])]])),
+    "longest": lambda v: loaded(jb.Records([tuple(v)], longest=2)),
+    "longest, of arrays": lambda v: loaded(jb.Records([[np.array([x]) for x in v]], longest=2)),
+    "collate": lambda v: loaded(jb.Records([v], list, longest=2)),
+    "two collates": lambda v: loaded(jb.concat([jb.Records(v[:1], np.array), jb.Records(v[1:])])),
+    "from_list": lambda v: loaded(jb.Ragged.from_list([v])),
+    "Ragged": lambda v: loaded(jb.Ragged(v, [0, 2])),
+    "from_padded": lambda v: loaded(jb.Ragged.from_padded([v], [2])),
+    "Windows": lambda v: loaded(jb.Windows(v, 2)),
+    "pandas": lambda v: loaded(jb.datasets.from_arrow(frame(v))),
+    "compat": lambda v: next(iter(compat.BatchSizeVaryingDataLoader([(v, 0)] * 2, 1, 1, 1))),
+}
+
+
+@pytest.mark.parametrize("way", BESIDE_A_FLOAT)
+def test_an_integer_beside_a_float_is_never_rounded(way):
+    def first(values):
+        return np.ravel(jax.tree.leaves(BESIDE_A_FLOAT[way](values))[0])[0]
+
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match=r"would (round|change)"):
+            first([20_000_001, 0.5])
+        assert first([20_000_002, 0.5]) == 20_000_002
+        assert first([20_000_001.0, 0.5]) == 20_000_000
+    with jax.enable_x64(True), pytest.raises((ValueError, TypeError)):
+        first([2**53 + 1, 0.5])
+
+
+def test_an_integer_fill_that_is_rounded_warns():
+    padded = jb.Masked(np.zeros(1, np.float32), np.array([False]))
+    with pytest.warns(UserWarning, match="20000001, which float32 rounds to 20000000"):
+        padded.filled(20_000_001)
+    assert padded.filled(20_000_001.0) == padded.filled(20_000_000) == 20_000_000
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("convert", [np.asarray, np.mean, jnp.asarray, jnp.array, jnp.mean])
+def test_a_masked_is_never_stacked_with_its_mask(place, convert):
+    with pytest.raises(TypeError, match="Masked"):
+        convert(jb.Masked(place([50.0, 0.0]), place([True, False])))
+
+
+def test_variables_that_begin_with_different_dimensions_warn_and_the_advice_works():
+    grid = np.arange(9).reshape(3, 3)
+    variables = {"a": (("time", "site"), grid), "b": (("site", "time"), grid.T)}
+    dataset = pytest.importorskip("xarray").Dataset(variables)
+    for wrap in dict, jb.Records, lambda d: {name: jb.Windows(x, 2) for name, x in d.items()}:
+        with pytest.warns(UserWarning, match=r"\['b'\] with 'site'.*transpose\('time', ...\)"):
+            jb.take(wrap(dataset), [0])
+        batch = jb.take(wrap(dataset.transpose("time", ...)), [0])
+        assert_same(batch["a"], batch["b"])

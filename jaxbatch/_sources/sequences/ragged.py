@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,7 +67,8 @@ class Ragged(Composite):
     @classmethod
     def from_list(cls, sequences: Iterable[Any]) -> "Ragged":
         """Join sequences, which may be empty and may have trailing feature axes, on the host."""
-        refuse_dict(sequences, "sequences")
+        if isinstance(sequences, Mapping):
+            refuse_dict(sequences, "sequences")
         arrays, names = [], []
         for i, sequence in enumerate(sequences):
             names.append(name := f"sequences[{i}]")

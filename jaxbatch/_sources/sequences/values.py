@@ -14,15 +14,14 @@ from jaxbatch._sources.views.view import end_to_end
 def as_values(values: Any, name: str) -> Source:
     """The source of an argument that has to be one numeric array."""
     refuse_dict(values, name)
-    if hasattr(values, "__len__") and not (
-        isinstance(values, Source) or is_sliceable(values) or arrow.is_column(values)
-    ):
-        raise TypeError(f"{name} must be one array, got a {type(values).__name__}. Use np.asarray.")
     if arrow.is_column(values):
         chunks, lengths, _ = arrow.decode_column(values, name, masked=False)
         if lengths is not None:
             raise TypeError(f"{name} must be one array, got a column of lists.")
         values = end_to_end(chunks)
+    is_array = isinstance(values, Source) or dtypes.is_in_memory(values) or is_sliceable(values)
+    if hasattr(values, "__len__") and hasattr(values, "__getitem__") and not is_array:
+        raise TypeError(f"{name} must be one array, got a {type(values).__name__}. Use np.asarray.")
     source = as_store(values, name)
     if not source.spec.is_array:
         raise TypeError(f"{name} must be one array, got {source!r}.")

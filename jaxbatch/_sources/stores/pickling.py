@@ -41,7 +41,8 @@ def by_reference(value: Any) -> Any:
         path = f"{group.path.rstrip('/')}/{value.name}"
         return _Call(_open_netcdf, *_named_file(group.filepath()), path, value.mask, value.scale)
     if is_instance(value, "xarray", "DataArray") and not value._in_memory:
-        _named_file(value.encoding.get("source", ""))  # it pickles as its path by itself
+        # It pickles as its path by itself.
+        return _Call(_if_same_file, *_named_file(value.encoding.get("source", "")), value)
     return value
 
 
@@ -79,10 +80,15 @@ def _named_file(name: str) -> tuple[str, int | None]:
     return (os.path.abspath(name), os.stat(name).st_ino) if os.path.isfile(name) else (name, None)
 
 
+def _if_same_file(file: str, inode: int | None, value: Any) -> Any:
+    if inode is not None and not (os.path.exists(file) and os.stat(file).st_ino == inode):
+        raise _replaced(file)
+    return value
+
+
 def _open(library: str, opener: str, file: str, inode: int | None, path: str) -> Any:
+    file = _if_same_file(file, inode, file)
     try:
-        if inode is not None and os.stat(file).st_ino != inode:
-            raise _replaced(file)
         return getattr(importlib.import_module(library), opener)(file, "r")[path]
     except OSError as error:
         raise CannotSend(

@@ -69,6 +69,10 @@ class _Ranges(io.RawIOBase):
         self._file, self._at = file, 0
         self._opener, self._pool = threading.current_thread(), ThreadPool(1)
 
+    def close(self) -> None:
+        self._pool.close(patience=0)
+        super().close()
+
     def size(self) -> int:
         return self._file.size
 

@@ -213,3 +213,67 @@ def test_array_record_shards(tmp_path):
     writer.close()
     source = pytest.importorskip("grain").sources.ArrayRecordDataSource(str(tmp_path / "shard"))
     assert jb.take(jb.Records(source, map=lambda _, text: int(text)), [7, 2]).tolist() == [7, 2]
+
+
+def test_records_inside_records_get_generators_of_their_own():
+    def outer(rng, record):
+        return record | {"outer": rng.integers(2**30)}
+
+    inner = jb.Records(range(12), map=draw)
+    columns = {"a": inner, "b": jb.concat(jb.split(None, inner, [5, 7])), "c": {"a": inner}}
+    data = jb.Records(columns | {"d": jb.Records(inner)}, map=outer)
+    batches = jb.epoch_batches(KEY, data, 4)
+    draws = [batches["outer"], batches["c"]["a"]["draw"], *(batches[x]["draw"] for x in "abd")]
+    assert len(np.unique(draws)) == 60
+    assert_same(stack(jb.Loader(KEY, data, 4, workers=2)), batches)
+    assert_same(jb.epoch_batches(KEY, jb.Records(columns), 4)["a"], batches["a"])
+    plain = jb.Records({"y": np.arange(12)}, map=outer)
+    assert_same(jb.epoch_batches(KEY, plain, 4)["outer"], batches["outer"])
+    assert set(jb.batch_at(None, jb.Records(columns), 4, 0)["a"]["draw"]) == {-1}
+
+
+BOX = np.ones((1, 4), np.float32)
+
+
+@pytest.mark.parametrize("empty", [[], (), np.array([]), np.array([], np.float32)], ids=repr)
+@pytest.mark.parametrize("collate", [None, lambda rs: {"boxes": [r["boxes"] for r in rs]}])
+def test_a_batch_of_empty_fields_has_the_type_of_the_next_record_with_any(empty, collate):
+    boxes = [{"boxes": x} for x in (BOX, empty, empty, None, np.ones((9, 4), np.float32))]
+    records = jb.Records(boxes, collate, longest={"boxes": 8})
+    for rows in [1], [2, 1]:
+        data, mask = jb.take(records, rows)["boxes"]
+        assert (data.shape, data.dtype, mask.any()) == ((len(rows), 8, 4), np.float32, False)
+    joined = jb.concat([records, jb.Records(boxes[:1], longest={"boxes": 8})])
+    assert jb.take(joined, [1, 5])["boxes"].data.sum((1, 2)).tolist() == [0, 4]
+
+
+def test_the_search_for_a_type_is_bounded_and_an_empty_array_with_a_shape_needs_none():
+    def visit(empty):
+        return lambda _, i: reads.append(i) or (BOX if i == 0 else empty)
+
+    for empty, count, shape in ([], 100, (1, 8)), (BOX[:0], 1, (1, 8, 4)):
+        reads = []
+        assert jb.take(jb.Records(range(999), map=visit(empty), longest=8), [1]).data.shape == shape
+        assert len(reads) == count
+
+
+@pytest.mark.parametrize("collate", [None, np.stack])
+def test_a_stand_in_from_another_bucket_gives_way_to_a_record_of_the_batch(collate):
+    def image(_, row):
+        return np.full((4, 6) if row % 2 else (6, 4), row + 0 // (row - 2))
+
+    records = jb.Records(range(8), collate, map=image, errors="mask")
+    buckets = jb.Buckets([1, 2] * 4, 4, boundaries=2, remainder="drop")
+    with pytest.warns(UserWarning, match="map failed on record 2") as caught:
+        images, real = jb.batch_at(None, records, buckets, 0)
+    assert (images.shape, real.tolist(), len(caught)) == ((4, 6, 4), [True, False, True, True], 1)
+    assert images[real, 0, 0].tolist() == [0, 4, 6]
+
+
+def test_a_stand_in_is_cut_to_the_bucket_of_the_record_that_failed():
+    records = jb.Records([0, 5, 1, 5], map=lambda _, n: [n // n] * n, longest=5, errors="mask")
+    buckets = jb.Buckets([2, 5, 1, 5], 2, boundaries=2, remainder="drop")
+    with pytest.warns(UserWarning, match="record 0"):
+        (data, mask), real = jb.batch_at(None, records, buckets, 0)
+    assert (data.tolist(), real.tolist()) == ([[1, 1], [1, 0]], [False, True])
+    assert mask.tolist() == [[False, False], [True, False]]

@@ -84,3 +84,58 @@ def test_splitting_overlapping_windows_warns_and_the_advice_shares_nothing():
     for parts in jb.split(None, TOKENS, [0.8, 0.2]), jb.split(KEY, series, [0.8, 0.2]):
         train, test = (set(jb.Windows(part, 4, 1)[:].ravel()) for part in parts)
         assert (len(train | test), train & test) == (203, set())
+
+
+def series(*lengths):
+    return jb.Ragged.from_list([np.full(n, i, np.int32) for i, n in enumerate(lengths)])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [dict, jax.device_put, jb.Records, lambda x: {name: jb.concat([x[name]] * 2) for name in x}],
+)
+def test_windows_of_different_series_are_not_paired(wrap):
+    a = jb.Windows(series(5, 3), 2, 1)
+    with pytest.raises(ValueError, match=r"\['b'\] and .*\['a'\] differ .* of series 0"):
+        jb.take(wrap({"a": a, "b": jb.Windows(series(3, 5), 2, 1)}), [0])
+    batch = jb.take(wrap({"a": a, "b": jb.Windows(series(6, 4), 3, 1)}), range(6))
+    assert_same(batch["a"][:, 0], batch["b"][:, 0])
+
+
+def test_windows_across_a_gap_warn_and_the_advice_works(tmp_path):
+    days = memmap(tmp_path, TOKENS)
+    kept = jb.subset(days, (TOKENS < 50) | (TOKENS >= 100))
+    later = jb.split(None, kept, [10, 143])[1]
+    for view, gap in (kept, 50), (later, 40), (jb.concat([kept]), 50):
+        with pytest.warns(UserWarning, match=rf"Ragged\(tokens, \[0, {gap}, {len(view)}\]\)"):
+            jb.Windows(view, 4, 1)
+        assert (np.diff(jb.Windows(jb.Ragged(view, [0, gap, len(view)]), 4, 1)[:]) == 1).all()
+    with pytest.warns(UserWarning, match="skips rows"):
+        jb.Windows(jb.split(KEY, days, [200, 3])[0], 4)
+
+    ragged = jb.Ragged(days, [0, 50, 100, 203])
+    for view in (
+        jb.subset(days, TOKENS % 6 == 0),
+        jb.subset(days, TOKENS > 9),
+        jb.split(None, kept, [50, 103])[1],
+        jb.subset(ragged, [2, 0]),
+        jb.subset(ragged, [2, 0]).values,
+        ragged.truncate(9),
+    ):
+        jb.Windows(view, 4, 1)
+    assert (np.diff(jb.Windows(kept, 10)[:]) == 1).all()  # none of these crosses the gap
+
+
+def test_joined_windows_remember_whether_they_overlap():
+    tokens = jax.device_put(TOKENS)
+    jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4)] * 2)), [0.5, 0.5])
+    with pytest.warns(UserWarning, match="windows that overlap"):
+        jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4, 2)] * 2)), [0.5, 0.5])
+
+
+def test_a_frame_is_one_array_and_a_range_is_not():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]})
+    assert jb.Windows(frame, 2, 1)[1].tolist() == [[2, 5], [3, 6]]
+    with pytest.raises(TypeError, match="got a range. Use np.asarray"):
+        jb.Windows(range(4), 2)
+    assert jb.Windows(np.asarray(range(4)), 2)[1].tolist() == [2, 3]

@@ -1,0 +1,1 @@
+"""At the sizes that people work at. These count reads, calls and bytes, and never seconds."""

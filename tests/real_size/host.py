@@ -1,0 +1,72 @@
+"""One of two hosts. It prints what it saw, as JSON."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxbatch as jb
+from tests.hosts import join
+
+
+def image(rng, row):
+    return {"row": row, "pixels": rng.integers(255, size=(64, 64, 3), dtype=np.uint8)}
+
+
+@jax.jit
+def long_step(batch):
+    start = jnp.full((256, 256), batch["pixels"].mean() / 2**16)
+    return jax.lax.fori_loop(0, 3000, lambda _, x: jnp.tanh(x @ x), start).sum()
+
+
+def local_rows(batch):
+    return np.asarray(batch["row"].addressable_shards[0].data).tolist()
+
+
+def until_error(batches, step):
+    count = 0
+    try:
+        for batch in batches:
+            step(batch), (count := count + 1)
+    except Exception as error:
+        return count, str(error)
+
+
+def report(key, url):
+    seen, me = {}, jax.process_index()
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("hosts",)), jax.P("hosts"))
+    images = jb.Records(range(100_000), map=image)
+    batches = jb.Loader(key, images, 256, sharding=rows).stream(12)
+    batch, seen["ahead"] = next(batches), []
+    for _ in range(3):
+        loss = long_step(batch)
+        batch, _ = next(batches), next(batches)
+        seen["ahead"].append(not loss.is_ready())
+        loss.block_until_ready()
+    seen["rest"] = len(list(batches))
+
+    total = jax.jit(lambda batch: batch.sum())  # it communicates, between the comparisons
+    uneven = jb.Records(range(80), lambda some: np.ones((len(some), 1 + (43 in some))))
+    failing = jb.Records(range(80), map=lambda _, row: 1 // (row != 47))
+    for name, data, prefetch in [
+        ("uneven", uneven, 2),
+        ("uneven, not ahead", uneven, 0),
+        ("uneven, one ahead", uneven, 2 * me),
+        ("failing", failing, 2),
+    ]:
+        seen[name] = until_error(jb.Loader(None, data, 8, sharding=rows, prefetch=prefetch), total)
+
+    table = jb.datasets.load_parquet(url)
+    records = jb.Records(table, map=lambda _, x: {"row": x["row"], "sum": x["x"].sum()})
+    for name, data, options in ("arrays", table, {}), ("records", records, {"processes": True}):
+        sampler = jb.Chunks(data, 1024, lanes=8)
+        with jb.Loader(key, data, sampler, sharding=rows, workers=2, **options) as loader:
+            seen[name] = list(map(local_rows, loader))
+    return seen
+
+
+if __name__ == "__main__":
+    join()
+    print(json.dumps(report(jax.random.key(7), sys.argv[3])))
