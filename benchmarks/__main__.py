@@ -14,7 +14,7 @@ from benchmarks.report import Report
 
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
-    *("chunks", "series", "tokens", "sequences", "poisson"),
+    *("chunks", "growth", "series", "tokens", "sequences", "poisson"),
 ]
 
 

@@ -30,6 +30,9 @@ class WorkerProcesses:
         self._pool, self._count = ProcessPool(_InWorker(reader), count), count
         cached = {i: reader.sources[i] for i in (reader.caching.leaves if reader.caching else ())}
         self._arrays = [i for i, x in cached.items() if not isinstance(x, RecordSource)]
+        self._runs_user_code = any(
+            isinstance(x, RecordSource) and x.fetch_runs_user_code() for x in cached.values()
+        )
         self._has_second_round = len(self._arrays) < len(reader.sources)
         self._largest = max(cached.values(), key=_stored_bytes, default=None)
 
@@ -38,6 +41,8 @@ class WorkerProcesses:
         if (owners := self._owners(rows.ravel())) is None:
             return self._pool.call("read", *job)
         asked = {number: np.flatnonzero(owners == number) for number in np.unique(owners).tolist()}
+        if self._runs_user_code and 2 * len(asked) <= self._count:  # the others would stand idle
+            return self._pool.call("read", *job)
         waits = [(x, self._pool.submit(number, "fetch", *job, x)) for number, x in asked.items()]
         shares = [(where, wait(None)) for where, wait in waits]
         if any(share is None for _, share in shares):  # records that cannot leave their process

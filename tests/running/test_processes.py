@@ -205,3 +205,22 @@ def test_a_file_that_was_replaced_is_refused(kind, tmp_path):
         jb.Loader(None, old, 4, processes=True)
     with built_before, pytest.raises(ValueError, match="moved, replaced or deleted"):
         list(built_before)
+
+
+def test_python_that_reads_beside_one_chunk_is_still_shared_among_the_workers(tmp_path):
+    class Pids(list):
+        def __getitem__(self, index):
+            return os.getpid()
+
+    labels = cases.zarr(np.arange(64), tmp_path / "y", chunks=(64,))
+    data = {
+        "column": jb.Records({"pid": Pids(range(64)), "y": labels}),
+        "map": jb.Records({"y": labels}, map=lambda _, x: x | {"pid": os.getpid()}),
+    }
+    for records in data.values():
+        with jb.Loader(None, records, 4, workers=2, processes=True) as loader:
+            batches = stack(loader)
+        assert (len(np.unique(batches["pid"])), batches["y"].ravel().tolist()) == (
+            2,
+            list(range(64)),
+        )

@@ -34,6 +34,10 @@ class RecordSource(Source):
     def combine(self, fetched: list[Fetched], request: Request) -> PyTree:
         """The batch of the records that were fetched for `request`."""
 
+    @abc.abstractmethod
+    def fetch_runs_user_code(self) -> bool:
+        """If so, fetching may be the slow part, whatever chunks it reads besides."""
+
     def read(self, request: Request) -> PyTree:
         return self.combine(self.fetch(request), request)
 

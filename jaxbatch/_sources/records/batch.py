@@ -134,6 +134,9 @@ class RecordView(Collated, View):
     def owner(self, part: tuple[int, ...]) -> Owner:
         return cast(Collated, self.parts[part[0]]).owner(part[1:])
 
+    def fetch_runs_user_code(self) -> bool:
+        return any(cast(Collated, part).fetch_runs_user_code() for part in self.parts)
+
     def fetch(self, request: Request) -> list[Fetched]:
         rows = request.rows if self.index is None else self.index(request.rows)
         order, groups, within = group_rows(np.asarray(rows), self._edges)

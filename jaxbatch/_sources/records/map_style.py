@@ -13,7 +13,7 @@ from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
 from jaxbatch._core.rng import Rng, bits
 from jaxbatch._running.turns import in_turns, turn
-from jaxbatch._sources.interface import Request, Source, check_side_by_side
+from jaxbatch._sources.interface import RecordSource, Request, Source, check_side_by_side
 from jaxbatch._sources.stores.libraries import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.recognise import is_sliceable
@@ -44,6 +44,14 @@ def read_together(records: Any, request: Request) -> Any:
         return NotImplemented
     with turn(records):
         return records.__getitems__(request.rows.tolist())
+
+
+def runs_user_code(records: Any) -> bool:
+    if isinstance(records, _Columns):
+        return any(map(runs_user_code, records.columns.values()))
+    if isinstance(records, _SourceRecords):
+        return isinstance(records.source, RecordSource)
+    return type(records) not in (list, tuple, range, np.ndarray, _Series)
 
 
 def count(records: Any) -> int:

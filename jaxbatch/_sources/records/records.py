@@ -19,6 +19,7 @@ from jaxbatch._sources.records.map_style import (
     count,
     read_together,
     require_map_style,
+    runs_user_code,
 )
 from jaxbatch._sources.records.uneven import Uneven, mark_uneven
 from jaxbatch._sources.stores.pickling import by_reference
@@ -122,6 +123,9 @@ class Records(Collated):
         if self.map is None and not is_list:
             return [Fetched(index, None, whole=records) for index in indices]
         return [Fetched(*pair) for pair in zip(indices, records, strict=True)]
+
+    def fetch_runs_user_code(self) -> bool:
+        return runs_user_code(self._records)
 
     def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
         if self.map is None:
