@@ -1,5 +1,6 @@
 """A program that ends while its loader is in a given state. It prints its workers' ids."""
 
+import importlib
 import os
 import signal
 import sys
@@ -33,7 +34,11 @@ def until_stuck():
 def remote(kind):
     if kind == "parquet":
         return jb.datasets.load_parquet(f"{url}/x.parquet")["x"]
-    return __import__("zarr").open_array(f"{url}/x.zarr", mode="r")
+    if kind == "tensorstore":
+        spec = {"driver": "zarr3", "kvstore": f"{url}/x.zarr"}
+        return importlib.import_module("tensorstore").open(spec).result()
+    array = importlib.import_module("zarr").open_array(f"{url}/x.zarr", mode="r")
+    return importlib.import_module("dask.array").from_zarr(array) if kind == "dask" else array
 
 
 def interrupt():

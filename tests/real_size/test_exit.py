@@ -37,6 +37,8 @@ CODES = {"end": 0, "close": 0, "raise": 1, "ctrl-c": -signal.SIGINT}
         ("footer", "ctrl-c"),
         ("take", "ctrl-c"),
         ("zarr", "close"),
+        ("tensorstore", "raise"),
+        ("dask", "raise"),
         ("zarr", "ctrl-c, ctrl-c"),
     ],
 )

@@ -20,7 +20,7 @@ from jaxbatch._sources.interface import (
 )
 from jaxbatch._sources.interface.spans import Pending, Spans
 from jaxbatch._sources.stores.chunked import Chunked
-from jaxbatch._sources.stores.libraries import chunk_rows, edges_of_slice, first_dimension
+from jaxbatch._sources.stores.libraries import chunk_rows, computed, edges_of_slice, first_dimension
 from jaxbatch._sources.stores.pickling import by_reference
 
 
@@ -106,7 +106,7 @@ class LazyArray(Chunked):
         """It is a masked array if cells are missing."""
         with self._turn():
             taken = self.array[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
-            values = taken if np.ma.is_masked(taken) else np.asarray(taken)
+            values = computed(taken)
         if len(values) != len(rows):
             raise LeafError(f"has no row {rows[-1]} any more. Open it again.")
         if not np.can_cast(values.dtype, self.dtype):

@@ -1,11 +1,17 @@
-"""What the libraries of lazy arrays tell about their chunks and dimensions, each in its own way."""
+"""How each library of lazy arrays describes its chunks and dimensions, and gives its values."""
 
+import contextlib
+import functools
+import sys
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.extras import is_instance
+from jaxbatch._running.threads import ThreadPool
+from jaxbatch._running.turns import check_stopped
 
 
 def may_have_chunks(array: Any) -> bool:
@@ -67,3 +73,33 @@ def first_dimension(array: Any) -> str | None:
     if is_instance(array, "xarray", "DataArray", "Variable"):
         return str(array.dims[0])
     return array.dimensions[0] if is_instance(array, "netCDF4", "Variable") else None
+
+
+def computed(taken: Any) -> np.ndarray:
+    """The values of what indexing gave, read so that a stalled server cannot hold up exit."""
+    if is_instance(taken, "tensorstore", "TensorStore"):
+        reading = taken.read()
+        while not reading.done():
+            check_stopped()
+            with contextlib.suppress(TimeoutError):
+                reading.result(0.1)
+        return reading.result()
+    if (dask := sys.modules.get("dask")) and dask.is_dask_collection(taken):
+        scheduler = dask.base.get_scheduler(collections=[taken])
+        if scheduler.__module__ == "dask.threaded" and not dask.config.get("pool", None):
+            with contextlib.closing(ThreadPool(2**10)) as pool:  # Dask bounds the tasks itself
+                taken = taken.compute(scheduler=_ForDask(pool))
+        return np.asarray(taken)
+    return taken if np.ma.is_masked(taken) else np.asarray(taken)
+
+
+class _ForDask(Executor):
+    """Our threads in place of Dask's own, which Python would wait for at exit."""
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
+
+    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._pool.submit(future, functools.partial(function, *arguments, **options))
+        return future
