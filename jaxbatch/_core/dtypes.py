@@ -149,7 +149,10 @@ def check_joined(arrays: Sequence[Any], dtype: np.dtype, names: Sequence[str], x
 def _is_rounded(array: np.ndarray, dtype: np.dtype) -> bool:
     if array.dtype.kind not in "iu" or dtype.kind not in "fc" or not array.size:
         return False
-    large = array[abs(array.astype(float)) >= 2 ** (np.finfo(dtype).nmant + 1)]
+    exact = 2 ** (np.finfo(dtype).nmant + 1)  # every integer up to this one is held exactly
+    if max(-int(array.min()), int(array.max())) <= exact:
+        return False
+    large = array[(array > exact) | (array < -exact)]
     return bool(large.astype(dtype).tolist() != large.tolist())  # Python compares them exactly
 
 

@@ -13,8 +13,8 @@ class BatchShape(NamedTuple):
     """A sampler's `Shape`, as it applies to one dataset."""
 
     size: int
-    lengths: tuple[tuple[int, str, int], ...] = ()
-    """For each field that is padded: the position of its leaf, its name and its length."""
+    lengths: tuple[tuple[tuple[str, int], ...], ...] = ()
+    """For each leaf, the name and the length of each field that is padded; empty if none is."""
 
 
 @jax.tree_util.register_dataclass
@@ -41,4 +41,4 @@ class Block:
         return Block(self.shape, self.steps[steps], self.rows[steps], mask, leaves)
 
     def lengths(self, leaf: int) -> Mapping[str, int]:
-        return {field: length for i, field, length in self.shape.lengths if i == leaf}
+        return dict(self.shape.lengths[leaf]) if self.shape.lengths else {}

@@ -6,6 +6,7 @@ in the program that finishes it. One on other devices is gathered there, and sen
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,7 +95,7 @@ class Pipeline:
         if self.dataset.records:  # of their shapes, only the padded lengths are known
             is_plain = len(self.layout.shardings) == 1 and not self.finisher.transform
             for shape in plan.shapes if sharded and is_plain else ():
-                for *_, length in shape.lengths:
+                for _, length in itertools.chain(*shape.lengths):
                     check_axis("Axis 1 of a bucket", length, max(sharded))
         elif self.finisher.transform or self.layout.shardings:
             for shape in plan.shapes if sharded else plan.shapes[:1]:

@@ -212,10 +212,12 @@ def _for_dataset(shape: Shape, dataset: Dataset | None) -> BatchShape:
     if dataset is None or shape.length is None:
         return BatchShape(shape.size)
     lengths = []
-    for i, (path, source) in enumerate(zip(dataset.paths, dataset.sources, strict=True)):
+    for path, source in zip(dataset.paths, dataset.sources, strict=True):
+        fields = []
         for field in source.spec.padded:
             if isinstance(length := shape.length, tuple):
                 name = "/".join(filter(None, [short_name(path), field]))
                 length = length[lookup(name, [name for name, _ in length])][1]
-            lengths.append((i, field, length))
-    return BatchShape(shape.size, tuple(lengths))
+            fields.append((field, length))
+        lengths.append(tuple(fields))
+    return BatchShape(shape.size, tuple(lengths) if any(lengths) else ())

@@ -51,14 +51,11 @@ class Reader:
         return dataclasses.replace(block, leaves=leaves)
 
     def request(self, leaf: int, block: Block, slots: Slots, x64: bool) -> Request:
-        rows, cache = (
-            np.asarray(block.rows),
-            self.caching.leaves.get(leaf) if self.caching else None,
-        )
+        rows = np.asarray(block.rows)
+        rows = rows[..., slots] if rows.ndim else rows
         keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
-        return Request(
-            rows[..., slots] if rows.ndim else rows, keys, block.lengths(leaf), cache, x64
-        )
+        cache = self.caching.leaves.get(leaf) if self.caching else None
+        return Request(rows, keys, block.lengths(leaf), cache, x64)
 
     def read_leaves(
         self, requests: dict[int, Request], for_device: bool = True
@@ -68,14 +65,12 @@ class Reader:
         opened = (
             min(x.total_bytes, x.chunk_bytes * requests[i].rows.size) for i, x in alone.items()
         )
-        if not alone or sum(opened) > KEPT_WHOLE:
+        with contextlib.ExitStack() as stack:
+            if alone and sum(opened) <= KEPT_WHOLE:
+                cache = stack.enter_context(contextlib.closing(ChunkCache()))
+                shared = LeafCache(cache, columns=by_table(alone.values()))
+                requests = requests | {i: requests[i]._replace(cache=shared) for i in alone}
             return {i: self.read_leaf(i, request, for_device) for i, request in requests.items()}
-        with contextlib.closing(ChunkCache()) as cache:
-            shared = LeafCache(cache, columns=by_table(alone.values()))
-            return self.read_leaves(
-                {i: x._replace(cache=shared) if i in alone else x for i, x in requests.items()},
-                for_device,
-            )
 
     def read_leaf(self, leaf: int, request: Request, for_device: bool = True) -> PyTree:
         with naming(name := self.names[leaf]):

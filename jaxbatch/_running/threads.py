@@ -4,6 +4,7 @@ import atexit
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import math
 import queue
@@ -125,7 +126,7 @@ class _Group:
         return threads
 
 
-class ThreadPool(_Group):
+class ThreadPool(_Group, concurrent.futures.Executor):
     """Runs up to `most` calls at once. Unlike Python's own pool, it never holds up exit."""
 
     def __init__(self, most: int) -> None:
@@ -134,7 +135,12 @@ class ThreadPool(_Group):
         self._jobs: collections.deque[tuple[Any, ...]] = collections.deque()
         self._idle = 0
 
-    def submit(self, future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self.submit_to(future, functools.partial(function, *arguments, **options))
+        return future
+
+    def submit_to(self, future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
         """Wait for room, and then have a thread put the call's result in `future`."""
         try:
             while not self._room.acquire(timeout=_IDLE):

@@ -6,7 +6,6 @@ import re
 import urllib.parse
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +50,8 @@ def load_parquet(
         filesystem: A file system of fsspec or pyarrow, which also decides about retries.
     """
     library, given = pyarrow(), as_list(paths)
-    files = _find(given, filesystem)
-    footers: list[Future[TableFile]] = [Future() for _ in files]
     with contextlib.closing(ThreadPool(READS_IN_FLIGHT)) as pool:
-        for footer, file in zip(footers, files, strict=True):
-            pool.submit(footer, _with_metadata, file)
+        footers = [pool.submit(_with_metadata, file) for file in _find(given, filesystem)]
         files = list(map(result_of, footers))
     files = [file for file in files if file.metadata.num_rows] or files[:1]
     stored = [file.metadata.schema.to_arrow_schema() for file in files]
@@ -80,8 +76,9 @@ def load_parquet(
             leaf: Any = Deferred(padded, padded.count)
         else:
             leaf = ragged[name] if name in ragged else Column(table, name, sizes)
-        valid = Column(table, name, sizes, "valid")
-        leaves[name] = Masked._make([leaf, valid]) if name in masked else leaf
+        if name in masked:
+            leaf = Masked._make([leaf, Column(table, name, sizes, "valid")])
+        leaves[name] = leaf
     return leaves
 
 

@@ -1,6 +1,7 @@
 """Whatever holds records, read by position."""
 
 import abc
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from jaxbatch._sources.interface import RecordSource, Request, Source, check_sid
 from jaxbatch._sources.stores.libraries import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.recognise import is_sliceable
-from jaxbatch._sources.stores.sparse import is_sparse
+from jaxbatch._sources.stores.sparse import is_backed_sparse, is_sparse
 from jaxbatch._sources.tables.columns import as_source
 
 
@@ -69,8 +70,7 @@ def _is_batched(dataset: Any) -> bool:
 
 
 def require_map_style(dataset: Any) -> None:
-    is_backed = is_instance(dataset, "anndata.abc", "CSRDataset", "CSCDataset")
-    if is_backed or is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
+    if is_backed_sparse(dataset) or is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
         as_source(dataset, "dataset")  # raises, with the advice for these
     iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     is_sized = hasattr(dataset, "__len__") or _is_chunked_array(dataset)
@@ -149,6 +149,12 @@ class _Columns(OwnRecords):
         own = {name: x for name, x in self.columns.items() if isinstance(x, _SourceRecords)}
         check_side_by_side({f"dataset[{name!r}]": x.source.spec for name, x in own.items()})
 
+    @functools.cached_property
+    def _drawing(self) -> set[Any]:
+        """The columns with a `map` inside them, which alone need keys."""
+        own = {name: x for name, x in self.columns.items() if isinstance(x, OwnRecords)}
+        return {name for name, x in own.items() if any(s.spec.random for s in x.sources())}
+
     def __len__(self) -> int:
         return min(map(count, self.columns.values()), default=0)
 
@@ -158,8 +164,7 @@ class _Columns(OwnRecords):
     def read(self, request: Request) -> list[Any]:
         columns = []
         for name, column in self.columns.items():
-            draws = isinstance(column, OwnRecords) and any(x.spec.random for x in column.sources())
-            keys = _folded(request.keys, name) if draws else None
+            keys = _folded(request.keys, name) if name in self._drawing else None
             columns.append(_read_column(column, request._replace(keys=keys)))
         rows = zip(*columns, strict=True)
         if self._is_masked:

@@ -79,7 +79,7 @@ class Chunked(Source):
             future, is_mine = cache.chunks.claim((name, chunk), cache.keep, self, size, count)
             futures.append(future)
             if is_mine and self.is_thread_safe:
-                cache.chunks.pool.submit(future, self.load, chunk, cache)
+                cache.chunks.pool.submit_to(future, self.load, chunk, cache)
             elif is_mine:
                 fulfil(future, self.load, chunk, cache)
         return futures

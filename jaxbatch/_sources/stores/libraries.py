@@ -1,10 +1,8 @@
 """How each library of lazy arrays describes its chunks and dimensions, and gives its values."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
@@ -42,10 +40,8 @@ def edges_of_slice(array: Any, size: int, chunk: int) -> np.ndarray | None:
         origin = (array.chunk_layout.grid_origin or [0])[0] or 0
         return np.unique(np.r_[0, origin % chunk : size : chunk, size])
     # xarray does not say how it was sliced. It wraps the stored array once for each lazy step.
-    rows, wrapper = (
-        None,
-        array.variable._data if is_instance(array, "xarray", "DataArray") else None,
-    )
+    wrapper = array.variable._data if is_instance(array, "xarray", "DataArray") else None
+    rows = None
     while wrapper is not None:
         if is_instance(wrapper, "xarray.core.indexing", "LazilyIndexedArray"):
             axis, key = next(x for x in enumerate(wrapper.key.tuple) if not isinstance(x[1], int))
@@ -87,19 +83,8 @@ def computed(taken: Any) -> np.ndarray:
     if (dask := sys.modules.get("dask")) and dask.is_dask_collection(taken):
         scheduler = dask.base.get_scheduler(collections=[taken])
         if scheduler.__module__ == "dask.threaded" and not dask.config.get("pool", None):
-            with contextlib.closing(ThreadPool(2**10)) as pool:  # Dask bounds the tasks itself
-                taken = taken.compute(scheduler=_ForDask(pool))
+            # Python would wait for Dask's own threads at exit. Dask bounds the tasks itself.
+            with contextlib.closing(ThreadPool(2**10)) as pool:
+                taken = taken.compute(scheduler=pool)
         return np.asarray(taken)
     return taken if np.ma.is_masked(taken) else np.asarray(taken)
-
-
-class _ForDask(Executor):
-    """Our threads in place of Dask's own, which Python would wait for at exit."""
-
-    def __init__(self, pool: ThreadPool) -> None:
-        self._pool = pool
-
-    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._pool.submit(future, functools.partial(function, *arguments, **options))
-        return future

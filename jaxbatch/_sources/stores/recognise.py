@@ -13,7 +13,7 @@ from jaxbatch._sources.stores import arrow
 from jaxbatch._sources.stores.dense import Dense
 from jaxbatch._sources.stores.lazy_array import LazyArray
 from jaxbatch._sources.stores.mapped import as_mapped
-from jaxbatch._sources.stores.sparse import Sparse, is_sparse
+from jaxbatch._sources.stores.sparse import Sparse, is_backed_sparse, is_sparse
 
 
 def as_store(leaf: Any, name: str = "data") -> Source:
@@ -80,7 +80,7 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
 
 def _stored_sparse_fix(leaf: Any) -> str | None:
     """For a sparse matrix as anndata stores it: backed, or as its group in HDF5 or Zarr."""
-    is_backed = is_instance(leaf, "anndata.abc", "CSRDataset", "CSCDataset")
+    is_backed = is_backed_sparse(leaf)
     group = leaf.group if is_backed else leaf
     is_group = is_instance(group, "h5py", "Group") or is_instance(group, "zarr", "Group")
     if not is_group or not {"data", "indices", "indptr"} <= set(group):

@@ -17,6 +17,11 @@ def is_sparse(leaf: Any) -> bool:
     return is_instance(leaf, "scipy.sparse", "spmatrix", "sparray")
 
 
+def is_backed_sparse(leaf: Any) -> bool:
+    """Whether it is a sparse matrix that anndata has left on disk."""
+    return is_instance(leaf, "anndata.abc", "CSRDataset", "CSCDataset")
+
+
 class Sparse(Source):
     def __init__(self, matrix: Any, name: str) -> None:
         if matrix.ndim != 2:

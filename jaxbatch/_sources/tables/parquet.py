@@ -4,7 +4,6 @@ import contextlib
 import io
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -91,8 +90,7 @@ class _Ranges(io.RawIOBase):
         self._at = self._file.size if size < 0 else min(start + size, self._file.size)
         if self._at <= start:
             return b""
-        fetched: Future[bytes] = Future()
-        self._pool.submit(fetched, self._file.filesystem.cat_file, path, start, self._at)
+        fetched = self._pool.submit(self._file.filesystem.cat_file, path, start, self._at)
         data = result_of(fetched, thread=self._opener)
         if len(data) != self._at - start:
             raise ConnectionError(
