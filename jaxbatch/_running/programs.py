@@ -85,17 +85,22 @@ def _forget(key: Any) -> None:
 
 
 def _state_of(value: Any) -> _State | None:
-    """A digest of what an object holds now. Code and large arrays count by their identity."""
+    """A digest of what an object holds now, and the code and the arrays in it.
+
+    Code and large arrays count only by their identity. Small arrays count by that as well as by
+    their values: a program may share the memory of the array that it was traced with, so it cannot
+    serve an equal copy.
+    """
     objects = []
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> int | None:
             is_code = isinstance(part, types.FunctionType | types.ModuleType | type)
-            is_large = isinstance(part, np.ndarray) and part.nbytes > _HASHED_BYTES
-            if not (is_code or is_large or isinstance(part, jax.Array)):
+            if not (is_code or isinstance(part, np.ndarray | jax.Array)):
                 return None
             objects.append(weakref.ref(part))
-            return id(part)
+            is_small = isinstance(part, np.ndarray) and part.nbytes <= _HASHED_BYTES
+            return None if is_small else id(part)
 
     try:
         Pickler(stream := io.BytesIO()).dump(value)

@@ -13,6 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import compat
+from jaxbatch._core.arrays import aligned_empty
 from jaxbatch._running import threads as background
 from tests.helpers import KEY, compilations, run_python
 from tests.samplers.cases import Backwards
@@ -229,15 +230,21 @@ def test_many_leaves_or_parts_make_no_huge_program(monkeypatch):
     assert equations(40) == equations(4)
 
 
-def test_a_large_array_in_a_transform_is_seen_when_it_is_replaced():
+@pytest.mark.parametrize("size", [16, 1024, 2**18 + 1])
+def test_an_array_in_a_transform_is_seen_when_it_is_replaced(size):
     def first(by):
         shift.by = by
         return jb.batch_at(None, ROWS, 8, 0, transform=shift)[0, -1]
 
-    shift, large = Shift(0), np.zeros(2**18 + 1, np.int32)
-    assert first(large) == 0
-    large += 1
-    assert (first(large), first(large.copy())) == (0, 1)
+    # A program may share the memory of an aligned array, and so see what is written to it later.
+    shift, old = Shift(0), aligned_empty((size,), np.dtype(np.int32))
+    old[:] = 0
+    assert first(old) == 0
+    with compilations() as compiled:
+        assert (first(old), compiled) == (0, [])
+    copy = old.copy()
+    old += 1
+    assert (first(copy), first(copy + 2)) == (0, 2)
 
 
 def test_a_ctrl_c_that_another_thread_receives_ends_the_wait():
