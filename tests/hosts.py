@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 
-def run_two(module, argument, devices):
+def run_two(module, *given, devices):
     """Run a module as both hosts, and give the JSON that each printed last."""
     from tests.helpers import run_python  # which starts a backend, as a host must not before `join`
 
@@ -17,7 +17,7 @@ def run_two(module, argument, devices):
         port = probe.getsockname()[1]
 
     def run(index):
-        arguments = "-m", module, port, index, argument
+        arguments = "-m", module, port, index, *given
         result = run_python(*arguments, timeout=400, JAX_NUM_CPU_DEVICES=str(devices))
         return json.loads(result.stdout.splitlines()[-1])
 

@@ -29,6 +29,7 @@ _NOT_NUMBERS = {
     "M": ("dates", "Convert them to numbers"),
     "V": ("structured records", "Pass a dict with one array per field"),
 }
+OR_HOST = ' A Loader can also leave it on the host: give that entry "host" in sharding=.'
 
 
 def x64_enabled() -> bool:
@@ -163,16 +164,18 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "Vf" and dtype.char not in "Vg" and jnp.issubdtype(dtype, jnp.number)
 
 
-def check_numeric(dtype: np.dtype, name: str) -> None:
+def check_numeric(dtype: np.dtype, name: str, other_fix: str = "") -> None:
     if is_numeric(dtype):
         return
     kind = {"T": "U", "m": "M"}.get(dtype.kind, dtype.kind)
     what, fix = _NOT_NUMBERS.get(kind, ("values", "Cast them"))
     if kind == "V" and not dtype.names and dtype.itemsize <= 2:
         lost = "bfloat16" if dtype.itemsize == 2 else "float8_e4m3fn"
-        what = "raw bits"
+        what, other_fix = "raw bits", ""
         fix = f"A .npy file forgets types like {lost}, so name it again: array.view(jnp.{lost})"
-    raise TypeError(f"{name} holds {what} (dtype {dtype}), which no device can hold. {fix}.")
+    raise TypeError(
+        f"{name} holds {what} (dtype {dtype}), which no device can hold. {fix}.{other_fix}"
+    )
 
 
 def narrow(
@@ -185,7 +188,7 @@ def narrow(
     if not is_numeric(array.dtype):
         if rows is not None and array.size and array.dtype.kind in "OSU":
             raise _not_numbers(array, name, np.asarray(rows))
-        check_numeric(array.dtype, name)
+        check_numeric(array.dtype, name, "" if rows is None else OR_HOST)
     dtype = device_dtype(array.dtype, x64)
     if dtype.itemsize == array.itemsize:
         return array.astype(dtype, copy=False)
@@ -216,5 +219,5 @@ def _not_numbers(array: np.ndarray, name: str, rows: np.ndarray) -> TypeError:
         what, fix = f"a {type(value).__name__}", "turn it into an array, or a dict of arrays"
     return TypeError(
         f"{name} holds {what} in record {rows[at[: rows.ndim]]}, which no device can hold. In "
-        f"Records(..., map=), {fix}."
+        f"Records(..., map=), {fix}.{OR_HOST}"
     )

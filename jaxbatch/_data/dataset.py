@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,10 +41,9 @@ class Dataset:
         self.size = len(self.sources[0])
         self.records = [i for i, x in enumerate(self.sources) if isinstance(x, RecordSource)]
         """The positions of the leaves whose shapes are known only when a batch is read."""
+        if numeric:
+            self.check_numeric()
         for name, source in zip(self.names, self.sources, strict=True):
-            if source.spec.place != "device" and numeric:
-                for row in jax.tree.leaves(source.spec.row):
-                    dtypes.check_numeric(row.dtype, name)
             if len(source) != self.size:
                 raise ValueError(
                     f"{name} has {len(source)} rows, but {self.names[0]} has {self.size}. All "
@@ -74,11 +73,18 @@ class Dataset:
                     "and vmap."
                 )
 
-    def check_values(self) -> None:
+    def check_numeric(self, skip: Container[int] = ()) -> None:
+        """Refuse the types that no device can hold, except in the leaves to `skip`."""
+        for i, source in enumerate(self.sources):
+            if source.spec.place != "device" and i not in skip:
+                for row in jax.tree.leaves(source.spec.row):
+                    dtypes.check_numeric(row.dtype, self.names[i], dtypes.OR_HOST)
+
+    def check_values(self, skip: Container[int] = ()) -> None:
         """Refuse now what would not survive the transfer to a device."""
         x64 = dtypes.x64_enabled()
-        for name, source in zip(self.names, self.sources, strict=True):
-            for array in source.arrays_in_memory():
+        for i, (name, source) in enumerate(zip(self.names, self.sources, strict=True)):
+            for array in () if i in skip else source.arrays_in_memory():
                 if array.itemsize >= 8 and 0 < array.size <= _CHECKED_AHEAD and not x64:
                     step = math.ceil(len(array) * 2**16 / array.size)
                     for start in range(0, len(array), step):

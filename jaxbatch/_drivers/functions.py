@@ -100,7 +100,7 @@ def take(data: PyTree, indices: Array | Masked, *, sharding: Any = None) -> PyTr
         >>> jb.take({"x": np.arange(10) * 10}, [3, 1])
         {'x': array([30, 10])}
     """
-    return take_from(Dataset(data), indices, sharding)
+    return take_from(_dataset(data, sharding), indices, sharding)
 
 
 def batch_at(
@@ -122,7 +122,7 @@ def batch_at(
         >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
         array([50, 60, 70, 80, 90])
     """
-    dataset = Dataset(data)
+    dataset = _dataset(data, sharding)
     plan = Plan(key, dataset, sampler, remainder)
     return _batches(dataset, _step(plan, step), sharding, transform, plan)
 
@@ -145,7 +145,7 @@ def epoch_batches(
         >>> jb.epoch_batches(jax.random.key(0), np.ones((10, 3)), 4).shape
         (2, 4, 3)
     """
-    dataset = Dataset(data)
+    dataset = _dataset(data, sharding)
     plan = Plan(key, dataset, sampler, remainder)
     return _batches(dataset, _epoch(plan, epoch, "epoch_batches"), sharding, transform, plan)
 
@@ -165,6 +165,10 @@ def take_from(dataset: Dataset, indices: Array | Masked, sharding: Any = None) -
     return _batches(
         dataset, Block(BatchShape(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
     )
+
+
+def _dataset(data: PyTree, sharding: Any) -> Dataset:
+    return Dataset(data, numeric=sharding is None)  # or else the pipeline checks what it sends
 
 
 def _step(plan: Plan, step: Any) -> Block:

@@ -17,6 +17,7 @@ from jaxbatch._core.extras import require
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.progress import Bar, bar_class
+from jaxbatch._drivers.stats import LoopStats
 from jaxbatch._feed import lengths
 from jaxbatch._feed.feed import Feed
 from jaxbatch._pipeline.block import Block
@@ -35,7 +36,7 @@ _STATE_FILE = "loader.json"
 
 
 class Loader:
-    """Batches for a Python loop, as JAX arrays, prepared ahead of use.
+    """Batches for a Python loop, prepared ahead of use.
 
     `for batch in loader` is one epoch, in a new order each time. A `for` that begins mid-epoch
     skips to the next one, unless the position was just set by `start=`, `seek` or `set_state`.
@@ -45,14 +46,16 @@ class Loader:
         data: The dataset.
         sampler: A sampler, or a batch size.
         remainder: With a batch size: `"drop"`, `"pad"`, `"keep"` or `"wrap"`.
-        sharding: Where batches go, as for `shard`.
+        sharding: Where batches go, as for `shard`. With `"host"`, for the whole batch or for some
+            of its entries, they are NumPy arrays, which may hold strings, bytes and dates too.
         transform: `transform(key, example) -> example`, mapped over each batch on the device.
         start: The step to begin at.
         prefetch: How many blocks to read ahead. A block is one batch, or a few MiB of small
             ones. With 0 there is no thread, and nothing is read before it is needed.
         workers: How many threads read; one by default. It does not change the order. With more
             than one, your dataset and its functions are entered from several threads at once.
-        progress: Whether to show a bar. It needs the `progress` extra.
+        progress: Whether to show a bar, with the share of the time spent waiting. It needs
+            the `progress` extra.
         processes: Run the workers in processes, for reading that Python itself is busy with. Each
             gets a pickled copy of the data once. It needs the `processes` extra.
 
@@ -79,7 +82,7 @@ class Loader:
         progress: bool = False,
         processes: bool = False,
     ) -> None:
-        dataset = Dataset(data)
+        dataset = Dataset(data, numeric=False)  # the pipeline checks what goes to a device
         self._plan = plan = Plan(key, dataset, sampler, remainder)
         if plan.is_traced() or dataset.is_traced():
             raise TypeError("A Loader has state, so it cannot be traced. Use scan or batch_at.")
@@ -100,8 +103,10 @@ class Loader:
         pipeline.check_sizes(plan)
         with warning_of_stale_models(transform=pipeline.finisher.transform):
             pipeline.check_by_tracing(plan)
-        dataset.check_values()
+        dataset.check_values(skip=pipeline.staying.leaves)
 
+        pipeline.reader.stopwatch.reset()  # the checks above are no part of a loop
+        self._stats = LoopStats()
         self._empty_epochs = 0  # before the next batch, and still to be iterated over
         self._just_set = True
         self._reading: weakref.ref[Generator[PyTree, None, None]] | None = None
@@ -164,6 +169,31 @@ class Loader:
     def seek(self, step: int) -> None:
         """Go to `step`, forwards or back, as `start=` does. Open loops go on from there."""
         self._jump(checks.integer("step", step, low=0), 0)
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time has gone since the loader was built.
+
+        Returns:
+            `"batches"` that were handed out; the `"seconds"` spent in loops over the loader; the
+            `"waiting_seconds"` of those that were spent inside it, and their `"waiting_share"`;
+            and `"reading_seconds"`, a dict with the time that all the workers together spent on
+            each leaf. Its keys are paths like `"a/b"`, or `"data"` if the data is a single leaf.
+
+        Examples:
+            >>> loader = jb.Loader(None, {"image": {"pixels": np.ones((6, 4))}}, 3)
+            >>> for batch in loader:
+            ...     pass
+            >>> loader.stats()["batches"], list(loader.stats()["reading_seconds"])
+            (2, ['image/pixels'])
+        """
+        stats, reader = self._stats, self._pipeline.reader
+        return {
+            "batches": stats.batches,
+            "seconds": stats.seconds,
+            "waiting_seconds": stats.waiting_seconds,
+            "waiting_share": stats.waiting_share(),
+            "reading_seconds": {x: reader.stopwatch.seconds[x] for x in reader.short_names},
+        }
 
     def get_state(self) -> dict[str, Any]:
         """The position, as a small JSON-able dict. It has a digest of the key, never the key."""
@@ -246,33 +276,46 @@ class Loader:
                 self._step = step = step + 1
                 self._empty_epochs = empty_epochs if step == stop else 0
                 self._just_set = False
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:  # the loop was left with `break`
+                    if self._reading is mine:
+                        self._stats.count_until_now()
+                    raise
                 if self._reading is not mine:
                     break
         return step
 
     def _batches(self, start: int, stop: int | None) -> Generator[PyTree, None, None]:
+        with contextlib.closing(self._blocks(start, stop)) as blocks:
+            batches = self._stats.hand_out(blocks)
+            if self._progress:
+                bar = Bar(self._plan.sampler, start, stop)
+                batches = bar.count(batches, self._stats.waiting_share)
+            yield from batches
+
+    def _blocks(self, start: int, stop: int | None) -> Generator[list[PyTree], None, None]:
+        """The batches from `start` to `stop`, as a list for each block."""
         plan, pipeline, feed = self._plan, self._pipeline, self._feed
-        per_run = plan.sampler.steps_per_epoch if stop else None
-        length = lengths.for_loader(plan, pipeline, per_run or 2**62)
-        # With many small batches to a dispatch, choosing their rows in NumPy is most of the cost.
-        # A compiled program is quicker, if the rows need not come back from an accelerator.
-        is_read_inline = pipeline.on_cpu and not (feed.depth or pipeline.dataset.records)
-        is_near = pipeline.is_resident or is_read_inline
-        on_device = length > 16 and is_near and len(pipeline.layout.devices) <= 1
-        choose = plan.device_blocks if on_device else plan.blocks
-        reads = feed.read(choose(start, stop or 2**62, length))
+        per_run = (plan.sampler.steps_per_epoch if stop else None) or 2**62
+        stop = stop or 2**62
+        short = long = lengths.for_loader(plan, pipeline, per_run)
+        blocks = plan.blocks(start, stop, short)
+        if is_compiled := lengths.repays_compiling(plan, pipeline, stop - start, short):
+            # The first block needs no more programs than a short run does, so it comes as soon.
+            second = min(start + short, stop)
+            long = lengths.for_loader(plan, pipeline, per_run, is_long=True)
+            blocks = itertools.chain(
+                plan.blocks(start, second, short),
+                plan.compiled_blocks(second, stop, long, fetch=not pipeline.is_resident),
+            )
 
         def launch(block: Block) -> list[PyTree]:
             feed.warn_of_new_dtypes(block)
-            return self._launcher.separate(block, length)
+            return self._launcher.separate(block, short if len(block.rows) <= short else long)
 
         # On a CPU there is no transfer to hide, and batches made early fall out of the cache.
-        is_early = feed.prefetch and not pipeline.on_cpu
-        launched = (launch(block) for block in reads)
-        batches = itertools.chain.from_iterable(one_ahead(launched) if is_early else launched)
-        with contextlib.closing(reads):
-            if self._progress:
-                yield from Bar(plan.sampler, start, stop).count(batches)
-            else:
-                yield from batches
+        is_early = feed.prefetch and not pipeline.on_cpu and not pipeline.staying.is_everything
+        with contextlib.closing(feed.read(blocks, is_compiled=is_compiled)) as reads:
+            launched = (launch(block) for block in reads)
+            yield from one_ahead(launched) if is_early else launched

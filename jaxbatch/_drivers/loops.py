@@ -61,8 +61,8 @@ def whole_loop(
     """Run all the steps. Rows are chosen a block at a time, so a step holds no loop of ours."""
     reporter = Reporter(sampler, loop.count, finisher.layout.lead) if loop.progress else None
 
-    def run_block(length: int, state: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
-        carry, done = state
+    def run_block(length: int, state: tuple[PyTree, Array, Any], _: None) -> tuple[PyTree, PyTree]:
+        carry, done, due = state
         steps = first + done + jnp.arange(length, dtype=np.uint32)
         rows, mask, numbers = select(sampler, rng, steps)
         rest, block = _prepare(finisher, Block(loop.shapes[0], steps, rows, mask), loop)
@@ -84,11 +84,11 @@ def whole_loop(
             numbers = jnp.array(loop.shape_numbers, np.int32)[numbers]
         carry, ys = jax.lax.scan(body, carry, (block, numbers))
         done = done + uint32(length)
-        return (carry, reporter.report(first, done) if reporter else done), ys
+        return (carry, done, reporter and reporter.report(first, done, due)), ys
 
     length = loop.block_length
     blocks, left = divmod(loop.count, length)
-    state = carry, reporter.report(first, uint32(0)) if reporter else uint32(0)
+    state = carry, uint32(0), reporter and reporter.begin(first)
     state, ys = jax.lax.scan(functools.partial(run_block, length), state, length=blocks)
     ys = jax.tree.map(lambda y: y.reshape(blocks * length, *y.shape[2:]), ys)
     if left:

@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxbatch._core.extras import require
 from jaxbatch._pipeline.plan import epoch_of
 from jaxbatch.samplers import Sampler
 
-_INTERVAL = 0.05  # seconds between updates from a Python loop
+_INTERVAL = 0.1  # seconds between updates
 
 
 @functools.cache
@@ -49,18 +49,25 @@ class Bar:
             self._bar.set_description_str(self._enter_epoch(step - 1), refresh=False)
         self._bar.update(step - self._start - self._bar.n)
 
-    def count(self, batches: Iterable[PyTree]) -> Generator[PyTree, None, None]:
+    def count(
+        self, batches: Iterable[PyTree], waiting_share: Callable[[], float]
+    ) -> Generator[PyTree, None, None]:
         """Pass the batches on. An update costs as much as a small batch, so most are skipped."""
+
+        def update() -> None:
+            self._bar.set_postfix_str(f"waiting {waiting_share():.0%}", refresh=False)
+            self.reach(step)
+
         now, due, step = time.monotonic, 0.0, self._start
         try:
             for batch in batches:
                 step += 1
                 if now() > due:
-                    self.reach(step)
+                    update()
                     due = now() + _INTERVAL
                 yield batch
         finally:
-            self.reach(step)
+            update()
             self.close()
 
     def close(self) -> None:
@@ -91,13 +98,26 @@ class Reporter:
         is_global = lead is not None and not lead.is_fully_addressable
         self._process = lead.mesh.devices.flat[0].process_index if is_global else 0
         self._sampler = jax.tree.map(lambda _: None, sampler)  # its tables are tracers
-        self._steps = steps
+        self._steps, self._began = steps, 0.0
         self._bar: Bar | None = None
         self._lock = threading.Lock()  # under pmap, every device reports
 
-    def report(self, start: Array, done: Array) -> Array:
-        """Gives `done` back, so that the loop can keep the reports in order."""
-        return io_callback(self._receive, jax.ShapeDtypeStruct((), np.uint32), start, done)
+    def begin(self, start: Array) -> Array:
+        """Open the bar. Gives the number of steps after which a report is due."""
+        return self._call_back(start, np.uint32(0))
+
+    def report(self, start: Array, done: Array, due: Array) -> Array:
+        """Tell the bar of the steps that are `done`, if a report is due. Gives when the next is.
+
+        Calling back takes a millisecond, which is as long as many small steps. So the bar says how
+        many it expects before its next update. Passing that on also keeps the reports in order.
+        """
+        # This runs once at most. It is not a `cond`, since that cannot call back under `vmap`.
+        return jax.lax.while_loop(lambda x: x <= done, lambda _: self._call_back(start, done), due)
+
+    def _call_back(self, start: Array, done: Any) -> Array:
+        result = jax.ShapeDtypeStruct((), np.uint32)
+        return io_callback(self._receive, result, _one_for_all(start), done)
 
     def _receive(self, start_array: Array, done_array: Array) -> np.uint32:
         start, done = int(start_array), int(done_array)
@@ -106,9 +126,20 @@ class Reporter:
                 if self._bar:
                     self._bar.close()
                 self._bar = Bar(self._sampler, start, start + self._steps, self._process)
+                self._began = time.monotonic()
             if self._bar:
                 self._bar.reach(start + done)
                 if done == self._steps:
                     self._bar.close()
                     self._bar = None
-        return np.uint32(done)
+        rate = done / max(time.monotonic() - self._began, 1e-6)
+        return np.uint32(max(done + 1, min(done + int(rate * _INTERVAL), self._steps)))
+
+
+@jax.custom_batching.custom_vmap
+def _one_for_all(x: Array) -> Array:
+    """`x`; under `vmap`, its first value. A loop cannot call back for only some of a batch."""
+    return x
+
+
+_one_for_all.def_vmap(lambda _, is_batched, x: (_one_for_all(x[0] if is_batched[0] else x), False))

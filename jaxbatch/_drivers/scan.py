@@ -23,6 +23,7 @@ from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Transform
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan, check_steps, epoch_of
+from jaxbatch._placement.host import has_host
 from jaxbatch._placement.layout import Layout, replicated
 from jaxbatch._placement.transfer import mesh_of
 from jaxbatch._running.closures import warning_of_stale_models
@@ -103,6 +104,12 @@ def scan(
         raise TypeError(f"args must be a tuple, got a {type(args).__name__}. Pass args=(value,).")
     names = ["step"] * bool(with_step) + [f"args[{i}]" for i in range(len(args))]
     checks.function("f", f, "carry", "batch", *names)
+    if has_host(sharding):
+        raise ValueError(
+            'scan runs f in a compiled program, so no entry can stay on the "host". Leave such '
+            "entries out of the data, or use a Loader. To look them up afterwards, add the leaf "
+            "np.arange(len(...)), and return its batch in y."
+        )
     dataset = Dataset(data)
     plan = Plan(key, dataset, sampler, remainder)
     first, count = _extent(plan, epochs, epoch, steps, start)

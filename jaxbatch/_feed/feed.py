@@ -49,8 +49,13 @@ class Feed:
         self._first_types: dict[Any, dict[str, tuple[np.dtype, tuple[int, ...]]]] = {}
         self._warned: set[str] = set()
 
-    def read(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
-        """Each block, with this process's rows of the host leaves."""
+    def read(
+        self, blocks: Iterable[Block], *, is_compiled: bool = False
+    ) -> Generator[Block, None, None]:
+        """Each block, with this process's rows of the host leaves.
+
+        If making the blocks launches a program, which is `is_compiled`, this thread makes them.
+        """
         pipeline, x64 = self.pipeline, dtypes.x64_enabled()
         read = functools.partial((self._processes or pipeline.reader).read, x64=x64)
         work = functools.partial(_read_or_retry, read, self._check_sizes)
@@ -62,7 +67,8 @@ class Feed:
             pipeline.dataset.check_device_values()
             return pipeline.narrowed(block) if x64 and not dtypes.x64_enabled() else block
 
-        with contextlib.closing(in_background(items, work, self.depth, self._workers)) as results:
+        results = in_background(items, work, self.depth, self._workers, items_here=is_compiled)
+        with contextlib.closing(results):
             ready = (checked(block) for result in results for block in result)
             yield from pipeline.compared(ready, reads_ahead=bool(self.prefetch))
 

@@ -11,20 +11,38 @@ from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import ROWS_AT_ONCE, Plan
 
 _BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before they are used
+_HOST_BLOCK_BYTES = 2**21  # there is no dispatch to share, and a batch that is kept keeps its block
 _MOST_ARRAYS = 128  # that one program returns, since each takes milliseconds to compile
-_FEWEST_REPORTS = 25  # to a progress bar, which moves once for each block
+_FEWEST_REPORTS = 25  # to a progress bar, which can move only between blocks
+_LONG_RUN = 2**10  # steps
 
 
-def for_loader(plan: Plan, pipeline: Pipeline, steps: int) -> int:
-    """How many batches one program returns, in a run of `steps`."""
+def for_loader(plan: Plan, pipeline: Pipeline, steps: int, *, is_long: bool = False) -> int:
+    """How many batches are made together, in a run of `steps`."""
+    if pipeline.staying.is_everything and not pipeline.dataset.records:
+        by_bytes = _HOST_BLOCK_BYTES // max(1, pipeline.row_bytes * plan.width)
+        return max(1, min(by_bytes, most_in_compiled_loop(plan.width)))
     # A transform would be compiled for every batch of a block. XLA may also round it differently
     # in blocks of different lengths, and a batch must not depend on the block that it is in.
     if pipeline.finisher.transform:
         return 1
     arrays = len(jax.tree.leaves([source.spec.row for source in pipeline.dataset.sources]))
-    return for_stream(
-        plan, pipeline, steps, min(32, _MOST_ARRAYS // (arrays + plan.sampler.masked or 1))
-    )
+    most = min(32, _MOST_ARRAYS // (arrays + plan.sampler.masked or 1))
+    return for_stream(plan, pipeline, steps, 3 * most if is_long else most)
+
+
+def repays_compiling(plan: Plan, pipeline: Pipeline, steps: int, length: int) -> bool:
+    """Whether a `Loader` should compile the choice of rows, and longer blocks, for a run.
+
+    With small rows, choosing them in NumPy is most of the cost. A program is ten times quicker, but
+    not if the rows have to come back from an accelerator, nor beside the decoding of chunks.
+    """
+    is_near = pipeline.is_resident or (pipeline.on_cpu and not pipeline.reader.caching)
+    if not (is_near and len(pipeline.layout.devices) <= 1 and plan.can_compile()):
+        return False
+    if pipeline.staying.is_everything and not pipeline.dataset.records:
+        return pipeline.row_bytes <= 2**12 and steps * max(plan.width, 256) >= _LONG_RUN * 256
+    return length > 16 and steps >= _LONG_RUN
 
 
 def for_stream(plan: Plan, pipeline: Pipeline, steps: int, most: int = 128) -> int:

@@ -5,9 +5,12 @@ rows of the leaves that are cached. Then any idle worker reads the other leaves,
 collates the records of the first round, so that a batch is still collated once.
 """
 
+import collections
 import dataclasses
+import functools
 import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,12 +18,12 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, aligned_empty, locate
 from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.read import Reader, Slots, narrow
+from jaxbatch._pipeline.read import Reader, Slots
 from jaxbatch._running.processes import ProcessPool
 from jaxbatch._sources.interface import RecordSource, Source, naming
 
-Share: TypeAlias = tuple[np.ndarray, dict[int, Any]]
-"""Which of a block's rows one worker has read, and what it read of each leaf."""
+Share: TypeAlias = dict[int, tuple[np.ndarray, Any]]
+"""For each leaf, which of its rows in a block one worker has read, and what it read."""
 
 
 class WorkerProcesses:
@@ -29,6 +32,7 @@ class WorkerProcesses:
     def __init__(self, reader: Reader, count: int) -> None:
         self._pool, self._count = ProcessPool(_InWorker(reader), count), count
         cached = {i: reader.sources[i] for i in (reader.caching.leaves if reader.caching else ())}
+        self._reader, self._cached = reader, list(cached)
         self._arrays = [i for i, x in cached.items() if not isinstance(x, RecordSource)]
         self._runs_user_code = any(
             isinstance(x, RecordSource) and x.fetch_runs_user_code() for x in cached.values()
@@ -37,27 +41,29 @@ class WorkerProcesses:
         self._largest = max(cached.values(), key=_stored_bytes, default=None)
 
     def read(self, block: Block, slots: Slots, x64: bool) -> Block:
-        job, rows = (block, slots, x64), np.asarray(block.rows)[..., slots]
-        if (owners := self._owners(rows.ravel())) is None:
-            return self._pool.call("read", *job)
-        asked = {number: np.flatnonzero(owners == number) for number in np.unique(owners).tolist()}
+        with self._reader.stopwatch.shown("in a worker process"):  # a trace cannot look inside
+            return self._read(block, slots, x64)
+
+    def _read(self, block: Block, slots: Slots, x64: bool) -> Block:
+        job, rows = (block, slots, x64), np.asarray(block.rows)
+        if (asked := self._divide(rows, slots)) is None:
+            return self._call("read", *job)
         if self._runs_user_code and 2 * len(asked) <= self._count:  # the others would stand idle
-            return self._pool.call("read", *job)
-        waits = [(x, self._pool.submit(number, "fetch", *job, x)) for number, x in asked.items()]
-        shares = [(where, wait(None)) for where, wait in waits]
-        if any(share is None for _, share in shares):  # records that cannot leave their process
+            return self._call("read", *job)
+        waits = [
+            self._pool.submit(number, "timed", "fetch", *job, x) for number, x in asked.items()
+        ]
+        shares = [self._counted(*wait(None)) for wait in waits]
+        if any(share is None for share in shares):  # records that cannot leave their process
             self._largest = None
-            return self._pool.call("read", *job)
+            return self._call("read", *job)
 
-        def assemble(*parts: np.ndarray) -> np.ndarray:
-            out = aligned_empty((rows.size, *parts[0].shape[1:]), parts[0].dtype)
-            for where, part in zip(asked.values(), parts, strict=True):
-                out[where] = part
-            return out.reshape(rows.shape + out.shape[1:])
-
-        leaves = {i: jax.tree.map(assemble, *(x.pop(i) for _, x in shares)) for i in self._arrays}
+        leaves = {}
+        for i in self._arrays:
+            places, parts = zip(*(share.pop(i) for share in shares if i in share), strict=True)
+            leaves[i] = jax.tree.map(functools.partial(_assemble, len(rows), places), *parts)
         if self._has_second_round:
-            leaves |= self._pool.call("finish", *job, shares, self._arrays)
+            leaves |= self._call("finish", *job, shares, self._arrays)
         return dataclasses.replace(block, leaves=leaves)
 
     def forget_chunks(self) -> None:
@@ -65,6 +71,24 @@ class WorkerProcesses:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _call(self, *job: Any) -> Any:
+        return self._counted(*self._pool.call("timed", *job))
+
+    def _counted(self, result: Any, seconds: dict[str, float]) -> Any:
+        self._reader.stopwatch.add(seconds)
+        return result
+
+    def _divide(self, rows: np.ndarray, slots: Slots) -> dict[int, dict[int, np.ndarray]] | None:
+        """For each worker, which rows of each cached leaf are its own."""
+        asked: dict[int, dict[int, np.ndarray]] = collections.defaultdict(dict)
+        for stays in {i in self._reader.staying for i in self._cached}:
+            leaves = [i for i in self._cached if (i in self._reader.staying) == stays]
+            if (owners := self._owners((rows if stays else rows[:, slots]).ravel())) is None:
+                return None
+            for number in np.unique(owners).tolist():
+                asked[number] |= dict.fromkeys(leaves, np.flatnonzero(owners == number))
+        return asked or None
 
     def _owners(self, rows: np.ndarray) -> np.ndarray | None:
         """The worker for each row, which goes by the chunks of the largest leaf."""
@@ -86,20 +110,26 @@ class _InWorker:
         self.read, self.forget_chunks = reader.read, reader.forget_chunks
         self.named_parts = reader.named_parts
 
-    def fetch(self, block: Block, slots: Slots, x64: bool, where: np.ndarray) -> Any:
+    def timed(self, method: str, *arguments: Any) -> tuple[Any, dict[str, float]]:
+        """The result of one of the other methods, and how long it read each leaf."""
+        self._reader.stopwatch.reset()
+        return getattr(self, method)(*arguments), self._reader.stopwatch.reset()
+
+    def fetch(
+        self, block: Block, slots: Slots, x64: bool, asked: dict[int, np.ndarray]
+    ) -> Share | None:
         """The first round. Records are pickled here, so that the parent only passes them on."""
         reader, share = self._reader, {}
-        assert reader.caching
         with reader.counting(block):
-            for i in reader.caching.leaves:
+            for i, where in asked.items():
                 request = reader.request(i, block, slots, x64).flat().only(where)
                 if not isinstance(source := reader.sources[i], RecordSource):
-                    share[i] = reader.read_leaf(i, request)
+                    share[i] = where, reader.read_leaf(i, request)
                     continue
-                with naming(reader.names[i]):
+                with naming(reader.names[i]), reader.timing(i):
                     fetched = source.fetch(request)
                 try:
-                    share[i] = sys.modules["cloudpickle"].dumps(fetched)
+                    share[i] = where, sys.modules["cloudpickle"].dumps(fetched)
                 except Exception:
                     return None
         return share
@@ -108,20 +138,28 @@ class _InWorker:
         self, block: Block, slots: Slots, x64: bool, shares: list[Share], done: list[int]
     ) -> dict[int, PyTree]:
         """The second round. A block with records in it is one step."""
-        reader, records = self._reader, shares[0][1]
+        reader, records = self._reader, {i for share in shares for i in share}
         requests = {
             i: reader.request(i, block, slots, x64) for i in reader.sources if i not in done
         }
         leaves = reader.read_leaves({i: x for i, x in requests.items() if i not in records})
-        order = np.argsort(np.concatenate([where for where, _ in shares])).tolist()
-        for i in records:
-            request, source, name = requests[i], reader.sources[i], reader.names[i]
+        for i in sorted(records):
+            request, source = requests[i], reader.sources[i]
             assert isinstance(source, RecordSource)
-            fetched = [item for _, share in shares for item in pickle.loads(share[i])]
-            with naming(name):
-                batch = source.combine([fetched[slot] for slot in order], request.flat())
-            leaves[i] = narrow(jax.tree.map(lambda x: x[None], batch), name, x64, request.rows)
+            places, parts = zip(*(share[i] for share in shares if i in share), strict=True)
+            fetched = [item for part in parts for item in pickle.loads(part)]
+            in_order = [fetched[slot] for slot in np.argsort(np.concatenate(places)).tolist()]
+            with naming(reader.names[i]), reader.timing(i):
+                batch = source.combine(in_order, request.flat())
+            leaves[i] = reader.converted(i, jax.tree.map(lambda x: x[None], batch), request)
         return leaves
+
+
+def _assemble(steps: int, places: Sequence[np.ndarray], *parts: np.ndarray) -> np.ndarray:
+    out = aligned_empty((sum(map(len, places)), *parts[0].shape[1:]), parts[0].dtype)
+    for where, part in zip(places, parts, strict=True):
+        out[where] = part
+    return out.reshape(steps, len(out) // steps, *out.shape[1:])
 
 
 def _stored_bytes(source: Source) -> int:

@@ -88,7 +88,7 @@ def gather_in_place(source: Source, block: Block, leaf: int) -> PyTree:
 
 
 def join(structure: Any, leaves: dict[int, PyTree], mask: Array | None) -> PyTree:
-    batch = jax.tree.unflatten(structure, [leaves[i] for i in range(len(leaves))])
+    batch = jax.tree.unflatten(structure, [leaves[i] for i in sorted(leaves)])
     return batch if mask is None else Masked(restrict(batch, mask), mask)
 
 

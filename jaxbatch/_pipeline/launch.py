@@ -29,17 +29,30 @@ class Launcher:
 
     def stacked(self, block: Block) -> PyTree:
         """The batches of a block as one pytree. A block with a vector of rows is one batch."""
+        if not (staying := self._pipeline.staying).leaves:
+            return self._stacked(block)
+        kept, block = self._pipeline.take_out(block)
+        return kept if staying.is_everything else staying.put_back(kept, self._stacked(block))
+
+    def separate(self, block: Block, length: int) -> list[PyTree]:
+        """The batches of a block as a list, from the one program for blocks of `length` steps."""
+        if not (staying := self._pipeline.staying).leaves:
+            return self._separate(block, length)
+        kept, block = self._pipeline.take_out(block)
+        rests = [] if staying.is_everything else self._separate(block, length)
+        return staying.separate(kept, rests)
+
+    def _stacked(self, block: Block) -> PyTree:
         finisher, axes = self._pipeline.finisher, block.rows.ndim - 1
         block = self._pipeline.send(block)
         if is_traced(finisher, block) or is_compiling():
             return finish(finisher, block, axes)
         return self._launch(block, axes, None)
 
-    def separate(self, block: Block, length: int) -> list[PyTree]:
-        """The batches of a block as a list, from the one program for blocks of `length` steps."""
+    def _separate(self, block: Block, length: int) -> list[PyTree]:
         pipeline, count = self._pipeline, len(block)
         if self._is_better_sent_whole(block):
-            steps, structure = (block[i] for i in range(count)), pipeline.dataset.structure
+            steps, structure = (block[i] for i in range(count)), pipeline.finisher.structure
             with our_launches():
                 return jax.device_put([join(structure, step.leaves, step.mask) for step in steps])
         if count < length:
@@ -55,7 +68,7 @@ class Launcher:
         pipeline = self._pipeline
         if pipeline.finisher.transform or pipeline.layout.lead:
             return False
-        if len(block.leaves) < len(pipeline.dataset.sources):
+        if pipeline.finisher.resident or pipeline.elsewhere:
             return False
         sizes = [x.nbytes for x in jax.tree.leaves((block.leaves, block.mask))]
         return sum(sizes) >= LARGE_ARRAY_BYTES * len(sizes) * len(block)

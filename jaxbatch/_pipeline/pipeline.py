@@ -2,6 +2,7 @@
 
 A leaf on the host is read. One that is *resident*, on the devices that build the batch, is gathered
 in the program that finishes it. One on other devices is gathered there, and sent like a host leaf.
+One that stays on the host is not finished at all.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Finisher, Transform, finish, gather_in_place
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader, narrow
+from jaxbatch._pipeline.staying import Staying
 from jaxbatch._placement.agreement import with_same_shapes
 from jaxbatch._placement.layout import (
     Layout,
@@ -54,12 +56,19 @@ class Pipeline:
     ) -> None:
         if transform is not None:
             checks.function("transform", transform, "key", "example")
+        self.staying = staying = Staying(dataset, sharding)
+        self.dataset, self._transform = dataset, transform  # the finisher holds it only weakly
+        layout = layout_of(staying.sharding)
+        self._check_staying(traced)
         if traced:
             dataset.require_on_device(traced)
-        self.dataset, self._transform = dataset, transform  # the finisher holds it only weakly
-        self.layout = layout = _with_home(layout_of(sharding), dataset)
-        self.reader = Reader(dataset, key)
-        on_device = {i: x for i, x in enumerate(dataset.sources) if i not in self.reader.sources}
+        on_device = {
+            i: source
+            for i, source in enumerate(dataset.sources)
+            if source.spec.place == "device" and i not in staying.leaves
+        }
+        self.layout = layout = _with_home(layout, list(on_device.values()))
+        self.reader = Reader(dataset, key, staying.leaves)
         self.elsewhere = {
             i: source
             for i, source in on_device.items()
@@ -68,12 +77,26 @@ class Pipeline:
         self.finisher = Finisher(
             {i: source for i, source in on_device.items() if i not in self.elsewhere},
             None if key is None or transform is None else key.fold(TRANSFORM),
-            dataset.structure,
+            staying.structure,
             None if transform is None else user_function(transform, watch=True),
             layout,
         )
         self.is_resident = len(self.finisher.resident) == len(dataset.sources)
         self.row_bytes = sum(source.spec.row_bytes for source in dataset.sources)
+
+    def _check_staying(self, traced: str | None) -> None:
+        staying, dataset = self.staying, self.dataset
+        dataset.check_numeric(skip=staying.leaves)
+        if staying.is_everything and self._transform is not None:
+            raise ValueError(
+                'transform runs on the devices, but sharding keeps everything on the "host". Give '
+                "the entries that it needs a sharding or None, or use Records(..., map=)."
+            )
+        if staying.leaves and (traced or is_traced([dataset.sources[i] for i in staying.leaves])):
+            raise ValueError(
+                f'sharding keeps entries on the "host", but {traced or "the data is traced"}, and '
+                "a compiled program cannot give NumPy. Make the call outside jit and vmap."
+            )
 
     @functools.cached_property
     def on_cpu(self) -> bool:
@@ -97,7 +120,7 @@ class Pipeline:
             for shape in plan.shapes if sharded and is_plain else ():
                 for _, length in itertools.chain(*shape.lengths):
                     check_axis("Axis 1 of a bucket", length, max(sharded))
-        elif self.finisher.transform or self.layout.shardings:
+        elif self.finisher.transform or self.layout.shardings or self.staying.leaves:
             for shape in plan.shapes if sharded else plan.shapes[:1]:
                 self._trace(shape, plan.sampler.masked)
 
@@ -105,7 +128,10 @@ class Pipeline:
         rows = np.zeros(shape.size, np.int32)
         size, no_steps = len(rows[self.layout.own(shape.size)]), rows[None][:0]
         with our_launches():
-            empty = self._gather_elsewhere(self._read_share(Block(shape, None, no_steps, None)))
+            staying, empty = self.take_out(self._read_share(Block(shape, None, no_steps, None)))
+            if self.staying.is_everything:
+                return
+            empty = self._gather_elsewhere(empty)
             leaves = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype), empty.leaves
             )
@@ -113,7 +139,8 @@ class Pipeline:
             block = self.trimmed(Block(shape, np.uint32(0), rows, mask, leaves))
             # JAX caches a trace, and what the transform closes over, as long as the function lives.
             with mesh_of(self.layout.lead):
-                jax.eval_shape(functools.partial(finish), self.finisher, block)
+                rest = jax.eval_shape(functools.partial(finish), self.finisher, block)
+        self.staying.put_back(staying, rest)
 
     def read(self, block: Block) -> Block:
         """Read this process's share of a block on this thread, and check it against the others'."""
@@ -123,6 +150,10 @@ class Pipeline:
 
     def _read_share(self, block: Block) -> Block:
         return self.reader.read(block, self.layout.local(block.shape.size), dtypes.x64_enabled())
+
+    def take_out(self, block: Block) -> tuple[PyTree, Block]:
+        """What stays on the host of a block that was read, and the block without that."""
+        return self.staying.take_out(block, self.layout.local(block.shape.size))
 
     def send(self, block: Block, with_steps: bool = False) -> Block:
         """A block that was read, with its values on the batch's devices."""
@@ -155,8 +186,9 @@ class Pipeline:
     def narrowed(self, block: Block) -> Block:
         """For a block that was read before x64 was turned off."""
         names, rows = self.dataset.names, block.rows[..., self.layout.local(block.shape.size)]
-        leaves = {i: narrow(x, names[i], False, rows) for i, x in block.leaves.items()}
-        return dataclasses.replace(block, leaves=leaves)
+        sent = {i: x for i, x in block.leaves.items() if i not in self.staying.leaves}
+        leaves = {i: narrow(x, names[i], False, rows) for i, x in sent.items()}
+        return dataclasses.replace(block, leaves=block.leaves | leaves)
 
     def _gather_elsewhere(self, block: Block) -> Block:
         if not self.elsewhere:
@@ -189,11 +221,11 @@ def _main_array(source: Source) -> jax.Array:
     return next(x for x in jax.tree.leaves(source) if isinstance(x, jax.Array))
 
 
-def _with_home(layout: Layout, dataset: Dataset) -> Layout:
+def _with_home(layout: Layout, on_device: list[Source]) -> Layout:
     """Without a sharding, batches are built where the user put the data."""
-    if layout.lead is not None or dataset.is_traced():
+    if layout.lead is not None or is_traced(on_device):
         return layout
-    arrays = [_main_array(source) for source in dataset.sources if source.spec.place == "device"]
+    arrays = map(_main_array, on_device)
     homes = [array.sharding for array in arrays if array.committed]
     if not homes:
         return layout

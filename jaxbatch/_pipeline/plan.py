@@ -21,7 +21,6 @@ from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
 ROWS_AT_ONCE = 2**15
-_STEPS_WORTH_COMPILING = 2**10
 
 
 class Plan:
@@ -84,7 +83,7 @@ class Plan:
 
         With `even`, a block has either `length` steps or one, so that few programs serve them all.
         """
-        most = max(1, ROWS_AT_ONCE // (self.width * length)) * length
+        most = self._steps_at_once(length)
         count = length  # small at first, for a quick first batch
         while start < stop:
             check_steps(start, 1)
@@ -102,26 +101,40 @@ class Plan:
                 yield from (run[i : i + 1] for i in range(whole, len(run)))
             start, count = start + count, min(8 * count, most)
 
-    def device_blocks(self, start: int, stop: int, length: int) -> Iterator[Block]:
-        """`blocks`, but a long run is chosen on the default device, always `length` rows at once.
+    def can_compile(self) -> bool:
+        """Only `Epochs` is known to have no tables to transfer, and no rows that need checking."""
+        return type(self.sampler) is Epochs and len(self.shapes) == 1
 
-        Only `Epochs` is known to have no tables to transfer, and no rows that need checking.
+    def compiled_blocks(
+        self, start: int, stop: int, length: int, *, fetch: bool
+    ) -> Iterator[Block]:
+        """`blocks`, with the rows chosen by a program on the default device.
+
+        With `fetch` they come back as NumPy. Otherwise they stay there, and are always those of
+        `length` steps, even in a last block that has fewer.
         """
-        is_safe = type(self.sampler) is Epochs and len(self.shapes) == 1
-        if is_safe and stop - start >= _STEPS_WORTH_COMPILING:
-            yield from self.blocks(start, start + length, length)  # needs no compiling
-            start += length
-            with our_launches():
-                rng = jax.device_put(self.rng)
-                upcoming = _select_in_jax(self.sampler, rng, uint32(start), length)
-            while start < stop and start + length <= checks.LIMIT:
-                _, (rows, mask, _) = upcoming
-                with our_launches():  # early, so that whoever reads the rows need not wait
-                    upcoming = _select_in_jax(self.sampler, rng, uint32(start + length), length)
-                steps = np.arange(start, min(start + length, stop), dtype=np.uint32)
-                yield Block(self.shapes[0], steps, rows, mask)
-                start += length
+        count = self._steps_at_once(length) if fetch else length
+        with our_launches():
+            rng = jax.device_put(self.rng)
+            upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
+        while start < stop and start + count <= checks.LIMIT:
+            _, (rows, mask, _) = upcoming
+            steps = np.arange(start, min(start + count, stop), dtype=np.uint32)
+            start += count
+            with our_launches():  # early, since a program waits for the steps that were before it
+                upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
+                table = jax.tree.map(np.asarray, (rows, mask)) if fetch else (rows, mask)
+            block = Block(self.shapes[0], steps, *table)
+            if fetch:
+                edges = [*range(0, len(block), length), len(block)]
+                yield from (block[a:b] for a, b in itertools.pairwise(edges))
+            else:
+                yield block
         yield from self.blocks(start, stop, length)
+
+    def _steps_at_once(self, length: int) -> int:
+        """How many steps have their rows chosen together. It is a whole number of blocks."""
+        return max(1, ROWS_AT_ONCE // (self.width * length)) * length
 
     def _by_shape(self, first: int, count: int) -> list[Block]:
         """The steps as blocks, with a new one wherever the shape changes."""

@@ -3,17 +3,19 @@
 import contextlib
 import dataclasses
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import Array, PyTree
+from jaxbatch._core.arrays import Array, PyTree, short_name
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.block import Block
-from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
+from jaxbatch._running.stopwatch import Stopwatch
+from jaxbatch._sources.interface import ChunkCache, LeafCache, RecordSource, Request, Source, naming
 from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
 
 Slots: TypeAlias = slice | np.ndarray
@@ -27,13 +29,21 @@ class Caching(NamedTuple):
 
 
 class Reader:
-    """Reads the leaves of a dataset that are not on a device."""
+    """Reads the leaves of a dataset that are not on a device.
 
-    def __init__(self, dataset: Dataset, key: Rng | None = None) -> None:
+    `staying` has the leaves that stay on the host, and says whether all their fields do. Every
+    process reads the whole batch of those, and they keep their dtypes.
+    """
+
+    def __init__(
+        self, dataset: Dataset, key: Rng | None = None, staying: Mapping[int, bool] | None = None
+    ) -> None:
         self.sources: dict[int, Source] = {
             i: source for i, source in enumerate(dataset.sources) if source.spec.place != "device"
         }
-        self.names = dataset.names
+        self.names, self.staying = dataset.names, staying or {}
+        self.short_names = [short_name(path) or "data" for path in dataset.paths]
+        self.stopwatch = Stopwatch("reading")
         self.caching: Caching | None = None
         stored = {i: source.spec.chunks for i, source in self.sources.items()}
         self._tables = {i: x.with_all_columns() for i, x in stored.items() if x and x.columns}
@@ -51,11 +61,11 @@ class Reader:
         return dataclasses.replace(block, leaves=leaves)
 
     def request(self, leaf: int, block: Block, slots: Slots, x64: bool) -> Request:
-        rows = np.asarray(block.rows)
+        rows, slots = np.asarray(block.rows), slice(None) if leaf in self.staying else slots
         rows = rows[..., slots] if rows.ndim else rows
         keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
         cache = self.caching.leaves.get(leaf) if self.caching else None
-        return Request(rows, keys, block.lengths(leaf), cache, x64)
+        return Request(rows, keys, block.lengths(leaf), cache, x64 or self.staying.get(leaf, False))
 
     def read_leaves(
         self, requests: dict[int, Request], for_device: bool = True
@@ -73,9 +83,21 @@ class Reader:
             return {i: self.read_leaf(i, request, for_device) for i, request in requests.items()}
 
     def read_leaf(self, leaf: int, request: Request, for_device: bool = True) -> PyTree:
-        with naming(name := self.names[leaf]):
+        with naming(self.names[leaf]), self.timing(leaf):
             values = self.sources[leaf].read_shaped(request)
-        return narrow(values, name, request.x64, request.rows) if for_device else values
+            return self.converted(leaf, values, request) if for_device else values
+
+    def timing(self, leaf: int) -> contextlib.AbstractContextManager[None]:
+        return self.stopwatch.timing(self.short_names[leaf])
+
+    def converted(self, leaf: int, values: PyTree, request: Request) -> PyTree:
+        """A leaf's values, in the dtypes for where they are going."""
+        if leaf not in self.staying:
+            return narrow(values, self.names[leaf], request.x64, request.rows)
+        if not isinstance(self.sources[leaf], RecordSource):
+            return values
+        # NumPy's own strings would have another dtype in each batch, that of its longest.
+        return jax.tree.map(lambda x: x.astype(object) if x.dtype.kind in "SU" else x, values)
 
     def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
         """Around the reading of a block, which is how time passes for the cache."""

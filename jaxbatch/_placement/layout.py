@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.masked import Masked, is_masked
+from jaxbatch._placement.host import is_host
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -98,10 +99,8 @@ class Layout:
     def targets(self, batch: PyTree, axis: int = 0) -> PyTree:
         """The sharding of each leaf of an arranged batch, whose slots lie along `axis`."""
         prefix = jax.tree.unflatten(self.structure, [s or self.lead for s in self.shardings])
-        if is_masked(batch) and not isinstance(prefix, Masked | Sharding):
-            prefix = Masked._make([prefix, self.lead])
         try:
-            full = jax.tree.broadcast(prefix, batch)
+            full = jax.tree.broadcast(_with_masks(prefix, batch, self.lead), batch)
         except ValueError as error:
             raise ValueError(
                 f"sharding has the structure {self.structure}, which is not a prefix of the "
@@ -144,13 +143,18 @@ def _as_sharding(leaf: Any) -> Sharding | None:
         return _on_one_device(leaf)
     if leaf is None or isinstance(leaf, Sharding):
         return leaf
+    if is_host(leaf):
+        raise TypeError(
+            'Only Loader, batch_at, epoch_batches and take can keep an entry on the "host". Here '
+            "everything goes to a device, so leave that entry out, or use a Loader."
+        )
     fix = ""
     if isinstance(leaf, Mesh | PartitionSpec):
         fix = ' Pass NamedSharding(mesh, PartitionSpec("your_batch_axis")).'
     elif leaf is PerDevice or isinstance(leaf, PerDevice):
         fix = " Pass PerDevice() itself, for the whole batch."
     raise TypeError(
-        "sharding must be a device, a Sharding, a pytree of those, or PerDevice(); "
+        'sharding must be a device, a Sharding, "host", a pytree of those, or PerDevice(); '
         f"got {leaf!r}.{fix}"
     )
 
@@ -201,6 +205,16 @@ def count_parts(sharding: Sharding, axis: int) -> int:
         return 1
     names = jax.tree.leaves(tuple(sharding.spec)[axis : axis + 1])
     return math.prod(sharding.mesh.shape.get(name, 1) for name in names)
+
+
+def _with_masks(prefix: PyTree, batch: PyTree, lead: Sharding | None) -> PyTree:
+    """A prefix may describe only the data of a `Masked`. The mask then goes where `lead` says."""
+    if isinstance(prefix, Sharding):
+        return prefix
+    if is_masked(batch) and not is_masked(prefix):
+        return Masked._make([_with_masks(prefix, batch.data, lead), lead])
+    entry = functools.partial(_with_masks, lead=lead)
+    return jax.tree.map(entry, prefix, batch, is_leaf=lambda x: x is not prefix)
 
 
 def _fit(path: Any, leaf: Array, sharding: Sharding, axis: int) -> Sharding:

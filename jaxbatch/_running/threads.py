@@ -35,19 +35,33 @@ def in_background(
     depth: int,
     threads: int = 1,
     timeout: float | None = None,
+    *,
+    items_here: bool = False,
 ) -> Generator[Result, None, None]:
     """`map(work, items)`, with up to `depth` results prepared ahead. `depth=0` starts no thread.
 
     Results and exceptions arrive in order. Closing or dropping the generator stops the threads.
+    With `items_here`, `items` is advanced by the caller's thread, and not by those that work.
     """
     if not depth:
         for item in items:  # `map` would take a StopIteration from `work` for the end
             yield work(item)
         return
-    crew = _Crew(items, work, max(depth, threads))
+    made: collections.deque[Future[Item]] = collections.deque()
+    crew = _Crew(iter(lambda: made.popleft().result(), _END) if items_here else items, work)
+
+    def allow_one_more() -> None:
+        if items_here:
+            made.append(future := Future[Item]())
+            fulfil(future, next, items, _END)
+        crew.room.release()
+
     try:
         crew.start(threads)
+        for _ in range(max(depth, threads)):
+            allow_one_more()
         while (result := crew.next_result(timeout)) is not _END:
+            allow_one_more()
             yield result
     finally:
         crew.close()
@@ -177,10 +191,11 @@ class ThreadPool(_Group, concurrent.futures.Executor):
 class _Crew(_Group, Generic[Item, Result]):
     """The threads of one `in_background`. They hold no reference to whoever takes the results."""
 
-    def __init__(self, items: Iterator[Item], work: Callable[[Item], Result], room: int) -> None:
+    def __init__(self, items: Iterator[Item], work: Callable[[Item], Result]) -> None:
         super().__init__()
         self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
-        self._room = threading.Semaphore(room)
+        self.room = threading.Semaphore(0)
+        """A thread takes an item each time that this is released."""
         self._items, self._work = items, work
         self._taking = threading.Lock()
 
@@ -189,7 +204,7 @@ class _Crew(_Group, Generic[Item, Result]):
             self._start(self._run, takes_turns=threads == 1)
 
     def _run(self) -> None:
-        while self._room.acquire() and not self._finished:
+        while self.room.acquire() and not self._finished:
             future: Future[Result] = Future()
             try:
                 with self._taking:
@@ -204,13 +219,11 @@ class _Crew(_Group, Generic[Item, Result]):
 
     def next_result(self, timeout: float | None) -> Result:
         with stepping_out():
-            result = result_of(self._results.get(), timeout)
-        self._room.release()
-        return result
+            return result_of(self._results.get(), timeout)
 
     def _tell_to_stop(self) -> list[Worker]:
         threads = super()._tell_to_stop()
-        self._room.release(len(threads) + 1)
+        self.room.release(len(threads) + 1)
         return threads
 
 

@@ -179,3 +179,17 @@ def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transfor
     assert_same(actual, stack(expected) if driver == "epoch_batches" else expected)
     if hasattr(sharding, "mesh") and driver in ("loader", "batch_at", "take"):
         assert all(leaf.sharding == sharding for leaf in jax.tree.leaves(actual))
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_entries_stay_on_the_host_under_every_sampler(name, tmp_path):
+    sampler, rng = SAMPLERS[name], random.Random(name)
+    steps = range(sampler.num_steps(1), sampler.num_steps(2))
+    data = dataset(rng.choice(PLACES), None, tmp_path)
+    stays = rng.choice(sorted(data))
+    some = dict.fromkeys([*data, "key"]) | {stays: "host"}
+    for sharding, transform in ("host", None), (some, tag):
+        actual = deliver("loader", data, sampler, steps, sharding, transform)
+        assert_same(actual, [expected_batch(sampler, s, transform, False) for s in steps])
+        entries = actual[0].data if sampler.masked else actual[0]
+        assert {type(x) for x in jax.tree.leaves(entries[stays])} == {np.ndarray}

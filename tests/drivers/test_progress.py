@@ -59,6 +59,25 @@ def test_a_long_scan_gives_the_same_results_and_gradients_with_a_bar(sharding, c
         assert jax.grad(lambda data: run(data, True)[0])(data).sum() == 4 * 709
 
 
+@pytest.mark.parametrize(("interval", "reports"), [(0, 33), (1e6, 3)])
+def test_a_compiled_loop_calls_back_only_when_the_bar_is_due(interval, reports, monkeypatch):
+    reached, reach = [], progress.Bar.reach
+    monkeypatch.setattr(progress, "_INTERVAL", interval)
+    monkeypatch.setattr(progress.Bar, "reach", lambda *a: reached.append(a[1]) or reach(*a))
+    jb.scan(collect, None, KEY, jnp.asarray(ROWS), 4, steps=8192, progress=True)
+    jax.effects_barrier()
+    assert (len(reached), reached[:2], reached[-1]) == (reports, [0, 256], 8192)
+
+
+def test_a_bar_under_vmap_over_the_epoch_follows_the_first(capsys):
+    def run(epoch, progress):
+        return jb.scan(collect, None, KEY, jnp.asarray(ROWS), 4, epoch=epoch, progress=progress)[1]
+
+    epochs = jnp.array([5, 2])
+    assert_same(*(jax.vmap(run, (0, None))(epochs, progress) for progress in (True, False)))
+    assert re.match(r"epoch 5: 100%.* 3/3", last_bar(capsys))
+
+
 def test_a_second_scan_has_its_own_bar_and_compiles_nothing(capsys):
     data = jnp.asarray(ROWS)
     scan(KEY, data), last_bar(capsys)

@@ -121,7 +121,29 @@ def report(key):
         refused(lambda: jb.scan(lambda c, b: (c, None), 0, None, uneven, 4, sharding=both)),
     ]
     seen["mapped"] = [whole(batch) for batch in jb.Loader(key, drawn_records(), 4, sharding=both)]
+    seen["staying"] = staying(key, both)
     return seen
+
+
+def staying(key, sharding):
+    """For several kinds of data: the entries that stay, and this process's part of the others."""
+    rows, reads = np.arange(8, dtype=np.int32), []
+    counted = jb.Records(range(8), lambda batch: reads.append(batch) or np.array(batch))
+    table = jb.datasets.load_parquet(sys.argv[4])
+    options = {"sharding": {"row": sharding, "name": "host"}}
+    loaders = [
+        jb.Loader(key, {"row": counted, "name": rows.astype(str)}, 4, **options),
+        jb.Loader(key, {"row": rows, "name": jb.shard_data(rows, sharding)}, 4, **options),
+        jb.Loader(key, jb.Records({"row": rows, "name": rows.astype(str)}), 4, **options),
+        jb.Loader(key, table, 4, **options, workers=2, processes=True),
+    ]
+    seen = {"whole": [x.tolist() for x in jb.Loader(key, rows, 4, sharding="host")]}
+    for i, loader in enumerate(loaders):
+        seen[i] = [
+            [list(map(int, b["name"])), [x.data.item() for x in b["row"].addressable_shards]]
+            for b in loader
+        ]
+    return seen | {"reads": reads}
 
 
 if __name__ == "__main__":

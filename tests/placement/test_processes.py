@@ -25,8 +25,11 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reports(server):
-    return run_two(process.__name__, server.url, devices=2)
+def reports(server, tmp_path_factory):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    path = tmp_path_factory.mktemp("names") / "names.parquet"
+    pq.write_table(pa.table({"row": ROWS[:8], "name": ROWS[:8].astype(str)}), path, 2)
+    return run_two(process.__name__, server.url, path, devices=2)
 
 
 @pytest.fixture
@@ -54,6 +57,14 @@ def test_per_device_gives_each_process_its_slice(reports, alone, name):
 def test_each_process_reads_only_its_own_rows(reports):
     table = np.asarray(jb.permutation_table(KEY, 8, 4))
     assert [report["reads"] for report in reports] == [table[:, :2].tolist(), table[:, 2:].tolist()]
+
+
+def test_every_process_gets_the_whole_of_what_stays_and_reads_its_share_of_the_rest(reports):
+    table = jb.permutation_table(KEY, 8, 4).tolist()
+    for report, own in zip(reports, (slice(2), slice(2, 4)), strict=True):
+        seen = report["staying"]
+        assert (seen["whole"], seen["reads"]) == (table, [rows[own] for rows in table])
+        assert [seen[i] for i in "0123"] == [[[rows, rows[own]] for rows in table]] * 4
 
 
 def test_buckets_agree_on_shapes_and_rows(reports):

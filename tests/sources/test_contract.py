@@ -44,7 +44,8 @@ def test_rows_come_by_position_unchanged_and_as_the_spec_says(kind, view, maker)
     assert ids_of(batch) == ids[rows].tolist()
     assert ids_of(jb.take(leaf, np.tile(np.arange(24), 2))) == 2 * ids.tolist()
     order = ids[np.asarray(jb.permutation_table(KEY, 24, 8))].tolist()
-    assert [ids_of(batch) for batch in jb.Loader(KEY, leaf, 8)] == order
+    for sharding in None, "host":
+        assert [ids_of(batch) for batch in jb.Loader(KEY, leaf, 8, sharding=sharding)] == order
 
     source = as_source(leaf)
     assert len(source) == 24

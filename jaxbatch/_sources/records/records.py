@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import Fetched, LeafError, Request, Source, Spec
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
@@ -141,7 +141,8 @@ class Records(Collated):
                 batch = stack(records, numbers, request.x64, uneven=request.lengths)
                 return mark_uneven(batch, numbers, request)
             batch = mark_uneven(call_collate(self.collate, records, numbers), numbers, request)
-            return jax.tree.map_with_path(functools.partial(_checked, request, len(slots)), batch)
+            check = functools.partial(_checked, request, len(slots))
+            return jax.tree.map_with_path(check, batch, is_leaf=_is_text)
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
         records, indices = self._records, request.rows.tolist()
@@ -206,11 +207,17 @@ def _reworded(error: Exception, context: str) -> Exception:
     return RuntimeError(f"{context}: {error!r}")
 
 
+def _is_text(node: Any) -> bool:
+    """A `collate` gives strings as a list, which is one field and not a pytree of many."""
+    is_filled = type(node) in (list, tuple) and len(node) > 0
+    return is_filled and all(isinstance(item, str | bytes) for item in node)
+
+
 def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray | Uneven:
     if isinstance(leaf, Uneven):  # copied, for the same reason as below
         return Uneven(leaf.field, [sequence.copy() for sequence in leaf.sequences])
     name = f"collate(...){jax.tree_util.keystr(path)}"
-    array = dtypes.to_numpy(leaf, name, request.x64)
+    array = as_objects(leaf) if _is_text(leaf) else dtypes.to_numpy(leaf, name, request.x64)
     if array.shape[:1] != (count,):
         raise ValueError(
             f"{name} has shape {array.shape} for {count} records. Every leaf must be an array "

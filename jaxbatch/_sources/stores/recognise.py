@@ -55,7 +55,8 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
     if isinstance(leaf, str | bytes):
         raise TypeError(
             f"{name} is the string {leaf[:40]!r}, not an array. Encode strings as integers, and "
-            "open files with np.load or jaxbatch.datasets."
+            "open files with np.load or jaxbatch.datasets. For a list of strings that stays on the "
+            'host, pass np.array(strings, object), and give that entry "host" in sharding=.'
         )
     if isinstance(leaf, int | float | complex | np.generic) or getattr(leaf, "shape", None) == ():
         raise _scalar_error(name, leaf)
