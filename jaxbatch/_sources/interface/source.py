@@ -20,7 +20,7 @@ from jaxbatch._core.arrays import (
 )
 from jaxbatch._sources.interface.cache import LeafCache
 from jaxbatch._sources.interface.index import Index
-from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
+from jaxbatch._sources.interface.spans import Pending, Spans, spans_of, wait_for
 from jaxbatch._sources.interface.spec import RowType, Spec
 
 
@@ -96,13 +96,13 @@ class Source(abc.ABC):
         out = aligned_empty((len(starts) * width, *row.shape), row.dtype)
         if (counts < width).any():
             out[...] = 0
-        spans = zip(starts.tolist(), counts.tolist(), range(0, len(out), width or 1), strict=False)
-        wait_for(self.copy_spans([span for span in spans if span[1]], out, cache))
+        spans = spans_of(starts, counts, np.arange(len(starts)) * width)
+        wait_for(self.copy_spans(spans[counts > 0], out, cache))
         return out.reshape(len(starts), width, *row.shape)
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         """Copy each span into `out`. Storage overrides it with a quicker way than row by row."""
-        starts, counts, at = np.array(spans, np.int64).reshape(-1, 3).T
+        starts, counts, at = spans.T
         before = offsets_of(counts)
         for numbers in _pieces(self, before[-1]):
             span = locate(before, numbers)
@@ -192,7 +192,7 @@ class Source(abc.ABC):
         if rows.step != 1 or not rows:
             return read_all(self, len(rows), lambda i: rows.start + rows.step * i)
         out = np.empty((len(rows), *self.spec.row.shape), self.dtype)
-        wait_for(self.copy_spans([(rows.start, len(rows), 0)], out, None))
+        wait_for(self.copy_spans(spans_of([rows.start], len(rows), 0), out, None))
         return out
 
     def _array_row(self) -> RowType:

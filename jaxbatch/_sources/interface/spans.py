@@ -1,18 +1,24 @@
 """Spans of consecutive rows, and how they fall into the pieces that a source is made of."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxbatch._core.arrays import counting_within, locate
 
-Spans: TypeAlias = Sequence[tuple[int, int, int]]
-"""Each is `(start, count, at)`: `count` consecutive rows from `start`, bound for position `at`."""
+Spans: TypeAlias = np.ndarray
+"""A table whose rows are `(start, count, at)`: `count` rows from `start`, which go to `at`."""
 
 Pending: TypeAlias = list[Callable[[], None]]
 """Reads that storage has been asked for. Calling one waits for it."""
+
+
+def spans_of(starts: Any, counts: Any, at: Any) -> Spans:
+    table = np.empty((len(starts), 3), np.int64)
+    table[:, 0], table[:, 1], table[:, 2] = starts, counts, at
+    return table
 
 
 def wait_for(pending: Pending) -> None:
@@ -20,9 +26,9 @@ def wait_for(pending: Pending) -> None:
         wait()
 
 
-def cut(spans: Spans | np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cut(spans: Spans, edges: np.ndarray) -> tuple[np.ndarray, Spans]:
     """Cut spans where pieces meet. Gives each one's piece, and the spans counted from its start."""
-    starts, counts, at = np.asarray(spans, np.int64).reshape(-1, 3).T
+    starts, counts, at = spans.T
     piece = locate(edges, starts)
     if (starts + counts > edges[piece + 1]).any():
         crossed = locate(edges, starts + counts - 1) - piece + 1
@@ -31,7 +37,7 @@ def cut(spans: Spans | np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.nd
         starts = np.maximum(whole, edges[piece])
         counts, at = np.minimum(ends, edges[piece + 1]) - starts, at + starts - whole
         piece, starts, counts, at = (x[counts > 0] for x in (piece, starts, counts, at))
-    return piece, np.stack([starts - edges[piece], counts, at], axis=1)
+    return piece, spans_of(starts - edges[piece], counts, at)
 
 
 def _group(pieces: np.ndarray) -> tuple[np.ndarray, list[tuple[int, slice]]]:
@@ -52,9 +58,9 @@ def group_rows(
     return order, groups, (rows - edges[pieces])[order]
 
 
-def by_piece(spans: Spans | np.ndarray, edges: np.ndarray) -> Iterator[tuple[int, Any]]:
-    """Each piece that the spans touch, with a list of the spans that lie in it."""
+def by_piece(spans: Spans, edges: np.ndarray) -> Iterator[tuple[int, Spans]]:
+    """Each piece that the spans touch, with the spans that lie in it."""
     pieces, table = cut(spans, edges)
     order, groups = _group(pieces)
-    listed = table[order].tolist()
-    return ((piece, listed[where]) for piece, where in groups)
+    ordered = table[order]
+    return ((piece, ordered[where]) for piece, where in groups)

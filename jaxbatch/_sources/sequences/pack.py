@@ -11,7 +11,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import aligned_empty, counting_within, first_difference, offsets_of
 from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
 from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
-from jaxbatch._sources.interface.spans import wait_for
+from jaxbatch._sources.interface.spans import spans_of, wait_for
 from jaxbatch._sources.sequences.best_fit import best_fit
 from jaxbatch._sources.sequences.padding import mask_of, number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
@@ -116,7 +116,7 @@ class _Tokens(Source):
         pieces, at = self._rows.pieces(request.rows)
         out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
         out[...] = self._fill
-        spans: Any = np.stack([self._rows.starts[pieces], self._rows.sizes[pieces], at], 1).tolist()
+        spans = spans_of(self._rows.starts[pieces], self._rows.sizes[pieces], at)
         flat = out.reshape(len(out) * self._rows.length, *out.shape[2:])
         wait_for(self._store.copy_spans(spans, flat, request.cache))
         return out

@@ -151,7 +151,7 @@ class Objects(Source):
         return objects_at(self._array, np.asarray(request.rows))
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        for start, count, at in spans:
+        for start, count, at in spans.tolist():
             out[at : at + count] = objects_at(self._array, slice(start, start + count))
         return []
 

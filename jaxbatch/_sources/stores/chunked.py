@@ -51,7 +51,7 @@ class Chunked(Source):
             yield chunk, decoded, order[where], within[where]
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        pieces = list(by_piece(spans, self.edges))
+        pieces = [(chunk, some.tolist()) for chunk, some in by_piece(spans, self.edges)]
         chunks = self.decoded([(i, sum(span[1] for span in some)) for i, some in pieces], cache)
 
         def copy() -> None:

@@ -50,7 +50,7 @@ class Dense(Source):
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         array = self.array
-        for start, count, at in spans:
+        for start, count, at in spans.tolist():
             out[at : at + count] = array[start : start + count]
         return []
 

@@ -3,11 +3,15 @@
 import functools
 import os
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from jaxbatch._sources.interface.spans import Pending, Spans
+from jaxbatch._sources.interface.spans import Pending
 
 MOST_DESCRIPTORS = 64
+
+Ranges: TypeAlias = Sequence[tuple[int, int, int]]
+"""Each is `(offset, size, at)`: `size` bytes from `offset` in a file, which go to `at`."""
 
 
 class FileReplaced(ValueError):
@@ -50,7 +54,7 @@ class LocalFile:
     def descriptor(self) -> _Descriptor:
         return _open(self.path, self.inode)
 
-    def read(self, ranges: Spans, out: memoryview) -> Pending:
+    def read(self, ranges: Ranges, out: memoryview) -> Pending:
         """Copy ranges of bytes. From the first that is not cached, ask for them all at once."""
         if not hasattr(os, "RWF_NOWAIT"):
             return [functools.partial(self._wait, ranges, out)]
@@ -70,7 +74,7 @@ class LocalFile:
                 os.posix_fadvise(number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
         return [functools.partial(self._wait, ranges[done:], out)]
 
-    def _wait(self, ranges: Spans, out: memoryview) -> None:
+    def _wait(self, ranges: Ranges, out: memoryview) -> None:
         descriptor = self.descriptor()
         for offset, size, at in ranges:
             done = 0

@@ -68,9 +68,9 @@ class LazyArray(Chunked):
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         if self._uses(cache):
             return super().copy_spans(spans, out, cache)
-        if not self._takes_slices or all(count == 1 for _, count, _ in spans):
+        if not self._takes_slices or (spans[:, 1] == 1).all():
             return Source.copy_spans(self, spans, out, cache)
-        for start, count, at in sorted(spans):
+        for start, count, at in sorted(spans.tolist()):
             rows = range(start, start + count)
             out[at : at + count] = _unmasked(self._index(rows), rows)
         return []

@@ -122,7 +122,9 @@ class MappedArray(Source):
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         if self.file and self.direct and self._is_packed and out.dtype == self._stored:
             first, row = self._offset, self._strides[0]
-            ranges = [(first + start * row, count * row, at * row) for start, count, at in spans]
+            ranges = [
+                (first + start * row, count * row, at * row) for start, count, at in spans.tolist()
+            ]
             try:
                 return self.file.read(ranges, _bytes_of(out))
             except FileReplaced:

@@ -11,7 +11,15 @@ import numpy as np
 from jaxbatch._core.arrays import Array, PyTree, aligned_empty, offsets_of, with_trailing_axes
 from jaxbatch._sources.interface import Chunking, LeafCache, Request, RowType, Source, Spec, shrunk
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
-from jaxbatch._sources.interface.spans import Pending, Spans, by_piece, cut, group_rows, wait_for
+from jaxbatch._sources.interface.spans import (
+    Pending,
+    Spans,
+    by_piece,
+    cut,
+    group_rows,
+    spans_of,
+    wait_for,
+)
 from jaxbatch._sources.stores.recognise import as_store
 from jaxbatch._sources.views.composite import Composite
 
@@ -122,7 +130,7 @@ class View(Composite):
         lengths = {**self.spec.padded, **request.lengths}
         out = jax.tree.map(allocate, _padded_to(self.spec.row, lengths))
         if self.spec.is_array and len(rows) < _FEW_ROWS * len(groups):
-            spans = np.stack([within, np.ones_like(order), order], axis=1).tolist()
+            spans = spans_of(within, 1, order)
             pieces = ((part, spans[where]) for part, where in groups)
             wait_for(self._copy_from(pieces, out, request.cache))
             return out
@@ -133,15 +141,15 @@ class View(Composite):
         return out
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        table = np.array(spans, np.int64).reshape(-1, 3)
         if isinstance(self.index, Runs):
-            run, table = cut(table, np.asarray(self.index.offsets))
-            table[:, 0] += self.index.starts[run]
+            run, spans = cut(spans, np.asarray(self.index.offsets))
+            spans[:, 0] += self.index.starts[run]
         elif self.index is not None:
-            if (table[:, 1] > 1).any():
+            starts, counts, at = spans.T
+            if (counts > 1).any():
                 return super().copy_spans(spans, out, cache)
-            table[:, 0] = self.index(table[:, 0])
-        return self._copy_from(by_piece(table, self._edges), out, cache)
+            spans = spans_of(self.index(starts), counts, at)
+        return self._copy_from(by_piece(spans, self._edges), out, cache)
 
     def _copy_from(
         self, pieces: Iterable[tuple[int, Spans]], out: np.ndarray, cache: LeafCache | None
