@@ -78,6 +78,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % 64)
 
 
+def bytes_of(array: np.ndarray) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
 def as_objects(values: Sequence[Any]) -> np.ndarray:
     """A vector of the values as they are, even if they are sequences themselves."""
     return np.fromiter(values, object, len(values))

@@ -41,10 +41,7 @@ class Feed:
         self._processes = None
         if processes and sources:
             self._processes = WorkerProcesses(pipeline.reader, self._workers)
-        in_memory = all(source.spec.place == "memory" for source in sources.values())
-        # On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
-        is_no_gain = in_memory and pipeline.on_cpu and self._workers == 1 and not processes
-        self.depth = self.prefetch if sources and not is_no_gain else 0
+        self._may_read_inline = pipeline.on_cpu and self._workers == 1 and not processes
         self._sizes = dict.fromkeys(sources, pipeline.dataset.size)
         self._first_types: dict[Any, dict[str, tuple[np.dtype, tuple[int, ...]]]] = {}
         self._warned: set[str] = set()
@@ -67,8 +64,11 @@ class Feed:
             pipeline.dataset.check_device_values()
             return pipeline.narrowed(block) if x64 and not dtypes.x64_enabled() else block
 
-        results = in_background(items, work, self.depth, self._workers, items_here=is_compiled)
-        with contextlib.closing(results):
+        def read_all() -> Generator[Iterable[Block], None, None]:
+            for depth, some in itertools.groupby(items, lambda _: self._depth()):
+                yield from in_background(some, work, depth, self._workers, items_here=is_compiled)
+
+        with contextlib.closing(read_all()) as results:
             ready = (checked(block) for result in results for block in result)
             yield from pipeline.compared(ready, reads_ahead=bool(self.prefetch))
 
@@ -108,6 +108,15 @@ class Feed:
             caching.cache.close()
         if self._processes:
             self._processes.close()
+
+    def _depth(self) -> int:
+        """How many reads to make ahead from now on; 0 to read on the caller's thread.
+
+        On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
+        """
+        sources = self._sources.values()
+        is_no_gain = self._may_read_inline and all(source.is_at_hand() for source in sources)
+        return self.prefetch if sources and not is_no_gain else 0
 
     def _grouped(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
         """Lists of blocks to read together. They are short at first, for a quick first batch."""

@@ -11,7 +11,7 @@ from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import ROWS_AT_ONCE, Plan
 
 _BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before they are used
-_HOST_BLOCK_BYTES = 2**21  # there is no dispatch to share, and a batch that is kept keeps its block
+_HOST_BLOCK_BYTES = 2**22  # there is no dispatch to share, and a batch that is kept keeps its block
 _MOST_ARRAYS = 128  # that one program returns, since each takes milliseconds to compile
 _FEWEST_REPORTS = 25  # to a progress bar, which can move only between blocks
 _LONG_RUN = 2**10  # steps

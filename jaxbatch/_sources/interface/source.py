@@ -133,6 +133,12 @@ class Source(abc.ABC):
         """The sources that this one reads from."""
         return ()
 
+    def is_at_hand(self) -> bool:
+        """Whether a read would only copy memory now. For a file, that changes with its caching."""
+        if self.spec.place == "memory":
+            return True
+        return bool(inner := self.inner()) and all(source.is_at_hand() for source in inner)
+
     def arrays_in_memory(self) -> list[np.ndarray]:
         """The values that are in host memory, for checking them ahead of use."""
         return [array for source in self.inner() for array in source.arrays_in_memory()]

@@ -13,7 +13,6 @@ from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
 from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.spans import spans_of, wait_for
 from jaxbatch._sources.sequences.best_fit import best_fit
-from jaxbatch._sources.sequences.padding import mask_of, number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
 
 _NUMBERS = "segment_ids", "positions"
@@ -137,11 +136,22 @@ class _Numbers(Source):
 
     def read(self, request: Request) -> np.ndarray:
         pieces, at = self._rows.pieces(request.rows)
-        count, length = len(request.rows), self._rows.length
-        begins = np.zeros((count, length), bool)
-        begins.flat[at] = True
-        filled = np.bincount(at // length, self._rows.sizes[pieces], count).astype(np.int32)
-        return np.asarray(number_segments(begins)[self._name] * mask_of(filled, length))
+        out = aligned_empty((len(request.rows), self._rows.length), np.dtype(np.int32))
+        length, sizes = self._rows.length, self._rows.sizes[pieces]
+        gaps = np.diff(at, append=out.size) - sizes  # the padding after each piece
+        runs = np.stack([sizes, gaps], axis=1).ravel()
+
+        def spread(for_each_piece: np.ndarray, for_padding: int) -> np.ndarray:
+            values = np.full(len(runs), for_padding, np.int32)
+            values[::2] = for_each_piece
+            return np.repeat(values, runs).reshape(out.shape)
+
+        if self._name == "segment_ids":
+            out[...] = spread(pieces - self._rows.firsts[request.rows[at // length]] + 1, 0)
+            return out
+        columns = np.arange(length, dtype=np.int32)
+        np.subtract(columns, spread(at % length, length), out=out)
+        return np.maximum(out, columns * 0, out=out)  # a scalar 0 takes twice as long
 
 
 def _columns(ragged: Any) -> dict[str, Ragged]:

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import Array, aligned_empty, pick
+from jaxbatch._core.arrays import Array, aligned_empty, bytes_of, pick
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
 from jaxbatch._sources.interface.spans import Pending, Spans
 
 _SHORT_SPAN = 32  # below this, one gather is quicker than a slice for each span
+_MANY = 16  # spans
+_LONG_SPAN = 2**12  # bytes; from here on, a slice for each costs little beside the copy
+_COPIED_TOGETHER = 2**19  # bytes, which pass through a buffer that should stay in the CPU's cache
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["size"])
@@ -49,7 +52,11 @@ class Dense(Source):
         return super().spans(starts, counts, width, cache)
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        array = self.array
+        array: Any = self.array
+        is_plain = array.dtype == out.dtype and not out.dtype.hasobject and out.size > 0
+        if len(spans) >= _MANY and is_plain and array.flags.c_contiguous and out.flags.c_contiguous:
+            row = out[:1].nbytes
+            spans = _copy_together(bytes_of(array), bytes_of(out), spans * row) // row
         for start, count, at in spans.tolist():
             out[at : at + count] = array[start : start + count]
         return []
@@ -78,6 +85,31 @@ class Dense(Source):
             for x, name in zip(arrays, names, strict=True)
         ]
         return Dense(jax.lax.concatenate(arrays, 0))
+
+
+def _copy_together(source: memoryview, out: memoryview, spans: Spans) -> Spans:
+    """Copy spans of bytes without a loop over them. Gives those that are better copied one by one.
+
+    NumPy can gather many pieces at once if they have one size. So the spans are grouped by the
+    power of two below their size. The shortest of a group then covers at least half of any other,
+    and each span is copied as two pieces of that size: its beginning and its end.
+    """
+    groups, left = np.frexp(spans[:, 1])[1], [spans[:0]]
+    for group in np.flatnonzero(np.bincount(groups)).tolist():
+        some = spans[groups == group]
+        size = int(some[:, 1].min())
+        if len(some) < _MANY or not 0 < size <= _LONG_SPAN:
+            left.append(some)
+            continue
+        from_any_byte, to_any_byte = (
+            np.ndarray(len(x) - size + 1, f"V{size}", x, strides=(1,)) for x in (source, out)
+        )
+        for first in range(0, len(some), step := _COPIED_TOGETHER // size):
+            starts, sizes, at = some[first : first + step].T
+            to_any_byte[at] = from_any_byte[starts]
+            if (more := sizes - size).any():
+                to_any_byte[at + more] = from_any_byte[starts + more]
+    return np.concatenate(left)
 
 
 @functools.partial(jax.jit, static_argnums=2)

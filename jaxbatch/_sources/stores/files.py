@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from jaxbatch._sources.interface.spans import Pending
+from jaxbatch._sources.stores.file_map import FileMap
 
 MOST_DESCRIPTORS = 64
 
@@ -46,6 +47,7 @@ class LocalFile:
     def __init__(self, path: str, inode: int | None = None) -> None:
         self.path = path
         self.inode = os.stat(path).st_ino if inode is None else inode
+        self.map = FileMap(path, self.inode, _open)
         weakref.finalize(self, _open.cache_clear)  # or a deleted file would keep its disk space
 
     def __reduce__(self) -> tuple[Any, ...]:

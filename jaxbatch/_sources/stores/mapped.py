@@ -1,7 +1,7 @@
-"""An array in a file. Rows of a memory map are read from its file, and not through the mapping.
+"""An array in a file. Rows of a memory map are read from its file, and not through that map.
 
-Touching a mapping faults its pages in one at a time, keeps them resident, and kills the process
-if the file has shrunk. `pread` does none of that, and lets the kernel fetch a batch's rows at once.
+While the file is cached, rows are copied from our own map of it, which is checked before each use.
+Otherwise they are read with `pread`, which lets the kernel fetch all of a batch's rows at once.
 """
 
 import contextlib
@@ -10,12 +10,13 @@ import math
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._core.arrays import Array, aligned_empty, bytes_of
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
 from jaxbatch._sources.stores.dense import Dense
@@ -96,6 +97,8 @@ class MappedArray(Source):
         self.file, self._offset, self._shape, self._stored = file, offset, shape, dtype
         packed = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
         self._strides = strides or packed
+        reaches = [(size - 1) * stride for size, stride in zip(shape, self._strides, strict=True)]
+        self._end = offset + sum(reach for reach in reaches if reach > 0) + dtype.itemsize
         self._is_packed = self._strides == packed and dtype.isnative
 
     def __len__(self) -> int:
@@ -104,10 +107,12 @@ class MappedArray(Source):
     def describe(self) -> Spec:
         return Spec(RowType(self._shape[1:], dtypes.native(self._stored)), "storage")
 
-    def read(self, request: Request) -> np.ndarray:
+    def read(self, request: Request) -> Array:
         if self.file and self.direct:
             try:
-                return self._read_file(self.file, np.asarray(request.rows, np.int64))
+                rows = np.asarray(request.rows, np.int64)
+                with self._if_cached(self.file, rows, len(rows)) as cached:
+                    return cached.read(request) if cached else self._read_file(self.file, rows)
             except FileReplaced:
                 if not self.through:
                     raise
@@ -121,22 +126,34 @@ class MappedArray(Source):
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         if self.file and self.direct and self._is_packed and out.dtype == self._stored:
-            first, row = self._offset, self._strides[0]
-            ranges = [
-                (first + start * row, count * row, at * row) for start, count, at in spans.tolist()
-            ]
             try:
-                return self.file.read(ranges, _bytes_of(out))
+                with self._if_cached(self.file, spans[:, 0], spans[:, 1].sum()) as cached:
+                    if cached:
+                        return cached.copy_spans(spans, out, cache)
+                ranges = spans * self._strides[0] + (self._offset, 0, 0)
+                return self.file.read(ranges.tolist(), bytes_of(out))
             except FileReplaced:
                 pass
         return super().copy_spans(spans, out, cache)
+
+    def is_at_hand(self) -> bool:
+        return self.file is not None and self.direct and self.file.map.is_in_use
 
     def map(self) -> np.ndarray:
         """The array as a read-only memory map."""
         assert self.file
         descriptor = self.file.descriptor()
-        buffer = mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ)
-        return np.ndarray(self._shape, self._stored, buffer, self._offset, self._strides)
+        return self._over(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ))
+
+    def _over(self, whole_file: Any) -> np.ndarray:
+        return np.ndarray(self._shape, self._stored, whole_file, self._offset, self._strides)
+
+    @contextlib.contextmanager
+    def _if_cached(self, file: LocalFile, starts: np.ndarray, count: int) -> Iterator[Dense | None]:
+        """The array as if it were in memory, for reading `count` rows in runs from `starts`."""
+        offsets, total = self._offset + starts * self._strides[0], count * self.spec.row_bytes
+        with file.map.if_cached(offsets, total, self._end) as whole:
+            yield None if whole is None else Dense(self._over(whole))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.file is None and self.through:
@@ -176,7 +193,7 @@ def _read_pieces(
     before, extent = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + dtype.itemsize
     if tuple(strides) == out.strides[1:] and extent >= _PAGE // 4:
         ranges = zip(offsets[order].tolist(), (order * extent).tolist(), strict=True)
-        wait_for(file.read([(offset, extent, at) for offset, at in ranges], _bytes_of(out)))
+        wait_for(file.read([(offset, extent, at) for offset, at in ranges], bytes_of(out)))
         return out
     # Read neighbours together with the gaps between them, and pick the pieces out.
     at_once = max(1, _PIECES * _PAGE // (extent + _PAGE))
@@ -195,7 +212,3 @@ def _read_pieces(
         )
         out[chosen] = at_every_byte[starts + (at - run_starts)[np.cumsum(begins_run) - 1]]
     return out
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data

@@ -119,3 +119,18 @@ def test_infinities_that_were_there_already_pass():
     assert_same(
         loaded(np.array([np.inf, np.nan, -np.inf, 1])), np.array([np.inf, np.nan, -np.inf, 1])
     )
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">i4", "f4", jnp.bfloat16])
+@pytest.mark.parametrize("row", [(), (3,)])
+@pytest.mark.parametrize("longest", [40, 700, 9000])
+def test_many_sequences_of_any_lengths_are_copied_exactly(dtype, row, longest):
+    rng = np.random.default_rng(longest)
+    lengths = np.concatenate([rng.integers(longest, size=300), [longest] * 20, [0, 1] * 20])
+    offsets = np.cumsum([0, *lengths])
+    values = rng.integers(1, 200, (offsets[-1], *row)).astype(dtype)
+    rows = rng.permutation(len(lengths))
+    expected = np.zeros((len(rows), longest, *row), values.dtype.newbyteorder("="))
+    for into, i in zip(expected, rows, strict=True):
+        into[: lengths[i]] = values[offsets[i] : offsets[i + 1]]
+    np.testing.assert_array_equal(jb.take(jb.Ragged(values, offsets), rows).data, expected)

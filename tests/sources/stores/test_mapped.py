@@ -32,7 +32,8 @@ def test_any_view_gives_the_values_that_numpy_gives(files, data):
     view = view.transpose(data.draw(st.permutations(range(3))))
     if view.size:
         view = view[:, 0, 0] if data.draw(st.booleans()) else view
-        rows = data.draw(st.lists(st.integers(0, len(view) - 1), max_size=30))
+        rows = data.draw(st.lists(st.integers(0, len(view) - 1), max_size=15))
+        rows *= data.draw(st.sampled_from([1, 16]))  # a few are read with pread, and many by a map
         taken = jb.take(view, rows)
         assert_same(taken, np.array(view)[rows])
         assert (type(taken), taken.dtype.isnative) == (np.ndarray, True)
@@ -48,7 +49,8 @@ def test_overlapping_and_repeated_views_and_many_small_rows(files):
 def test_a_raw_file_with_an_offset(tmp_path):
     (tmp_path / "raw").write_bytes(b"h" * 70_001 + X.tobytes())
     array = np.memmap(tmp_path / "raw", X.dtype, "r", 70_001, X.shape)
-    assert_same(jb.take(array, [299, 0]), X[[299, 0]])
+    for rows in [299, 0], [299, 0] * 20:
+        assert_same(jb.take(array, rows), X[rows])
 
 
 @pytest.mark.parametrize("mode", ["c", "r+"])
@@ -79,20 +81,6 @@ def test_a_file_cut_short_raises(mode, wrap, tmp_path):
     os.truncate(tmp_path / "x.npy", 50_000)
     with pytest.raises(ValueError, match="x.npy was truncated"):
         list(loader)
-
-
-@linux
-def test_an_epoch_leaves_no_page_of_the_file_resident(tmp_path):
-    def resident():
-        after = Path("/proc/self/smaps").read_text().split(str(tmp_path / "array.npy"))[1]
-        return int(after.split("Rss:")[1].split()[0])
-
-    array = memmap(tmp_path, X)
-    train, _ = jb.split(KEY, array, [0.9, 0.1])
-    assert len(list(jb.Loader(KEY, jb.concat([train, array]), 10))) == 57
-    assert resident() == 0
-    array.sum()
-    assert resident() > 1000
 
 
 @linux
