@@ -1,11 +1,13 @@
 """Check and time jaxbatch on whatever device JAX finds. It needs no peer, and a few minutes.
 
 It checks that the batches equal NumPy's. It then prints the share of a 5 ms step that is spent
-waiting for data, and the speed of training against a loop by hand.
+waiting for data, what `Loader.stats()` says of that, and the speed of training against a loop by
+hand.
 """
 
 import argparse
 import functools
+import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -31,6 +33,19 @@ def places(data, folder):
     return {"device": jax.device_put(data), "host": data, "disk": on_disk}
 
 
+def flipped(rng, record):
+    return record | {"x": record["x"][::-1] if rng.random() < 0.5 else record["x"]}
+
+
+def by_workers(data):
+    """The data as `Records` with a random `map`, and the options of each way to read those."""
+    records = jb.Records(data, map=flipped)
+    ways = {"records, 4 threads": {"workers": 4}}
+    if all(map(importlib.util.find_spec, ["loky", "cloudpickle", "psutil"])):
+        ways["records, 4 processes"] = {"workers": 4, "processes": True}
+    return records, ways
+
+
 def collect(carry, batch):
     return carry, batch
 
@@ -47,7 +62,8 @@ def check(folder):
         jb.Mixture([n - 99, 99], {0: [1, 1], 1001: [1, 3]}, size, shuffle=True),
     ]
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), "data"), jax.P("data"))
-    for place, dataset in places(data, folder).items():
+    datasets = places(data, folder)
+    for place, dataset in datasets.items():
         for i, sampler in enumerate(samplers):
             options = {"start": 995, "sharding": rows if i % 2 else None}
             expected = [jb.batch_at(KEY, data, sampler, step) for step in range(995, 1005)]
@@ -56,6 +72,11 @@ def check(folder):
             stacked = jax.tree.map(lambda *xs: np.stack(xs), *expected)
             same = functools.partial(np.testing.assert_array_equal, err_msg=f"{sampler} on {place}")
             jax.tree.map(same, (looped, scanned), (expected, stacked))
+    records, ways = by_workers(datasets["disk"])
+    expected = [jb.batch_at(KEY, records, size, step, sharding="host") for step in range(10)]
+    for options in ways.values():
+        with jb.Loader(KEY, records, size, sharding=rows, **options) as loader:
+            jax.tree.map(np.testing.assert_array_equal, list(loader.stream(10)), expected)
     print("The batches equal NumPy's, for every sampler tried, driver and place of data.")
 
 
@@ -86,17 +107,46 @@ def waiting(folder, options, report):
         ("Loader", None): timed(lambda: loop([ready] * steps)),
         ("scan", None): timed(lambda: compiled(weights, ready)),
     }
-    for place, data in places(work.data, folder).items():
-        batches = jb.Loader(KEY, data, work.batch_size).stream()
-        contenders["Loader", place] = timed(lambda b=batches: loop(next(b) for _ in range(steps)))
-        contenders["scan", place] = timed(
-            functools.partial(jb.scan, step, weights, KEY, data, work.batch_size, steps=steps)
-        )
+    datasets = places(work.data, folder)
+    records, ways = by_workers(datasets["disk"])
+    sources = {f"data on {place}": (data, {}) for place, data in datasets.items()}
+    sources |= {name: (records, way) for name, way in ways.items()}
+    loaders = {
+        n: jb.Loader(KEY, data, work.batch_size, **way) for n, (data, way) in sources.items()
+    }
+    stats = {}
+
+    def run_loader(name):
+        before = loaders[name].stats()
+        result = loop(loaders[name].stream(steps))
+        stats[name] = before, loaders[name].stats()
+        return result
+
+    for name, (data, way) in sources.items():
+        contenders["Loader", name] = timed(functools.partial(run_loader, name))
+        if not way:
+            contenders["scan", name] = timed(
+                functools.partial(jb.scan, step, weights, KEY, data, work.batch_size, steps=steps)
+            )
     cost = compare(contenders, options.rounds)
-    for driver, place in sorted(name for name in cost if name[1]):
+    for driver, name in sorted(key for key in cost if key[1]):
         idle = cost[driver, None]
-        label = f"`{driver}`, data on {place}, steps of {idle / steps * 1e3:.1f} ms: waiting"
-        report.ratio(label, 100 * (1 - idle / cost[driver, place]), at_most=1, unit="%")
+        label = f"`{driver}`, {name}, steps of {idle / steps * 1e3:.1f} ms: waiting"
+        report.ratio(label, 100 * (1 - idle / cost[driver, name]), at_most=1, unit="%")
+    header = ["", "ms in the loop", "ms waiting", "ms reading", "waiting share, %"]
+    table = [[name, *per_step(*stats[name])] for name in loaders]
+    report.table("`Loader.stats()` for a step of the last round", header, table)
+    for loader in loaders.values():
+        loader.close()
+
+
+def per_step(before, after):
+    def seconds(stats):
+        reading = sum(stats["reading_seconds"].values())
+        return np.array([stats["seconds"], stats["waiting_seconds"], reading])
+
+    each = (seconds(after) - seconds(before)) * 1e3 / (after["batches"] - before["batches"])
+    return [*each.tolist(), float(100 * each[1] / each[0])]
 
 
 def main():

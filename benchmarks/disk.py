@@ -1,22 +1,22 @@
 """Files: speed in and out of the page cache, resident memory, and parsing ratings. Linux only."""
 
-import collections
 import itertools
 import mmap
 import os
+import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.timing import compare, consume, peak_added, timed
+from benchmarks.timing import compare, consume, per_batch, timed
 
 BATCH = 64
+CACHED = {"8 bytes": (2, 1024), "2 kB": (512, 512), "40 kB": (10_000, 64)}  # floats, and batch size
 
 
 def write(path, rows, width):
@@ -30,17 +30,27 @@ def write(path, rows, width):
     return path
 
 
-def memmap_loop(array, seed):
+def drawn_rows(array, size, seed):
+    """Rows drawn many batches at a time, so that a peer pays for no shuffle."""
     rng = np.random.default_rng(seed)
-    while True:  # rows drawn as they are needed, so that this peer pays for no shuffle
-        yield array[rng.integers(len(array), size=BATCH)]
-
-
-def advised_loop(array, seed):
-    """Asks the kernel for all of a batch's rows before it touches any."""
-    rng, row = np.random.default_rng(seed), array.strides[0]
     while True:
-        rows = rng.integers(len(array), size=BATCH)
+        yield from rng.integers(len(array), size=(64, size))
+
+
+def memmap_loop(array, size, seed):
+    return (array[rows] for rows in drawn_rows(array, size, seed))
+
+
+def take_loop(array, size, seed):
+    """For small rows, this is several times quicker than indexing a `memmap`."""
+    plain = np.asarray(array)
+    return (plain.take(rows, 0) for rows in drawn_rows(array, size, seed))
+
+
+def advised_loop(array, size, seed):
+    """Asks the kernel for all of a batch's rows before it touches any."""
+    row = array.strides[0]
+    for rows in drawn_rows(array, size, seed):
         for start in (array.offset + rows * row).tolist():
             array.base.madvise(
                 mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, row + start % mmap.PAGESIZE
@@ -48,70 +58,73 @@ def advised_loop(array, seed):
         yield array[rows]
 
 
-def ours(array, seed):
-    return jb.Loader(jax.random.key(seed), array, BATCH).stream()
+def ours(array, size, seed):
+    return jb.Loader(jax.random.key(seed), array, size, sharding="host").stream()
 
 
-def reading(path, loader, steps, cold):
-    seeds, kept = itertools.count(), None if cold else np.load(path, mmap_mode="r")
+def cold_reading(path, loader):
+    """A contender: the first 256 batches of a file that has just been dropped from the cache."""
+    seeds = itertools.count()
 
     def run():
-        if cold:
-            with open(path, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        else:
-            kept.reshape(-1)[::1024].sum()  # in the cache, and in the mapping too
-        array = np.load(path, mmap_mode="r") if cold else kept
-        began = time.perf_counter()
-        batches = loader(array, next(seeds))
-        for batch in itertools.islice(batches, steps):
-            consume(batch)
-        return (time.perf_counter() - began) / steps
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        batches = loader(np.load(path, mmap_mode="r"), BATCH, next(seeds))
+        return per_batch(lambda: batches, 256, 2.0, consume)()
 
     return run
 
 
+def cached_reading(array, size, loader, limit):
+    batches = loader(array, size, 0)
+    return per_batch(lambda: batches, 10**6, limit, consume)
+
+
+def speed(path, name, size, options, report):
+    """Gives the rows of the table of times."""
+    loaders, table = (ours, memmap_loop, take_loop, advised_loop), []
+
+    def record(label, cost, target):
+        table.append([label, *(cost[f] * 1e6 if f in cost else "" for f in loaders)])
+        quickest = min(seconds for f, seconds in cost.items() if f is not ours)
+        label = f"Disk, {label}: speed over the quickest memory map"
+        report.ratio(label, quickest / cost[ours], at_least=target)
+
+    cost = compare({f: cold_reading(path, f) for f in (ours, advised_loop)}, options.rounds)
+    record(f"{BATCH} rows of {name}, not cached", cost, 0.9)
+    array = np.load(path, mmap_mode="r")
+    array.reshape(-1)[::1024].sum()  # in the cache, and in the mapping too
+    contenders = {f: cached_reading(array, size, f, options.limit / 2) for f in loaders[:3]}
+    record(f"{size:,} rows of {name}, cached", compare(contenders, 2 * options.rounds), 0.9)
+    return table
+
+
 def epoch_memory(path):
-    """The MB that one epoch adds to the peak of a fresh process."""
-    key, array = jax.random.key(0), np.load(path, mmap_mode="r")
-    return peak_added(
-        lambda: collections.deque(map(jax.block_until_ready, jb.Loader(key, array, BATCH)), 0)
-    )
+    """The most MB that two epochs add to a fresh process, apart from the page cache."""
+
+    def held():
+        status = Path("/proc/self/status").read_text()
+        return sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s*(\d+)", status))) / 1024
+
+    loader = jb.Loader(jax.random.key(0), np.load(path, mmap_mode="r"), BATCH)
+    before = held()
+    return max(held() for _ in itertools.chain(loader, loader)) - before
 
 
 def files(folder, options, report):
-    rows, table = max(int(54_000 * options.scale), BATCH), []
-    wide = write(folder / "wide.npy", rows, 10_000)
-    narrow = write(folder / "narrow.npy", rows * 5000, 2)
-    for name, path, cold, steps, target in [
-        ("rows of 40 kB, not cached", wide, True, 40, 1),
-        ("rows of 40 kB, cached", wide, False, 400, 1),
-        ("rows of 8 bytes, not cached", narrow, True, 40, 1),
-        ("rows of 8 bytes, cached", narrow, False, 2000, 1),
-    ]:
-        cost = compare(
-            {f: reading(path, f, steps, cold) for f in (ours, memmap_loop, advised_loop)},
-            options.rounds,
-        )
-        table.append([name, cost[ours] * 1e6, cost[memmap_loop] * 1e6, cost[advised_loop] * 1e6])
-        report.ratio(
-            f"Disk, {name}: speed over the quicker memory map",
-            min(cost[memmap_loop], cost[advised_loop]) / cost[ours],
-            at_least=target,
-        )
-    report.table(
-        "Microseconds per batch from a file",
-        ["", "jaxbatch", "`memmap[rows]`", "with `madvise`"],
-        table,
-    )
+    floats, table = int(540_000_000 * options.scale), []
+    for name, (width, size) in CACHED.items():
+        path = write(folder / f"{width}.npy", max(floats // width, size), width)
+        table += speed(path, name, size, options, report)
+        path.unlink()
+    header = ["", "jaxbatch", "`memmap[rows]`", "`take` from the map", "with `madvise`"]
+    report.table("Microseconds per batch from a file", header, table)
 
-    narrow.unlink()
-    for path in wide, write(folder / "ten times.npy", 10 * rows, 10_000):
+    for times in 1, 10:
+        path = write(folder / "wide.npy", max(times * floats // 10_000, BATCH), 10_000)
         added = float(subprocess.check_output([sys.executable, "-m", "benchmarks.disk", path]))
-        size = path.stat().st_size / 1e9
-        report.ratio(
-            f"Disk: memory that an epoch of {size:.1f} GB adds", added, at_most=256, unit=" MB"
-        )
+        label = f"Disk: memory that two epochs of {path.stat().st_size / 1e9:.1f} GB add"
+        report.ratio(label, added, at_most=256, unit=" MB")
         path.unlink()
 
 

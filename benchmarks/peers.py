@@ -19,6 +19,10 @@ def ours_on_host(work):
     return jb.Loader(jax.random.key(0), work.data, work.batch_size).__iter__
 
 
+def ours_as_numpy(work):
+    return jb.Loader(jax.random.key(0), work.data, work.batch_size, sharding="host").__iter__
+
+
 def shuffled_table(work):
     order = np.random.default_rng().permutation(work.rows)
     return order[: work.steps * work.batch_size].reshape(work.steps, -1)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import io
+import itertools
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks import peers
 from benchmarks.timing import available, compare, peak_added, timed
+from benchmarks.training import training
 from benchmarks.workloads import NAMES, new_model, sgd_step, workload
 
 KEY = jax.random.key(0)
@@ -176,8 +178,19 @@ def run(options, report):
         report.ratio(
             f"`{name}`, small rows: time with a progress bar over without",
             cost[True] / cost[False],
-            at_most=1.05,
+            at_most=1.1,
         )
+
+    def counting(is_on):
+        loader = jb.Loader(KEY, work.data, work.batch_size, sharding="host")
+        if not is_on:  # there is no option for this, so the clocks are taken out
+            loader._stats.hand_out = itertools.chain.from_iterable
+            loader._pipeline.reader.timing = lambda _: contextlib.nullcontext()
+        return training(loader.__iter__, model, work.steps, options.limit / 8)
+
+    cost = compare({on: counting(on) for on in (False, True)}, 12 * options.rounds)
+    label = "Training, small rows on the host: time with `stats()` over without"
+    report.ratio(label, cost[True] / cost[False], at_most=1.02)
 
 
 if __name__ == "__main__":

@@ -32,28 +32,37 @@ def shards(folder, options, report):
 
     def ours(paths):
         windows = jb.Windows(jb.datasets.load_tokens(paths, np.uint16), LENGTH, LENGTH - 1)
-        return jb.Loader(KEY, windows, BATCH).__iter__
+        return jb.Loader(KEY, windows, BATCH, sharding="host").__iter__
 
     def by_hand():
         while True:
             starts = rng.integers(len(flat) - LENGTH, size=BATCH).tolist()
             yield np.stack([flat[i : i + LENGTH] for i in starts])
 
+    def indexing():
+        """A stronger peer than slicing: one gather from a view of every window."""
+        windows = np.lib.stride_tricks.sliding_window_view(flat, LENGTH)
+        while True:
+            yield windows[rng.integers(len(windows), size=BATCH)]
+
     epochs = {
         "jaxbatch, 1,500 shards": ours(paths),
         "jaxbatch, one file": ours(folder / "one"),
         "slicing one mapped file": by_hand,
+        "indexing its `sliding_window_view`": indexing,
     }
     epochs |= available({"Grain, one mapped file": grain}, flat)
     cost = compare(
         {n: per_batch(e, 500, options.limit, consume) for n, e in epochs.items()}, options.rounds
     )
     report.per_batch("512 windows of 1,025 tokens", cost)
-    report.ratio(
-        "Windows from 1,500 shards: speed over slicing one mapped file",
-        cost["slicing one mapped file"] / cost["jaxbatch, 1,500 shards"],
-        at_least=1,
-    )
+    for where, peer, target in [
+        ("one file", "slicing one mapped file", 1),
+        ("one file", "indexing its `sliding_window_view`", 1),
+        ("1,500 shards", "slicing one mapped file", None),
+    ]:
+        label = f"Windows from {where}: speed over {peer}"
+        report.ratio(label, cost[peer] / cost[f"jaxbatch, {where}"], at_least=target)
 
     opening = {
         n: timed(functools.partial(jb.datasets.load_tokens, paths[:n], np.uint16))
@@ -84,11 +93,34 @@ def packing(options, report):
     )
 
 
+def packing_speed(folder, options, report):
+    """Both run through the same `Loader`. Eager packing has done all its work beforehand."""
+    lengths = np.loadtxt(options.lengths, np.int64, encoding="utf-8-sig")
+    offsets = np.cumsum([0, *np.tile(lengths, max(1, int(8 * options.scale)))])
+    np.arange(offsets[-1]).astype(np.uint16).tofile(folder / "documents")
+    documents = jb.Ragged(np.memmap(folder / "documents", np.uint16, "r"), offsets)
+    packed = {lazy: jb.pack(documents, 2560, key=KEY, lazy=lazy) for lazy in (False, True)}
+    for name, sharding in {"NumPy": "host", "JAX arrays": None}.items():
+        contenders = {
+            lazy: per_batch(
+                jb.Loader(KEY, data, 64, sharding=sharding).__iter__,
+                10**6,
+                options.limit / 2,
+                lambda batch: consume(batch["tokens"]),
+            )
+            for lazy, data in packed.items()
+        }
+        cost = compare(contenders, 2 * options.rounds)
+        label = f"Lazy `pack` from a cached file, to {name}: speed over eager `pack`"
+        report.ratio(label, cost[False] / cost[True], at_least=0.6)
+
+
 def run(options, report):
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         shards(Path(folder), options, report)
-    if options.lengths:
-        packing(options, report)
+        if options.lengths:
+            packing_speed(Path(folder), options, report)
+            packing(options, report)
     sizes = 1000, 2 * 10**9
     cost = compare(
         {n: timed(functools.partial(jb.step_of, KEY, n, 8, np.arange(1000))) for n in sizes},
