@@ -44,6 +44,7 @@ nav:
       - guides/ramps.md
       - guides/weights.md
       - guides/private-training.md
+      - guides/bottleneck.md
   - Reference:
       - migration.md
       - upgrading.md
