@@ -36,17 +36,17 @@ class FileMap:
         self.is_in_use = False
         """Whether the last read went through the map, and found all its pages there."""
 
-    @contextlib.contextmanager
-    def if_cached(self, offsets: np.ndarray, total: int, end: int) -> Iterator[np.ndarray | None]:
-        """The bytes of the file, at least up to `end`; or `None` if `pread` is the better way.
+    def is_worth_trying(self, pieces: int, total: int) -> bool:
+        """Asked before each read, of `total` bytes in so many pieces. If not, `pread` is used."""
+        suits = pieces >= _FEWEST_PIECES and total <= _LARGEST_PIECE * pieces
+        if suits and sys.platform == "linux" and self._reads_to_skip <= 0:
+            return True
+        self.is_in_use, self._reads_to_skip = False, max(self._reads_to_skip - 1, 0)
+        return False
 
-        The caller is about to read `total` bytes, in pieces that begin at `offsets`.
-        """
-        is_worth_it = len(offsets) >= _FEWEST_PIECES and total <= _LARGEST_PIECE * len(offsets)
-        if not (is_worth_it and sys.platform == "linux") or self._reads_to_skip > 0:
-            self.is_in_use, self._reads_to_skip = False, max(self._reads_to_skip - 1, 0)
-            yield None
-            return
+    @contextlib.contextmanager
+    def if_cached(self, offsets: np.ndarray, end: int) -> Iterator[np.ndarray | None]:
+        """The bytes of the file up to `end` at least, if those at `offsets` seem to be cached."""
         whole, faults = self._checked(end), _major_faults()
         is_cached = whole is not None and _seems_cached(whole, offsets)
         yield whole if is_cached else None

@@ -111,8 +111,11 @@ class MappedArray(Source):
         if self.file and self.direct:
             try:
                 rows = np.asarray(request.rows, np.int64)
-                with self._if_cached(self.file, rows, len(rows)) as cached:
-                    return cached.read(request) if cached else self._read_file(self.file, rows)
+                if self.file.map.is_worth_trying(len(rows), len(rows) * self.spec.row_bytes):
+                    with self._if_cached(self.file, rows) as cached:
+                        if cached:
+                            return cached.read(request)
+                return self._read_file(self.file, rows)
             except FileReplaced:
                 if not self.through:
                     raise
@@ -126,12 +129,16 @@ class MappedArray(Source):
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         if self.file and self.direct and self._is_packed and out.dtype == self._stored:
+            # One of many shards gets a span or two, for which NumPy's arithmetic would be slow.
+            row, first = self._strides[0], self._offset
+            counts = spans[:, 1].tolist()
             try:
-                with self._if_cached(self.file, spans[:, 0], spans[:, 1].sum()) as cached:
-                    if cached:
-                        return cached.copy_spans(spans, out, cache)
-                ranges = spans * self._strides[0] + (self._offset, 0, 0)
-                return self.file.read(ranges.tolist(), bytes_of(out))
+                if self.file.map.is_worth_trying(len(counts), sum(counts) * row):
+                    with self._if_cached(self.file, spans[:, 0]) as cached:
+                        if cached:
+                            return cached.copy_spans(spans, out, cache)
+                ranges = [(first + i * row, n * row, at * row) for i, n, at in spans.tolist()]
+                return self.file.read(ranges, bytes_of(out))
             except FileReplaced:
                 pass
         return super().copy_spans(spans, out, cache)
@@ -149,10 +156,9 @@ class MappedArray(Source):
         return np.ndarray(self._shape, self._stored, whole_file, self._offset, self._strides)
 
     @contextlib.contextmanager
-    def _if_cached(self, file: LocalFile, starts: np.ndarray, count: int) -> Iterator[Dense | None]:
-        """The array as if it were in memory, for reading `count` rows in runs from `starts`."""
-        offsets, total = self._offset + starts * self._strides[0], count * self.spec.row_bytes
-        with file.map.if_cached(offsets, total, self._end) as whole:
+    def _if_cached(self, file: LocalFile, rows: np.ndarray) -> Iterator[Dense | None]:
+        """The array as if it were in memory, for a read that begins at each of these rows."""
+        with file.map.if_cached(self._offset + rows * self._strides[0], self._end) as whole:
             yield None if whole is None else Dense(self._over(whole))
 
     def __reduce__(self) -> tuple[Any, ...]:
