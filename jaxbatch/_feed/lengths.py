@@ -20,7 +20,10 @@ _LONG_RUN = 2**10  # steps
 def for_loader(plan: Plan, pipeline: Pipeline, steps: int, *, is_long: bool = False) -> int:
     """How many batches are made together, in a run of `steps`."""
     if pipeline.staying.is_everything and not pipeline.dataset.records:
-        by_bytes = _HOST_BLOCK_BYTES // max(1, pipeline.row_bytes * plan.width)
+        # Each read of storage has a cost of its own, such as checking a file or opening shards.
+        is_stored = any(source.spec.place == "storage" for source in pipeline.dataset.sources)
+        room = _BLOCK_BYTES if is_stored else _HOST_BLOCK_BYTES
+        by_bytes = room // max(1, pipeline.row_bytes * plan.width)
         return max(1, min(by_bytes, most_in_compiled_loop(plan.width)))
     # A transform would be compiled for every batch of a block. XLA may also round it differently
     # in blocks of different lengths, and a batch must not depend on the block that it is in.
