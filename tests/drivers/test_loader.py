@@ -249,8 +249,7 @@ def test_break_an_interrupt_and_dropping_stop_the_thread(threads):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_ctrl_c_and_exit_do_not_hang_on_a_read_that_never_returns():
     script = """
-import os, signal, time, jax, numpy as np, jaxbatch as jb
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import os, signal, time, jax, numpy as np, jaxbatch as jb, tests.ctrl_c
 left_open = jb.Loader(None, np.arange(9999), 1).stream()
 next(left_open)
 def stuck(records):

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 import jaxbatch as jb
+import tests.ctrl_c  # noqa: F401
 
 state, ending, folder, url = sys.argv[1:]
 STUCK = Path(folder, "stuck")  # whoever is stuck, here or in the server, makes this file
@@ -73,7 +74,6 @@ def open_loop():
     return loader, batches
 
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 if "ctrl-c" in ending:
     threading.Thread(target=interrupt, daemon=True).start()
 if state == "footer":

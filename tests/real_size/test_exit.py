@@ -1,7 +1,6 @@
 """A program ends, whatever its loader is doing, and leaves no worker behind."""
 
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,8 +56,8 @@ def test_the_program_exits(state, ending, tmp_path):
     footer = (tmp_path / "x.pq").rename(tmp_path / "x.parquet").stat().st_size - 1
     with serving(tmp_path) as server:
         server.is_stalled = is_stalled
-        program = Path(__file__).with_name("leaving.py")
-        result = run_python(program, state, ending, tmp_path, server.url, check=False, timeout=90)
+        program = "-m", "tests.real_size.leaving"
+        result = run_python(*program, state, ending, tmp_path, server.url, check=False, timeout=90)
     assert result.returncode == CODES[ending.split(",")[0]], result.stderr
     assert "Fatal" not in result.stderr
     assert have_ended(list(map(int, result.stdout.split())))

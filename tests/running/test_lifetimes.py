@@ -249,8 +249,7 @@ def test_an_array_in_a_transform_is_seen_when_it_is_replaced(size):
 
 def test_a_ctrl_c_that_another_thread_receives_ends_the_wait():
     script = """
-import signal, threading, time, jaxbatch as jb
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import signal, threading, time, jaxbatch as jb, tests.ctrl_c
 def stuck(records):
     time.sleep(0.2)
     signal.pthread_kill(threading.get_ident(), signal.SIGINT)
