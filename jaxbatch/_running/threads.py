@@ -13,13 +13,15 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from jaxbatch._running.stacks import may_be_in_hdf5
 from jaxbatch._running.turns import Stopped, Worker, check_stopped, stepping_out
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Pending: TypeAlias = list[Callable[[], None]]
+"""Reads that storage has been asked for. Calling one waits for it."""
 
 # A thread inside a read that never returns cannot be stopped. It is left to end by itself.
 _PATIENCE = 2.0
@@ -103,6 +105,11 @@ def result_of(
         if signals and signals[0].done():
             raise Stopped
     return future.result()
+
+
+def wait_for(pending: Pending) -> None:
+    for wait in pending:
+        wait()
 
 
 def fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core.arrays import locate, offsets_of
-from jaxbatch._sources.interface.spans import wait_for
-from jaxbatch._sources.stores.files import LocalFile
+from jaxbatch._files.local import LocalFile
+from jaxbatch._running.threads import wait_for
 from jaxbatch.datasets._files import PathLike, first_bytes
 from jaxbatch.datasets._paths import Paths, expand
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
+from jaxbatch._files.local import LocalFile
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stores.files import LocalFile
 from jaxbatch._sources.stores.mapped import MappedArray
 from jaxbatch._sources.views.view import View
 from jaxbatch.datasets._files import PathLike, first_bytes, truncated

@@ -14,10 +14,10 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch._data.dataset import Dataset
+from jaxbatch._files import local
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Reader
 from jaxbatch._sources.interface import Request
-from jaxbatch._sources.stores import files
 from jaxbatch._sources.tables.columns import as_source
 from tests.helpers import KEY, run_python
 from tests.sources import cases
@@ -193,12 +193,12 @@ def test_descriptors_are_bounded_and_given_back(kind, maker):
         gc.collect()
         return len(os.listdir("/proc/self/fd"))
 
-    before, count = descriptors(), 3 * files.MOST_DESCRIPTORS
+    before, count = descriptors(), 3 * local.MOST_DESCRIPTORS
     parts = [maker(kind)(np.array([i])) for i in range(count)]
     mapped = descriptors()  # each of the user's maps holds one
     joined = jb.concat(parts)
     assert ids_of(jb.take(joined, range(count))) == list(range(count))
-    assert 0 < descriptors() - mapped <= files.MOST_DESCRIPTORS
+    assert 0 < descriptors() - mapped <= local.MOST_DESCRIPTORS
     del parts, joined
     assert descriptors() <= before
 

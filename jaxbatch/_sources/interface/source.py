@@ -18,9 +18,10 @@ from jaxbatch._core.arrays import (
     offsets_of,
     with_trailing_axes,
 )
+from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.interface.cache import LeafCache
 from jaxbatch._sources.interface.index import Index
-from jaxbatch._sources.interface.spans import Pending, Spans, spans_of, wait_for
+from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch._sources.interface.spec import RowType, Spec
 
 

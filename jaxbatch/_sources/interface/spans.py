@@ -1,7 +1,7 @@
 """Spans of consecutive rows, and how they fall into the pieces that a source is made of."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,19 +11,11 @@ from jaxbatch._core.arrays import counting_within, locate
 Spans: TypeAlias = np.ndarray
 """A table whose rows are `(start, count, at)`: `count` rows from `start`, which go to `at`."""
 
-Pending: TypeAlias = list[Callable[[], None]]
-"""Reads that storage has been asked for. Calling one waits for it."""
-
 
 def spans_of(starts: Any, counts: Any, at: Any) -> Spans:
     table = np.empty((len(starts), 3), np.int64)
     table[:, 0], table[:, 1], table[:, 2] = starts, counts, at
     return table
-
-
-def wait_for(pending: Pending) -> None:
-    for wait in pending:
-        wait()
 
 
 def cut(spans: Spans, edges: np.ndarray) -> tuple[np.ndarray, Spans]:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import aligned_empty, counting_within, first_difference, offsets_of
 from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
+from jaxbatch._running.threads import wait_for
 from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
-from jaxbatch._sources.interface.spans import spans_of, wait_for
+from jaxbatch._sources.interface.spans import spans_of
 from jaxbatch._sources.sequences.best_fit import best_fit
 from jaxbatch._sources.sequences.ragged import Ragged
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxbatch._core.arrays import as_objects, offsets_of
 from jaxbatch._core.extras import is_instance, require
+from jaxbatch._running.threads import Pending
 from jaxbatch._sources.interface import LeafCache, LeafError, Request, RowType, Source, Spec, naming
-from jaxbatch._sources.interface.spans import Pending, Spans
+from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.stores.dense import Dense
 
 OBJECTS = RowType((), np.dtype(object))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import aligned_empty
-from jaxbatch._running.threads import fulfil, result_of
+from jaxbatch._running.threads import Pending, fulfil, result_of
 from jaxbatch._running.turns import check_stopped
 from jaxbatch._sources.interface import READS_IN_FLIGHT, ChunkCache, LeafCache, Request, Source
-from jaxbatch._sources.interface.spans import Pending, Spans, by_piece, group_rows
+from jaxbatch._sources.interface.spans import Spans, by_piece, group_rows
 
 
 class Chunked(Source):

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, bytes_of, pick
+from jaxbatch._running.threads import Pending
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
-from jaxbatch._sources.interface.spans import Pending, Spans
+from jaxbatch._sources.interface.spans import Spans
 
 _SHORT_SPAN = 32  # below this, one gather is quicker than a slice for each span
 _MANY = 16  # spans

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import is_instance
+from jaxbatch._running.threads import Pending
 from jaxbatch._running.turns import turn
 from jaxbatch._sources.interface import (
     Chunking,
@@ -18,7 +19,7 @@ from jaxbatch._sources.interface import (
     Source,
     Spec,
 )
-from jaxbatch._sources.interface.spans import Pending, Spans
+from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.stores.chunked import Chunked
 from jaxbatch._sources.stores.libraries import chunk_rows, computed, edges_of_slice, first_dimension
 from jaxbatch._sources.stores.pickling import by_reference

@@ -17,10 +17,11 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, bytes_of
+from jaxbatch._files.local import FileReplaced, LocalFile, cut_short
+from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec
-from jaxbatch._sources.interface.spans import Pending, Spans, wait_for
+from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.stores.dense import Dense
-from jaxbatch._sources.stores.files import FileReplaced, LocalFile, cut_short
 
 _PAGE = 4096  # skipping less than this costs more than reading it
 _PIECES = 2048  # read at a time, which bounds the memory for the gaps between them

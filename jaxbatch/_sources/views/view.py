@@ -9,17 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree, aligned_empty, offsets_of, with_trailing_axes
+from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.interface import Chunking, LeafCache, Request, RowType, Source, Spec, shrunk
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
-from jaxbatch._sources.interface.spans import (
-    Pending,
-    Spans,
-    by_piece,
-    cut,
-    group_rows,
-    spans_of,
-    wait_for,
-)
+from jaxbatch._sources.interface.spans import Spans, by_piece, cut, group_rows, spans_of
 from jaxbatch._sources.stores.recognise import as_store
 from jaxbatch._sources.views.composite import Composite
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._sources.stores import file_map, files
+from jaxbatch._files import file_map, local
 from tests.helpers import KEY, assert_same, memmap
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use only pread")
@@ -31,9 +31,9 @@ KINDS = {
 @pytest.fixture
 def preads(monkeypatch):
     """The thread of each read that did not go through a map."""
-    threads, read = [], files.LocalFile.read
+    threads, read = [], local.LocalFile.read
     monkeypatch.setattr(
-        files.LocalFile, "read", lambda *a: threads.append(threading.current_thread()) or read(*a)
+        local.LocalFile, "read", lambda *a: threads.append(threading.current_thread()) or read(*a)
     )
     return threads
 
@@ -187,4 +187,4 @@ def test_more_files_than_can_be_mapped_need_few_descriptors(tmp_path):
     descriptors, rows = len(os.listdir("/proc/self/fd")), np.arange(count * 64)[::-1]
     assert_same(jb.take(tokens, rows), rows.astype(np.int32))
     assert 0 < maps_of(tmp_path) <= file_map.MOST_MAPS
-    assert len(os.listdir("/proc/self/fd")) <= descriptors + files.MOST_DESCRIPTORS
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + local.MOST_DESCRIPTORS

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jaxbatch._sources.interface.spans import Pending
-from jaxbatch._sources.stores.file_map import FileMap
+from jaxbatch._files.file_map import FileMap
+from jaxbatch._running.threads import Pending
 
 MOST_DESCRIPTORS = 64
 
