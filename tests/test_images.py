@@ -3,12 +3,14 @@
 import io
 import struct
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxbatch import images
 
 Image = pytest.importorskip("PIL.Image")
+exif_transpose = pytest.importorskip("PIL.ImageOps").exif_transpose
 pytest.importorskip("cv2")
 PHOTO = Image.fromarray(pytest.importorskip("sklearn.datasets").load_sample_images().images[0])
 SMALL = PHOTO.resize((97, 64))
@@ -54,8 +56,6 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("orientation", [2, 3, 6, 7])
 def test_exif_orientation_is_applied_before_cropping(kind, orientation):
-    from PIL.ImageOps import exif_transpose
-
     exif = Image.Exif()
     exif[274] = orientation
     encoded = encode(SMALL, kind, exif=exif)
@@ -125,3 +125,98 @@ def test_too_many_pixels_and_wrong_arguments_are_refused():
     with pytest.raises(TypeError, match="from_arrow"):
         images.decode(SMALL)
     assert distance(images.decode({"bytes": encoded, "path": None}), SMALL) == 0
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_alpha_is_turned_with_the_picture(kind, orientation):
+    (exif := Image.Exif())[274] = orientation
+    pixels = np.random.default_rng(0).integers(1, 256, (5, 7, 4), np.uint8)
+    encoded = encode(Image.fromarray(pixels), kind, exif=exif, lossless=True)
+    expected = np.asarray(exif_transpose(Image.open(io.BytesIO(encoded))))
+    np.testing.assert_array_equal(images.decode(encoded, channels=4), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP"])
+def test_orientation_counts_after_other_metadata(kind):
+    (exif := Image.Exif())[274] = 6
+    encoded = encode(SMALL, kind, exif=exif)
+    if kind == "JPEG":
+        xmp = b"http://ns.adobe.com/xap/1.0/\0<x/>"
+        encoded = encoded[:2] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + encoded[2:]
+    assert images.decode(encoded).shape == (97, 64, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("JPEG", "RGB"), *(("PNG", x) for x in ("L", "P", "LA"))]
+)
+@pytest.mark.parametrize(("channels", "wanted"), [(1, "L"), (4, "RGBA")])
+def test_one_channel_and_four(kind, mode, channels, wanted):
+    image = SMALL.convert(mode)
+    if mode == "LA":
+        image.putalpha(SMALL.getchannel("R"))
+    pixels = images.decode(encoded := encode(image, kind), channels=channels)
+    expected = np.atleast_3d(Image.open(io.BytesIO(encoded)).convert(wanted))
+    assert (pixels.dtype, pixels.shape) == (np.uint8, (64, 97, channels))
+    assert np.abs(pixels.astype(int) - expected).mean() < 1
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "pixels"])
+@pytest.mark.parametrize("size", [(40, 90), (300, 50), 30])
+def test_a_crop_is_its_box_resized(kind, size):
+    image = np.asarray(PHOTO) if kind == "pixels" else encode(PHOTO, kind, quality=95)
+    height, width = np.broadcast_to(size, 2).tolist()
+    crops = [
+        images.random_crop(np.random.default_rng(i), image, size, return_box=True) for i in range(5)
+    ]
+    crops.append(images.center_crop(image, size, fraction=0.5, return_box=True))
+    for pixels, (top, left, h, w) in crops:
+        part = PHOTO.crop((left, top, left + w, top + h))
+        assert distance(pixels, part.resize((width, height), Image.BILINEAR)) < 7
+    central = {
+        (40, 90): (142, 160, 142, 320),
+        (300, 50): (106, 302, 214, 36),
+        30: (106, 213, 214, 214),
+    }
+    assert crops[-1][1] == central[size]
+    assert (images.random_crop(np.random.default_rng(0), image, size) == crops[0][0]).all()
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_the_box_of_a_nearly_square_jpeg_is_in_the_upright_picture(orientation):
+    (exif := Image.Exif())[274] = orientation
+    encoded = encode(PHOTO.resize((199, 194)), "JPEG", exif=exif)
+    box = images.center_crop(encoded, 8, fraction=1, return_box=True)[1]
+    assert box == ((0, 2, 194, 194) if orientation == 1 else (2, 0, 194, 194))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["u1", "i1", "u2", ">u2", "i4", "i8", "f2", "f4", "f8", jnp.bfloat16]
+)
+@pytest.mark.parametrize("channels", [(), (1,), (2,), (9,)])
+def test_pixels_keep_their_dtype_and_channels(dtype, channels):
+    grey = np.asarray(SMALL.convert("L")) // 3
+    shifts = np.arange(np.prod(channels, dtype=int))
+    pixels = (grey[..., None] + shifts).reshape(grey.shape + channels).astype(dtype)
+    cropped, (top, left, h, w) = images.center_crop(pixels, (12, 20), return_box=True)
+    assert (cropped.dtype, cropped.shape) == (pixels.dtype, (12, 20, *channels))
+    expected = Image.fromarray(grey[top : top + h, left : left + w]).resize(
+        (20, 12), Image.BILINEAR
+    )
+    assert (
+        np.abs(np.atleast_3d(cropped).astype(float) - shifts - np.atleast_3d(expected)).mean() < 1
+    )
+    assert images.decode(pixels) is pixels
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: images.decode(b"", channels=2), "1, 3 or 4"),
+        (lambda: images.center_crop(np.zeros((2, 8, 8, 3)), 4), "one image at a time"),
+        (lambda: images.center_crop(np.zeros((8, 8)), (4, 4, 3)), r"\(height, width\)"),
+    ],
+)
+def test_wrong_channels_and_shapes_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
