@@ -25,6 +25,27 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
 
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("moto"), pytest.importorskip("s3fs")
+    from tests.s3 import running
+
+    with running() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    s3_server.set()
+    return s3_server
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """A request that fails is repeated at once."""
+    monkeypatch.setattr("jaxbatch._files.remote._PAUSES", (0, 0, 0))
+
+
 @pytest.fixture
 def threads():
     """A function that lists the background threads started since the test began."""

@@ -14,14 +14,17 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def do_GET(self):
         path, server = Path(self.translate_path(self.path)), self.server
-        if not path.is_file():
+        if (fault := server.fault(path)) == "reset":
+            self.close_connection = True
+            return None
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        if not path.is_file() or fault == "no ranges":
             return super().do_GET()
         server.open.add(self)
         server.most_open = max(server.most_open, len(server.open))
         time.sleep(server.delay)
         server.open.discard(self)
-        if server.is_failing:
-            return self.send_error(503)
         size, asked = (
             path.stat().st_size,
             re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""),
@@ -36,7 +39,18 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", len(content))
         self.end_headers()
-        self.wfile.write(content)
+        self.close_connection |= fault == "cut"
+        self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+
+    def do_HEAD(self):
+        if isinstance(fault := self.server.fault(Path(self.translate_path(self.path))), int):
+            return self.send_error(fault)
+        return super().do_HEAD()
+
+    def end_headers(self):
+        if (path := Path(self.translate_path(self.path))).is_file():
+            self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
+        super().end_headers()
 
     def log_message(self, *_):
         pass
@@ -45,6 +59,13 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
     delay, is_failing, most_open = 0, False, 0
+
+    def fault(self, path):
+        """A status to answer with, or "reset", "cut" or "no ranges"."""
+        return 503 if self.is_failing else None
+
+    def handle_error(self, request, address):
+        """A client may hang up once it has seen the headers."""
 
     def is_stalled(self, path, start, last):
         return False

@@ -11,6 +11,7 @@ from tests.helpers import ROOT, run_python
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {"tqdm", "optax", "orbax", "sklearn", "torch", "tensorflow", "pandas", "h5py", "zarr"}
 EXTRAS |= {"chex", "cloudpickle", "cv2", "equinox", "fsspec", "loky", "PIL", "psutil", "pyarrow"}
+EXTRAS |= {"aiohttp", "array_record", "backports.zstd", "google.protobuf", "google_crc32c"}
 
 
 def test_importing_starts_no_backend_and_training_needs_no_extra():
@@ -47,6 +48,7 @@ def test_the_runtime_dependencies():
         ("cv2", "images", lambda: jb.images.decode(b"\x89PNG\r\n\x1a\n" + bytes(16))),
         ("pyarrow", "parquet", lambda: jb.datasets.load_parquet(".")),
         ("pyarrow", "parquet", lambda: jb.datasets.from_arrow({})),
+        ("fsspec", "remote", lambda: jb.datasets.load_jsonl("memory://x")),
         ("loky", "processes", lambda: jb.Loader(None, jb.Records([1]), 1, processes=True)),
     ],
 )

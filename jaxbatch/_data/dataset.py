@@ -62,6 +62,12 @@ class Dataset:
         pairs = zip(self.names, self.sources, strict=True)
         return {name: source.spec.chunks for name, source in pairs if source.spec.chunks}
 
+    def listings(self) -> list[int]:
+        """Checksums of the names and sizes of the files that readers found, in order."""
+        return [
+            x.spec.listing for source in self.sources for x in source.stores() if x.spec.listing
+        ]
+
     def require_on_device(self, reason: str) -> None:
         for name, source in zip(self.names, self.sources, strict=True):
             if source.spec.place != "device":

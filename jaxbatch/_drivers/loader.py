@@ -96,6 +96,7 @@ class Loader:
             shared = {
                 "key": (identity := saved.identity(plan, NEVER))["key"],
                 "size of the data": dataset.size,
+                "names and sizes of the files": saved.digest(dataset.listings()),
                 "sampler": saved.digest([*identity["sampler"].values(), plan.shapes]),
                 "start": self._step,
             }

@@ -19,6 +19,10 @@ from jaxbatch.samplers import Sampler
 VERSION = 1
 _LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
 _POSITION = "version", "step", "empty_epochs"
+_CHUNKS_DIFFER = (
+    " The chunks follow the files and how they are loaded. For one, adding or dropping longest= in "
+    "load_parquet moves them where a row group has empty lists at its edge."
+)
 
 
 def identity(plan: Plan, step: int) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _advice(differing: list[str], saved: Mapping[str, Any], sampler: Sampler, st
         return (
             "Build the Loader with the same arguments as then. With these it has to start afresh, "
             "from step 0 and best with a new key, and rows that the run has seen will come again."
-        )
+        ) + _CHUNKS_DIFFER * bool({"chunks", "orders"} & set(differing))
     if not step:
         return "It was saved before the first batch, so there is nothing to restore: leave it out."
     spellings = []

@@ -1,14 +1,18 @@
 """Which leaves of chunked data a run caches, for how long, and what it is warned of."""
 
+import collections
 import warnings
+from collections.abc import Hashable
 
 import numpy as np
 
+from jaxbatch._core.arrays import offsets_of
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.plan import Plan
 from jaxbatch._pipeline.read import Caching
-from jaxbatch._sources.interface import ChunkCache, Chunking, LeafCache
+from jaxbatch._sources.interface import ChunkCache, Chunking, Extents, LeafCache, Source
 from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
+from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 
@@ -23,13 +27,23 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
        lanes follow another leaf's chunks. The smallest go first, until `KEPT_WHOLE` is used.
     2. Keep each chunk while a lane reads it, under `Chunks` or in order.
     3. Keep nothing. That is right if a chunk holds about one row, and otherwise gets a warning.
+
+    A remote leaf with no chunks of its own is read in the second way, by the chunks of `Chunks`.
     """
     specs = {i: source.spec for i, source in enumerate(dataset.sources)}
     stored = {i: x.chunks.with_all_columns() for i, x in specs.items() if x.chunks}
-    if not stored:
+    remote = {
+        i: x for i, x in enumerate(dataset.sources) if any(s.spec.is_remote for s in x.stores())
+    }
+    if not stored and not remote:
         return None
-    n, chunkings = dataset.size, list(stored.values())
-    streams = plan.sampler._streams(plan.key.keyed)
+    n, streams = dataset.size, plan.sampler._streams(plan.key.keyed)
+    spans = _chunk_spans(streams)
+    extents = {i: found for i, source in remote.items() if (found := _extents(source, spans))}
+    followed = {i: _as_chunks(x, spans, n) for i, x in extents.items() if i not in stored}
+    stored = {i: x for i, x in stored.items() if not x.is_optional or _follows(streams, x)}
+    if not (chunkings := [*stored.values(), *followed.values()]):
+        return None
     laned = [stream for stream in streams if stream.lanes]
     for stream in laned:
         if stream.chunk_rows and not stream.was_weighed and plan.key.keyed:
@@ -37,7 +51,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
 
     largest = max(chunkings, key=lambda chunks: chunks.total_bytes)
     has_several_lanes = any(stream.lanes != 1 for stream in laned)
-    kept, room, most_reread = {}, KEPT_WHOLE, None
+    kept, room, most_reread = dict.fromkeys(followed, False), KEPT_WHOLE, None
     for i, chunks in sorted(stored.items(), key=lambda item: item[1].total_bytes):
         is_shuffled = chunks.edges is None or any(_jumps(x, chunks.edges) for x in streams)
         is_reread = is_shuffled and _times_over(chunks, n) >= 2
@@ -66,11 +80,43 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     lifetime = max((max(s.chunk_rows, 2) * (s.lanes or 0) / s.share for s in laned), default=0)
     need = sum(lane_bytes(stream, chunkings, n) for stream in laned)
     cache = ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE))
+    stored |= followed
     columns = {way: by_table(stored[i] for i in kept if kept[i] == way) for way in (True, False)}
-    return Caching(
-        cache,
-        {i: LeafCache(cache, way, stored[i].is_shared, columns[way]) for i, way in kept.items()},
-    )
+    is_in_order = not plan.key.keyed and len(laned) == len(streams)
+    leaves = {
+        i: LeafCache(cache, way, stored[i].is_shared, columns[way], is_in_order, extents.get(i, {}))
+        for i, way in kept.items()
+    }
+    return Caching(cache, leaves, {i: stored[i] for i in kept})
+
+
+def _chunk_spans(streams: list[Stream]) -> Spans:
+    """The chunks that lanes shuffle, in order."""
+    spans = [
+        spans_of(stream.start + offsets_of(stream.chunks)[:-1], stream.chunks, 0)
+        for stream in streams
+        if stream.chunks is not None
+    ]
+    return np.concatenate([np.zeros((0, 3), np.int64), *spans])
+
+
+def _extents(source: Source, spans: Spans) -> dict[Hashable, Extents]:
+    by_store = collections.defaultdict[Hashable, list[Extents]](list)
+    for extents in source.extents(spans) if len(spans) else ():
+        by_store[extents.store] += [extents] if len(extents.starts) else []
+    return {store: Extents.merged(some) for store, some in by_store.items() if some}
+
+
+def _as_chunks(extents: dict[Hashable, Extents], spans: Spans, n: int) -> Chunking:
+    sizes = np.concatenate([each.nbytes for each in extents.values()])
+    return Chunking(np.union1d(spans[:, 0], [0, n]), int(sizes.sum()), int(sizes.max()))
+
+
+def _follows(streams: list[Stream], chunks: Chunking) -> bool:
+    """Whether every stream shuffles whole chunks of these, which it then pays to read whole."""
+    if chunks.edges is None or any(stream.chunks is None for stream in streams):
+        return False
+    return bool(np.isin(_chunk_spans(streams)[:, 0], chunks.edges).all())
 
 
 def _jumps(stream: Stream, edges: np.ndarray) -> bool:

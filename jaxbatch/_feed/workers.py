@@ -20,7 +20,7 @@ from jaxbatch._core.arrays import PyTree, aligned_empty, locate
 from jaxbatch._pipeline.block import Block
 from jaxbatch._pipeline.read import Reader, Slots
 from jaxbatch._running.processes import ProcessPool
-from jaxbatch._sources.interface import RecordSource, Source, naming
+from jaxbatch._sources.interface import Chunking, RecordSource, naming
 
 Share: TypeAlias = dict[int, tuple[np.ndarray, Any]]
 """For each leaf, which of its rows in a block one worker has read, and what it read."""
@@ -38,7 +38,8 @@ class WorkerProcesses:
             isinstance(x, RecordSource) and x.fetch_runs_user_code() for x in cached.values()
         )
         self._has_second_round = len(self._arrays) < len(reader.sources)
-        self._largest = max(cached.values(), key=_stored_bytes, default=None)
+        self._chunks = reader.caching.chunks if reader.caching else {}
+        self._largest = max(cached, key=lambda i: self._chunks[i].total_bytes, default=None)
 
     def read(self, block: Block, slots: Slots, x64: bool) -> Block:
         with self._reader.stopwatch.shown("in a worker process"):  # a trace cannot look inside
@@ -92,12 +93,13 @@ class WorkerProcesses:
 
     def _owners(self, rows: np.ndarray) -> np.ndarray | None:
         """The worker for each row, which goes by the chunks of the largest leaf."""
-        if (source := self._largest) is None or self._count == 1:
+        if self._largest is None or self._count == 1:
             return None
-        if source.spec.chunks and source.spec.chunks.edges is None:  # a view has mixed them
-            source, resolved = source.resolve(rows)
-            rows = np.asarray(resolved)
-        if not (chunks := source.spec.chunks) or chunks.edges is None:
+        chunks: Chunking | None = self._chunks[self._largest]
+        if chunks and chunks.edges is None:  # a view has mixed them
+            source, resolved = self._reader.sources[self._largest].resolve(rows)
+            chunks, rows = source.spec.chunks, np.asarray(resolved)
+        if not chunks or chunks.edges is None:
             return None
         # Rows that reach into the next chunk should mostly find it with the same worker.
         together = len(chunks.edges) // (2 * self._count) + 1 if chunks.is_shared else 1
@@ -160,7 +162,3 @@ def _assemble(steps: int, places: Sequence[np.ndarray], *parts: np.ndarray) -> n
     for where, part in zip(places, parts, strict=True):
         out[where] = part
     return out.reshape(steps, len(out) // steps, *out.shape[1:])
-
-
-def _stored_bytes(source: Source) -> int:
-    return source.spec.chunks.total_bytes if source.spec.chunks else 0

@@ -29,8 +29,10 @@ _sizes: dict[int, int] = {}  # of the maps that exist, by address
 class FileMap:
     """Threads share one without a lock. A race can only make a pause longer or shorter."""
 
-    def __init__(self, path: str, inode: int, open_file: Callable[[str, int], Any]) -> None:
-        self._path, self._inode, self._open = path, inode, open_file
+    def __init__(
+        self, path: str, is_same: Callable[[os.stat_result], bool], open_file: Callable[[], Any]
+    ) -> None:
+        self._path, self._is_same, self._open = path, is_same, open_file
         self._bytes: np.ndarray | None = None
         self._pause, self._reads_to_skip = 0, 0
         self.is_in_use = False
@@ -62,10 +64,10 @@ class FileMap:
             status = os.stat(self._path)
         except OSError:
             return None
-        if status.st_ino != self._inode or status.st_size < end:
+        if not self._is_same(status) or status.st_size < end:
             return None
         if self._bytes is None or len(self._bytes) < end:
-            self._bytes = _map(self._open(self._path, self._inode), status.st_size)
+            self._bytes = _map(self._open(), status.st_size)
         return self._bytes
 
 

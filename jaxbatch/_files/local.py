@@ -1,22 +1,16 @@
-"""Ranges of files, read through a bounded pool of descriptors."""
+"""Files on a disk, read through a bounded pool of descriptors."""
 
 import functools
 import os
+import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
+from jaxbatch._files.file import BadFile, File, FileChanged, Ranges
 from jaxbatch._files.file_map import FileMap
 from jaxbatch._running.threads import Pending
 
 MOST_DESCRIPTORS = 64
-
-Ranges: TypeAlias = Sequence[tuple[int, int, int]]
-"""Each is `(offset, size, at)`: `size` bytes from `offset` in a file, which go to `at`."""
-
-
-class FileReplaced(ValueError):
-    """The path no longer leads to the file that was opened."""
 
 
 class _Descriptor:
@@ -38,26 +32,52 @@ def _open(path: str, inode: int) -> _Descriptor:
             return descriptor
     except FileNotFoundError:
         pass
-    raise FileReplaced(f"{path} was moved, replaced or deleted after it was opened. Open it again.")
+    raise FileChanged(f"{path} was moved, replaced or deleted after it was opened. Open it again.")
 
 
-class LocalFile:
-    """A path and the inode that it led to. It holds no descriptor, and pickles as it is."""
+class LocalFile(File):
+    """A path, and the inode, size and time of what it led to.
 
-    def __init__(self, path: str, inode: int | None = None) -> None:
-        self.path = path
-        self.inode = os.stat(path).st_ino if inode is None else inode
-        self.map = FileMap(path, self.inode, _open)
+    The file behind a user's own map `may_change`: writes to it are seen, as through the map.
+    """
+
+    def __init__(self, path: str, *, may_change: bool = False) -> None:
+        status = os.stat(path)
+        self.path = self.name = path
+        self.inode, self.size = status.st_ino, status.st_size
+        self.version = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+        self._identity = None if may_change else _identity(status)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("map", "_is_in_memory")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        is_same = functools.partial(_is_same, self.inode, self._identity)
+        self.map = FileMap(self.path, is_same, functools.partial(_open, self.path, self.inode))
         weakref.finalize(self, _open.cache_clear)  # or a deleted file would keep its disk space
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LocalFile, (self.path, self.inode)
 
     def descriptor(self) -> _Descriptor:
         return _open(self.path, self.inode)
 
+    def check(self) -> None:
+        try:
+            if self._identity and _identity(os.stat(self.path)) != self._identity:
+                raise self.changed()
+        except FileNotFoundError:
+            raise self.changed() from None
+
+    def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
+        descriptor = self.descriptor()
+        content = os.pread(descriptor.number, stop - start, start) if hasattr(os, "pread") else b""
+        if left := stop - start - len(content):  # one call gives at most 2 GiB
+            self._wait([(stop - left, left, 0)], rest := memoryview(bytearray(left)))
+            content += rest
+        return content
+
     def read(self, ranges: Ranges, out: memoryview) -> Pending:
-        """Copy ranges of bytes. From the first that is not cached, ask for them all at once."""
+        """From the first range that is not cached, it asks the kernel for them all at once."""
         if not hasattr(os, "RWF_NOWAIT"):
             return [functools.partial(self._wait, ranges, out)]
         descriptor, done = self.descriptor(), 0
@@ -68,6 +88,7 @@ class LocalFile:
                     break
                 done += 1
             else:
+                self.check()
                 return []
         except OSError:  # it would block, or this file system cannot tell
             pass
@@ -83,8 +104,9 @@ class LocalFile:
             while done < size:
                 more = self._read_into(descriptor, out[at + done : at + size], offset + done)
                 if not more:
-                    raise cut_short(self.path, os.fstat(descriptor.number).st_size)
+                    raise cut_short(self.name, os.fstat(descriptor.number).st_size)
                 done += more
+        self.check()
 
     def _read_into(self, descriptor: _Descriptor, out: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
@@ -106,7 +128,15 @@ class LocalFile:
         return True
 
 
-def cut_short(name: str, size: int) -> ValueError:
-    return ValueError(
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _is_same(inode: int, identity: tuple[int, int, int] | None, status: os.stat_result) -> bool:
+    return status.st_ino == inode and identity in (None, _identity(status))
+
+
+def cut_short(name: str, size: int) -> BadFile:
+    return BadFile(
         f"{name} was truncated to {size:,} bytes after it was opened. Restore it and open it again."
     )

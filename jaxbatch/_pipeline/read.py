@@ -15,7 +15,15 @@ from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._pipeline.block import Block
 from jaxbatch._running.stopwatch import Stopwatch
-from jaxbatch._sources.interface import ChunkCache, LeafCache, RecordSource, Request, Source, naming
+from jaxbatch._sources.interface import (
+    ChunkCache,
+    Chunking,
+    LeafCache,
+    RecordSource,
+    Request,
+    Source,
+    naming,
+)
 from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
 
 Slots: TypeAlias = slice | np.ndarray
@@ -26,6 +34,8 @@ class Caching(NamedTuple):
     cache: ChunkCache
     leaves: dict[int, LeafCache]
     """The leaves that go through it, by position."""
+    chunks: dict[int, Chunking]
+    """The chunks that each of them is read by."""
 
 
 class Reader:

@@ -1,10 +1,10 @@
 """What can be wrong with any file, whatever its format."""
 
-import os
 from pathlib import Path
-from typing import TypeAlias
 
-PathLike: TypeAlias = str | os.PathLike[str]
+from jaxbatch._files.file import BadFile, File
+from jaxbatch._files.find import opened
+from jaxbatch._files.places import DISK
 
 GZIP = b"\x1f\x8b"
 
@@ -16,31 +16,30 @@ _IMPOSTORS = {
 }
 
 
-def first_bytes(path: Path) -> bytes:
+def first_bytes(file: File | Path) -> bytes:
     """The beginning of a file that exists, is not empty and is not a known stand-in for data."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Pass the path of the file itself.")
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. {describe_folder(path.parent)}")
-    with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
-        raise ValueError(f"{path} is empty. Download or save it again.")
-    for start, problem in _IMPOSTORS.items():
-        if head.lstrip().lower().startswith(start):
-            raise ValueError(f"{path} {problem}")
+    file = opened(DISK, str(file)) if isinstance(file, Path) else file
+    refuse_empty(head := file.fetch(0, min(64, file.size)), file.name)
+    refuse_impostor(head, file.name)
     return head
 
 
+def refuse_empty(head: bytes, name: str) -> None:
+    if not head:
+        raise BadFile(f"{name} is empty. Download or save it again.")
+
+
+def refuse_impostor(head: bytes, name: str) -> None:
+    for start, problem in _IMPOSTORS.items():
+        if head.lstrip().lower().startswith(start):
+            raise BadFile(f"{name} {problem}")
+
+
 def describe_folder(folder: Path) -> str:
-    if not folder.is_dir():
-        return f"There is no folder {folder}."
-    names = sorted(entry.name for entry in folder.iterdir())
-    listing = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    return f"The folder {folder} holds: {listing or 'nothing'}."
+    return DISK.describe(str(folder))
 
 
-def truncated(path: Path, shape: tuple[int, ...], claimed: int, held: int) -> ValueError:
+def truncated(path: Path | str, shape: tuple[int, ...], claimed: int, held: int) -> ValueError:
     return ValueError(
         f"{path} is truncated or damaged: its header claims shape {shape}, which is {claimed:,} "
         f"bytes, but it holds {held:,}. Download or save it again."

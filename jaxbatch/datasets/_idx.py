@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
+from jaxbatch._files.find import PathLike
 from jaxbatch.datasets._files import (
     GZIP,
-    PathLike,
     describe_folder,
     first_bytes,
     require_same_length,

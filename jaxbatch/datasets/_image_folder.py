@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
+from jaxbatch._files.find import PathLike, holds_two_splits, walk
+from jaxbatch._files.places import DISK
 from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.stores.arrow import OBJECTS
-from jaxbatch.datasets._files import PathLike, describe_folder
-from jaxbatch.datasets._paths import walk
+from jaxbatch.datasets._files import describe_folder
 
 _SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"
 _OTHER_IMAGES = ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif"
@@ -54,7 +56,8 @@ def load_image_folder(
     skipped = [x.name for x in folder.glob("[!.]*") if x.suffix.lower() in _SUFFIXES]
     for name in found:
         images = []
-        for file in walk(str(folder / name), f"{name}/"):
+        below = walk(DISK, str(folder / name), skips_marked=False)
+        for file in (f"{name}/{entry.name}" for entry in below if not entry.is_folder):
             if file.lower().endswith(_SUFFIXES):
                 images.append(os.fsencode(file))
             elif file.lower().endswith(_OTHER_IMAGES):
@@ -72,8 +75,25 @@ def load_image_folder(
             "its class's folder, as JPEG, PNG or WebP.",
             stacklevel=2,
         )
+    if classes is None:
+        _warn_of_odd_classes(folder, found, counts)
     labels = np.repeat(np.array([label_of[name] for name in found], np.int32), counts)
-    return {"image": ImageFiles(str(folder), files), "label": labels}, names
+    return {"image": ImageFiles(str(folder), files, labels), "label": labels}, names
+
+
+def _warn_of_odd_classes(folder: Path, names: list[str], counts: list[int]) -> None:
+    if held := holds_two_splits(name for name in names if name.isalpha()):
+        warnings.warn(
+            f"{folder} has the folders of both train and {held}, which are taken for classes. Pass "
+            "the folder of one split; or, if they are classes, name them all in classes=.",
+            stacklevel=3,
+        )
+    elif empty := [name for name, count in zip(names, counts, strict=True) if not count]:
+        warnings.warn(
+            f"{folder / empty[0]} holds no image, but is a class, and so shifts the labels of "
+            "those after it. Remove it; or, to keep these labels, name every class in classes=.",
+            stacklevel=3,
+        )
 
 
 class Encoded(bytes):
@@ -83,18 +103,19 @@ class Encoded(bytes):
 
 
 class ImageFiles(Source):
-    def __init__(self, root: str, names: Sequence[bytes]) -> None:
+    def __init__(self, root: str, names: Sequence[bytes], labels: np.ndarray) -> None:
         # One buffer costs a few bytes a name, where a list costs 50, and it pickles quickly.
         self._root, self._names = root, bytearray()
         self._offsets = offsets_of(np.fromiter(map(len, names), np.int64, len(names)))
         for name in names:  # `bytes.join` would take 80 bytes for each
             self._names += name
+        self._listing = zlib.crc32(self._names, zlib.crc32(labels.data))
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def describe(self) -> Spec:
-        return Spec(OBJECTS, "storage")
+        return Spec(OBJECTS, "storage", listing=self._listing)
 
     def path(self, row: int) -> str:
         name = bytes(self._names[self._offsets[row] : self._offsets[row + 1]])

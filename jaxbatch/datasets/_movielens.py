@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbatch.datasets._files import GZIP, PathLike, describe_folder, first_bytes
+from jaxbatch._files.find import PathLike
+from jaxbatch.datasets._files import GZIP, describe_folder, first_bytes
 from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat, detect_format
 
 _FILE_NAMES = ("u.data", "ratings.dat", "ratings.csv")

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbatch.datasets._files import PathLike, first_bytes, require_same_length, truncated
+from jaxbatch._files.file import File, FileFault
+from jaxbatch._files.find import PathLike, opened
+from jaxbatch._files.places import DISK
+from jaxbatch.datasets._files import first_bytes, require_same_length, truncated
 
 _PICKLED = "which is never loaded, since that can run code. Save a numeric array with np.save."
 
@@ -23,21 +26,22 @@ def load_npy(
         mmap: Leave both on disk, as read-only memory maps that every driver accepts.
     """
     x, y = (Path(directory).expanduser() / f"{name}_{split}.npy" for name in "xy")
-    require_same_length(x, read_header(x)[0][0], y, read_header(y)[0][0])
+    x_rows, y_rows = (read_header(opened(DISK, str(path)))[0][0] for path in (x, y))
+    require_same_length(x, x_rows, y, y_rows)
     mode = "r" if mmap else None
     return np.load(x, mode, allow_pickle=False), np.load(y, mode, allow_pickle=False)  # type: ignore[arg-type]
 
 
-def read_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
+def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int]:
     """The shape, the dtype and where the data begins, checked against the size of the file."""
-    head = first_bytes(path)
+    head, path = first_bytes(source), source.name
     if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
         raise ValueError(f"{path} is a pickle, {_PICKLED}")
     if not head.startswith(np.lib.format.MAGIC_PREFIX[: len(head)]):
         raise ValueError(
             f"{path} is not a .npy file: its magic number is {head[:6]!r}. Use np.save."
         )
-    with path.open("rb") as file:
+    with source.stream(512) as file:
         try:
             version = np.lib.format.read_magic(file)
             if version not in ((1, 0), (2, 0), (3, 0)):
@@ -46,11 +50,13 @@ def read_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
                 raise ValueError("its stated length is far too great")
             read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
             shape, _, dtype = read(file)
+        except FileFault:
+            raise
         except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             reason = str(error).splitlines()[0]
             raise ValueError(f"{path} has a truncated or damaged header ({reason}).") from error
         offset = file.tell()
-    held = path.stat().st_size - offset
+    held = source.size - offset
     if dtype.hasobject:
         raise ValueError(f"{path} holds a pickled array of Python objects, {_PICKLED}")
     claimed = math.prod(shape) * dtype.itemsize

@@ -1,28 +1,26 @@
 """Parquet files and folders, local or behind a URL."""
 
-import contextlib
-import os
 import re
 import urllib.parse
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxbatch._core.extras import is_instance, require
 from jaxbatch._core.masked import Masked
-from jaxbatch._running.threads import ThreadPool, result_of
-from jaxbatch._sources.interface import READS_IN_FLIGHT
+from jaxbatch._files.file import BadFile, File
+from jaxbatch._files.find import Paths, Wanted, as_list, find
+from jaxbatch._files.places import in_threads
 from jaxbatch._sources.sequences.deferred import Deferred
-from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, kind_of, pyarrow
+from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow
 from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile, counted
 from jaxbatch.datasets._files import first_bytes
-from jaxbatch.datasets._paths import Paths, as_list, expand, is_data
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
-_SUFFIXES = ".parquet", ".parq", ".pq"
+# Hive names its files like `000000_0`, and pandas' manual like `df.parquet.gzip`.
+_WANTED = Wanted("Parquet", r"\.(parquet|parq|pq)$", r"\.parquet\.(?!crc)\w+$|^[^.]*\d[^.]*$")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -40,33 +38,26 @@ def load_parquet(
     the `parquet` extra.
 
     Args:
-        paths: A file, a folder, a glob or a list of those, as paths or as URLs that fsspec knows. A
-            list keeps its order, and the others are sorted by name. In a folder, names that begin
-            with `_` or `.` are skipped, and sub-folders such as `year=2024` give a column.
+        paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs.
+            Sub-folders such as `year=2024` give a column.
         columns: The names to take; all of them by default.
         longest: By name, the length to pad lists to. It spares the pass over the column that
             finds their lengths, until something asks for those.
         nulls: The columns that may have nulls, which come as `Masked`. Elsewhere one is an error.
-        filesystem: A file system of fsspec or pyarrow, which also decides about retries.
+        filesystem: A file system of fsspec or pyarrow.
     """
     library, given = pyarrow(), as_list(paths)
-    with contextlib.closing(ThreadPool(READS_IN_FLIGHT)) as pool:
-        footers = [pool.submit(_with_metadata, file) for file in _find(given, filesystem)]
-        files = list(map(result_of, footers))
+    files = in_threads(_with_metadata, find(given, _WANTED, filesystem))
     files = [file for file in files if file.metadata.num_rows] or files[:1]
     stored = [file.metadata.schema.to_arrow_schema() for file in files]
     files, schemas = _with_partitions(files, stored, given), []
     for file, schema in zip(files, stored, strict=True):
         schemas.append(library.schema([*schema, *((n, x.type) for n, x in file.partition.items())]))
-    names = chosen_columns(columns, schemas[0].names)
-    for file, schema in zip(files[1:], schemas[1:], strict=True):
-        if not schema.equals(schemas[0]):
-            compared = columns or [*names, *schema.names]
-            _require_alike(file.path, schema, files[0].path, schemas[0], compared)
-    kinds = {name: kind_of(schemas[0].field(name).type) for name in names}
+    types = _shared_columns(files, schemas, columns)
+    kinds = {name: kind_of(arrow_type) for name, arrow_type in types.items()}
     longest, masked = checked_options(kinds, longest, nulls)
 
-    table, leaves = Table(files, kinds, masked), {}
+    table, leaves = Table(files, types, kinds, masked), {}
     decoded_sizes = _decoded_sizes(table, masked)
     lists = [name for name, kind in kinds.items() if kind.is_list and name not in longest]
     ragged = counted(table, lists) if lists else {}
@@ -82,95 +73,68 @@ def load_parquet(
     return leaves
 
 
-def _find(paths: list[str], filesystem: Any) -> list[TableFile]:
-    files = []
-    for path in paths:
-        if filesystem is None and "://" not in path:
-            found = [TableFile(x, os.path.getsize(x), None) for x in expand(path, _SUFFIXES)]
-        else:
-            found = _find_remote(path, filesystem)
-        shared = len(os.path.commonpath([found[0].path, found[-1].path]))
-        words = {word for file in found for word in re.findall(r"[a-z]+", file.path[shared:])}
-        if len(found) > 1 and "train" in words and (held := words & {"test", "validation"}):
-            warnings.warn(
-                f"{path} has files of both train and {min(held)}, which become one dataset. Pass a "
-                'glob for one, such as "folder/**/train-*.parquet".',
-                stacklevel=3,
-            )
-        files += found
-    return files
-
-
-def _find_remote(url: str, filesystem: Any) -> list[TableFile]:
-    fsspec = require("fsspec", "Reading from a URL or a file system", "parquet")
-    path = url
-    if filesystem is None:
-        filesystem, path = fsspec.url_to_fs(url)
-    elif is_instance(filesystem, "pyarrow.fs", "FileSystem"):
-        wrappers = require("fsspec.implementations.arrow", "filesystem=", "parquet")
-        filesystem = wrappers.ArrowFSWrapper(filesystem)
-    has_suffix = path.partition("?")[0].lower().endswith(_SUFFIXES)
-    if "*" in path:
-        found = filesystem.glob(path, detail=True)
-        names = [name for name in found if not name.rpartition("/")[2].startswith(("_", "."))]
-    elif has_suffix and (info := filesystem.info(path))["type"] == "file":
-        found, names = {path: info}, [path]
-    else:
-        root = filesystem._strip_protocol(path).rstrip("/")
-        found = filesystem.find(path, detail=True)
-        names = [x for x in found if x == root or is_data(x[len(root) + 1 :], _SUFFIXES)]
-    names = sorted(name for name in names if found[name]["type"] == "file")
-    files = [TableFile(name, found[name].get("size"), filesystem) for name in names]
-    if not files:
-        raise FileNotFoundError(f"{url} matches no Parquet file. Check the URL, or list the files.")
-    return files
-
-
-def _with_metadata(file: TableFile) -> TableFile:
-    if file.filesystem is None:
-        first_bytes(Path(file.path))
-    elif file.size is None:  # as in the listing of a web server
-        file = file._replace(size=file.filesystem.size(file.path))
-    with file.opened() as opened:
-        return file._replace(metadata=opened.metadata)
+def _with_metadata(file: File) -> TableFile:
+    try:
+        with TableFile(file).opened() as opened:
+            return TableFile(file, opened.metadata)
+    except BadFile:
+        first_bytes(file)  # which may have a better name for it
+        raise
 
 
 def _with_partitions(files: list[TableFile], schemas: Any, given: list[str]) -> list[TableFile]:
     """Folders such as `year=2024`, below those that were given, are columns."""
-    above = {name for path in given for name in Path(path).absolute().parts if "*" not in name}
+    parts = (name for path in given for name in Path(path).absolute().parts if "*" not in name)
+    above = {spelled for name in parts for spelled in (name, urllib.parse.unquote(name))}
     texts = []
     for file, schema in zip(files, schemas, strict=True):
-        pairs = (x.split("=", 1) for x in Path(file.path).parts[:-1] if "=" in x and x not in above)
+        pairs = (x.split("=", 1) for x in Path(file.name).parts[:-1] if "=" in x and x not in above)
         texts.append({x: urllib.parse.unquote(text) for x, text in pairs if x not in schema.names})
     partitions: list[dict[str, Any]] = [{} for _ in files]
     for name in dict.fromkeys(name for each in texts for name in each):
         values = [None if each.get(name) == _HIVE_NULL else each.get(name) for each in texts]
-        column = pyarrow().array(values, "string")
-        if all(re.fullmatch(r"-?\d{1,9}", text, re.ASCII) for text in filter(None, values)):
-            column = column.cast("int32")
+        distinct, column = set(filter(None, values)), pyarrow().array(values, "string")
+        if all(re.fullmatch(r"-?\d{1,9}", text, re.ASCII) for text in distinct):
+            column = pyarrow().array([text or None for text in values], "string")
+            if len(set(map(int, distinct))) == len(distinct):  # 007 and 7 are two values
+                column = column.cast("int32")
         for partition, scalar in zip(partitions, column, strict=True):
             partition[name] = scalar
     return [file._replace(partition=each) for file, each in zip(files, partitions, strict=True)]
 
 
-def _require_alike(
-    path: str, schema: Any, first_path: str, first: Any, names: Sequence[str]
-) -> None:
-    def describe(schema: Any, name: str) -> tuple[Kind | str | None, str]:
-        if name not in schema.names:
-            return None, "missing"
-        arrow_type = schema.field(name).type
-        plain = arrow_type.value_type if pyarrow().types.is_dictionary(arrow_type) else arrow_type
-        spelled = re.sub(r"large_|_view|(item|element): | not null", "", str(plain))
-        return spelled if (kind := kind_of(plain)).value == OBJECTS else kind, str(arrow_type)
+def _shared_columns(
+    files: list[TableFile], schemas: list[Any], columns: Sequence[str] | None
+) -> dict[str, Any]:
+    """The type of each column to take, which all the files have to agree on."""
+    distinct = [(files[0], schemas[0])]
+    distinct += [pair for pair in zip(files, schemas, strict=True) if pair[1] != schemas[0]]
+    names = chosen_columns(columns, schemas[0].names)
+    types = {}
+    for name in names if columns else dict.fromkeys(x for _, s in distinct for x in s.names):
+        found = [(x.name, s.field(name).type if name in s.names else None) for x, s in distinct]
+        if not columns and _PANDAS_INDEX.fullmatch(name) and any(x is None for _, x in found):
+            continue  # pandas stores an index only where it is not a plain range
+        # A file in which a column has no value cannot tell its type.
+        (first_path, first), *others = [x for x in found if not is_void(x[1])] or found[:1]
+        others += [x for x in found if first is None and is_void(x[1])]
+        for path, other in others:
+            if _comparable(other) != _comparable(first):
+                raise ValueError(
+                    f"Column {name!r} is {other or 'missing'} in {path}, but {first or 'missing'} "
+                    f"in {first_path}. Leave it out with columns=, or write the files with one "
+                    "schema."
+                )
+        types[name] = first
+    return types
 
-    for name in names:
-        (ours, here), (theirs, there) = describe(schema, name), describe(first, name)
-        if ours != theirs:
-            raise ValueError(
-                f"Column {name!r} is {here} in {path}, but {there} in {first_path}. Leave it out "
-                "with columns=, or write the files with one schema."
-            )
+
+def _comparable(arrow_type: Any) -> Kind | str | None:
+    if arrow_type is None:
+        return None
+    plain = arrow_type.value_type if pyarrow().types.is_dictionary(arrow_type) else arrow_type
+    spelled = re.sub(r"large_|_view|(item|element): | not null", "", str(plain))
+    return spelled if (kind := kind_of(plain)).value == OBJECTS else kind
 
 
 def _decoded_sizes(table: Table, masked: list[str]) -> dict[str, np.ndarray]:
@@ -179,13 +143,15 @@ def _decoded_sizes(table: Table, masked: list[str]) -> dict[str, np.ndarray]:
     value_bytes = {name: kind.value.dtype.itemsize for name, kind in table.kinds.items()}
     for chunk, (file, number) in enumerate(table.groups):
         group = file.metadata.row_group(number)
-        for stored in map(group.column, range(group.num_columns)):
+        for i, stored in enumerate(map(group.column, range(group.num_columns))):
             path = stored.path_in_schema
             if (name := path if path in sizes else path.partition(".")[0]) not in sizes:
                 continue
+            # The statistics of a list count the empty ones as nulls.
             is_plain = name == path and name not in masked
-            if is_plain and stored.is_stats_set and stored.statistics.null_count:
-                raise ValueError(f"{file.path} {has_null(name, f'in row group {number}')}")
+            has_nulls = is_plain and stored.is_stats_set and stored.statistics.null_count
+            if has_nulls and not file.metadata.schema.column(i).max_repetition_level:
+                raise ValueError(f"{file.name} {has_null(name, f'in row group {number}')}")
             sizes[name][chunk] += max(
                 stored.total_uncompressed_size * (table.kinds[name].value == OBJECTS),
                 stored.num_values * value_bytes[name],

@@ -1,95 +1,180 @@
-"""WebDataset shards, indexed once and then read in any order."""
+"""WebDataset shards: consecutive files of a tar archive, whose names agree, are one sample."""
 
 import array
-import hashlib
-import os
+import posixpath
+import re
 import tarfile
-import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 
-from jaxbatch._core.arrays import locate, offsets_of
-from jaxbatch._files.local import LocalFile
-from jaxbatch._running.threads import wait_for
-from jaxbatch.datasets._files import PathLike, first_bytes
-from jaxbatch.datasets._paths import Paths, expand
+from jaxbatch._files.file import BadFile
+from jaxbatch._files.find import PathLike, Paths, Wanted, find
+from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables, compression_of
+from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
+from jaxbatch.datasets._files import refuse_empty, refuse_impostor
 
-_COMPRESSED = {
-    b"\x1f\x8b": "gunzip",
-    b"BZh": "bunzip2",
-    b"\xfd7zXZ": "unxz",
-    b"\x28\xb5\x2f\xfd": "unzstd",
-}
-_INDEX_VERSION = 1
+_WANTED = Wanted(".tar", r"\.(tar|tgz|tar\.gz)$", r"\.tar\.(zst|xz|bz2|lz4)$")
+_UNPACKERS = {"gzip": "gunzip", "bz2": "bunzip2", "lzma": "unxz", "zstd": "unzstd"}
+_METADATA = re.compile(r"(\./)?__[^/]*__/")
+_LONGEST_CHAIN = 40  # of links
 
 
-def load_tar(paths: Paths, *, cache: PathLike | None = None) -> "Shards":
-    """The samples of WebDataset shards, as a map-style dataset for `Records`.
+def load_tar(paths: Paths, *, cache: PathLike | None = None, filesystem: Any = None) -> Shards:
+    """The samples of WebDataset shards, as records by position.
 
     A sample is `{"__key__": str, suffix: bytes}`: the consecutive files of one shard whose names
-    agree up to the first dot of their base name. Several threads may read at once.
+    agree up to the first dot of their base name. Links within a shard are followed.
 
     Args:
-        paths: A file, a folder, a glob or a list of those. A list keeps its order, and the others
-            are sorted by name. The archives must not be compressed.
+        paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs. The
+            archives must not be compressed.
         cache: A folder for the indexes, which otherwise take a pass over the headers on every
             call. An index is rebuilt if its shard has changed, or if it is damaged.
+        filesystem: A file system of fsspec or pyarrow.
     """
-    names = expand(paths, (".tar", ".tgz", ".tar.gz"))
-    folder = None if cache is None else Path(cache).expanduser()
-    indexes = [_scan(name) if folder is None else _cached(name, folder) for name in names]
-    return Shards([LocalFile(name) for name in names], indexes)
+    return Shards(indexed(find(paths, _WANTED, filesystem), Samples(), cache), Decoder())
 
 
-class _Index(NamedTuple):
-    """Sample `i` of a shard is its members `firsts[i]:firsts[i + 1]`."""
+class Samples(Framing):
+    """Sample `i` has the members `firsts[i]:firsts[i + 1]` of the other tables."""
 
-    firsts: np.ndarray
-    starts: np.ndarray
-    sizes: np.ndarray
-    name_offsets: np.ndarray
-    names: np.ndarray
+    def compression(self, head: bytes, name: str) -> None:
+        if compression := compression_of(head):
+            raise BadFile(
+                f"{name} is compressed, so it cannot be read by offset. Unpack it with "
+                f"{_UNPACKERS[compression]}, to a plain .tar."
+            )
+
+    def examine(self, head: bytes, name: str) -> None:
+        refuse_empty(head, name)
+        refuse_impostor(head, name)
+
+    def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
+        members = _Members(stream, name)
+        firsts, chosen, key_hashes, name_hashes = (array.array("q") for _ in range(4))
+        key, suffixes, notes = None, set[str](), list[str]()
+        for i, member in enumerate(members.names()):
+            new_key, suffix = _key_and_suffix(member)
+            if not suffix or _METADATA.match(member):
+                continue
+            if members.sizes[i] < 0:
+                notes[:] = [
+                    f"{name} holds the link {member}, whose target is not in it, so it is left "
+                    "out. Write the shard with tar --dereference."
+                ]
+                continue
+            if new_key != key:
+                key, suffixes = new_key, set()
+                firsts.append(len(chosen))
+                key_hashes.append(hash(key))
+            if suffix in suffixes:
+                raise _unreadable(name, member, "twice in one sample")
+            suffixes.add(suffix)
+            chosen.append(i)
+            name_hashes.append(hash(member))
+        if len(np.unique(key_hashes)) < len(firsts) and len(np.unique(name_hashes)) == len(chosen):
+            notes.append(
+                f"{name} holds files of one key apart from each other, so they become separate "
+                "samples. Write the shard with tar --sort=name."
+            )
+        found(np.take(members.positions, np.take(chosen, firsts)))
+        tables = {
+            "firsts": np.r_[firsts, len(chosen)],
+            "starts": np.take(members.starts, chosen),
+            "sizes": np.take(members.sizes, chosen),
+            "name_starts": np.take(members.name_offsets, chosen),
+            "name_stops": np.take(members.name_offsets[1:], chosen),
+            "names": np.asarray(members.joined_names),
+        }
+        return members.end, tables | ({"warning": np.array(" ".join(notes))} if notes else {})
+
+    def unwrap(self, content: bytes, shard: Any, row: int) -> dict[str, Any]:
+        tables, base, sample = shard.index.tables, int(shard.index.offsets[row]), dict[str, Any]()
+        for i in range(*tables["firsts"][row : row + 2].tolist()):
+            name = tables["names"][tables["name_starts"][i] : tables["name_stops"][i]].tobytes()
+            sample["__key__"], suffix = _key_and_suffix(name.decode(errors="surrogateescape"))
+            start, stop = (at := int(tables["starts"][i])), at + int(tables["sizes"][i])
+            is_here = base <= start and stop <= base + len(content)  # a link may lead elsewhere
+            sample[suffix] = (
+                content[start - base : stop - base] if is_here else shard.file.whole(start, stop)
+            )
+        return sample
 
 
-class Shards:
-    def __init__(self, files: list[LocalFile], indexes: list[_Index]) -> None:
-        self._files, self._indexes = files, indexes
-        self._edges = offsets_of([len(index.firsts) - 1 for index in indexes])
+class _Members:
+    """The files and links of an archive. A link has its target's bytes, or else a size of -1."""
 
-    def __len__(self) -> int:
-        return int(self._edges[-1])
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self.positions, self.starts, self.sizes = (array.array("q") for _ in range(3))
+        self.joined_names, self.name_offsets, self.end = bytearray(), array.array("q", [0]), 0
+        links = {}
+        for member in _headers(stream, name):
+            if member.issparse() and _key_and_suffix(member.name)[1]:
+                raise _unreadable(name, member.name, "as a sparse file")
+            if member.islnk() or member.issym():
+                folder = posixpath.dirname(member.name) if member.issym() else ""
+                links[len(self.sizes)] = posixpath.normpath(posixpath.join(folder, member.linkname))
+            elif not member.isreg() or member.issparse():
+                continue
+            self.joined_names += member.name.encode(errors="surrogateescape")
+            self.name_offsets.append(len(self.joined_names))
+            self.positions.append(member.offset_data)
+            self.starts.append(member.offset_data)
+            self.sizes.append(member.size if member.isreg() else -1)
+            self.end = member.offset_data + max(self.sizes[-1], 0)
+        if links:
+            self._follow(links)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return self.__getitems__([row])[0]
+    def names(self) -> Iterator[str]:
+        for start, stop in zip(self.name_offsets, self.name_offsets[1:], strict=False):
+            yield self.joined_names[start:stop].decode(errors="surrogateescape")
 
-    def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
-        numbers = np.array([range(len(self))[row] for row in rows], np.int64)
-        shards = locate(self._edges, numbers)
-        reads, pending, within = [], [], numbers - self._edges[shards]
-        for shard, row in zip(shards.tolist(), within.tolist(), strict=True):
-            index = self._indexes[shard]
-            members = range(*index.firsts[row : row + 2].tolist())
-            start, last = int(index.starts[members[0]]), members[-1]
-            size = int(index.starts[last] + index.sizes[last]) - start
-            content = np.empty(size, np.uint8).data
-            pending += self._files[shard].read([(start, size, 0)], content)
-            reads.append((index, members, start, content))
-        wait_for(pending)
-        return [_sample(*read) for read in reads]
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} samples in {len(self._files)} tar shards>"
+    def _follow(self, links: dict[int, str]) -> None:
+        targets, names = set(links.values()), enumerate(map(posixpath.normpath, self.names()))
+        numbers = {name: i for i, name in names if name in targets}
+        for link in links:
+            target: int | None = link
+            for _ in range(_LONGEST_CHAIN):
+                target = numbers.get(links[target]) if target in links else target
+            if target is not None and target not in links:
+                self.starts[link], self.sizes[link] = self.starts[target], self.sizes[target]
 
 
-def _sample(index: _Index, members: range, start: int, content: memoryview) -> dict[str, Any]:
-    sample: dict[str, Any] = {}
-    for i in members:
-        name = index.names[index.name_offsets[i] : index.name_offsets[i + 1]].tobytes()
-        sample["__key__"], suffix = _key_and_suffix(name.decode(errors="surrogateescape"))
-        sample[suffix] = content[index.starts[i] - start :][: index.sizes[i]].tobytes()
-    return sample
+def _headers(stream: IO[bytes], name: str) -> Iterator[tarfile.TarInfo]:
+    """Those of every archive in the stream, as `cat a.tar b.tar` lays them end to end."""
+    try:
+        while True:
+            with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
+                while (member := archive.next()) is not None:
+                    archive.members.clear()  # type: ignore[attr-defined]
+                    yield member
+            # `tarfile` takes a header that is missing, damaged or all zeros for the end.
+            if not _pass_end_marker(stream, archive.offset):
+                return
+    except tarfile.TarError as error:
+        raise BadFile(
+            f"{name} is truncated, damaged or not a tar archive ({error}). Copy it again."
+        ) from error
+
+
+def _pass_end_marker(stream: IO[bytes], start: int) -> bool:
+    """Go past the zeros that end an archive. It gives whether anything follows them."""
+    stream.seek(stop := start)
+    rest = b""
+    while not rest and (block := stream.read(PIECE)):
+        rest = block.lstrip(b"\0")
+        stop += len(block) - len(rest)
+    if stop - start < tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"no end marker at byte {start:,}")
+    # Writers fill the last record, whose size is 10,240 or a power of two.
+    if stop - start > 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, stop & -stop):
+        raise tarfile.ReadError(
+            f"{stop - start:,} zeros from byte {start:,}, as in a download under way"
+        )
+    stream.seek(stop)
+    return bool(rest)
 
 
 def _key_and_suffix(name: str) -> tuple[str, str]:
@@ -98,62 +183,5 @@ def _key_and_suffix(name: str) -> tuple[str, str]:
     return folder + slash + stem, suffix.lower() if stem else ""
 
 
-def _scan(path: str) -> _Index:
-    head = first_bytes(Path(path))
-    if tool := next((tool for magic, tool in _COMPRESSED.items() if head.startswith(magic)), None):
-        raise ValueError(
-            f"{path} is compressed, so it cannot be read by offset. Unpack it with {tool}, to a "
-            "plain .tar."
-        )
-    firsts, starts, sizes, ends = (array.array("q") for _ in range(4))
-    names, key, suffixes = bytearray(), None, set[str]()
-    try:
-        with tarfile.open(path, "r:", encoding="utf-8") as archive:
-            while (member := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]
-                new_key, suffix = _key_and_suffix(member.name)
-                if not (member.isreg() and suffix):
-                    continue
-                if new_key != key:
-                    key, suffixes = new_key, set()
-                    firsts.append(len(starts))
-                if suffix in suffixes or member.issparse():
-                    problem = "twice in one sample" if suffix in suffixes else "as a sparse file"
-                    raise ValueError(
-                        f"{path} holds {member.name} {problem}. Write the shard again without that."
-                    )
-                suffixes.add(suffix)
-                names += member.name.encode(errors="surrogateescape")
-                starts.append(member.offset_data)
-                sizes.append(member.size)
-                ends.append(len(names))
-            # `tarfile` takes a header that is missing or damaged for the end.
-            archive.fileobj.seek(archive.offset)
-            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError(f"no end marker at byte {archive.offset:,}")
-    except tarfile.TarError as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not a tar archive ({error}). Copy it again."
-        ) from error
-    firsts.append(len(starts))
-    ends.insert(0, 0)
-    return _Index._make(map(np.array, (firsts, starts, sizes, ends, names)))
-
-
-def _cached(path: str, folder: Path) -> _Index:
-    status = os.stat(path)
-    stamp = np.array([_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    saved = folder / f"{Path(path).name}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}.npz"
-    try:
-        with saved.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
-            if np.array_equal(arrays["stamp"], stamp):
-                return _Index(*(arrays[name] for name in _Index._fields))
-    except Exception:  # missing, or damaged in any of the ways that a zip's checksums reveal
-        pass
-    index = _scan(path)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:  # hosts may race
-        np.savez(file, stamp=stamp, **index._asdict())
-    os.chmod(file.name, 0o644)
-    os.replace(file.name, saved)
-    return index
+def _unreadable(name: str, member: str, problem: str) -> BadFile:
+    return BadFile(f"{name} holds {member} {problem}. Write the shard again without that.")

@@ -1,23 +1,31 @@
 """Tokens on disk: shards of llm.c, NumPy or raw numbers, and Megatron's indexed files."""
 
+import functools
 import os
+import re
 import struct
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
+from jaxbatch._files.file import File
+from jaxbatch._files.find import PathLike, Paths, Wanted, file_at, find, listed
 from jaxbatch._files.local import LocalFile
+from jaxbatch._files.places import in_threads
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.shards.framing import compression_of
 from jaxbatch._sources.stores.mapped import MappedArray
+from jaxbatch._sources.stores.remote_array import RemoteArray
 from jaxbatch._sources.views.view import View
-from jaxbatch.datasets._files import PathLike, first_bytes, truncated
+from jaxbatch.datasets._files import first_bytes, truncated
 from jaxbatch.datasets._npy import read_header
-from jaxbatch.datasets._paths import Paths, expand
 
+_COMPRESSED = r"\.(gz|gzip|zst|zstd|xz|bz2)$"
+_WANTED = Wanted(".bin or .npy", r"\.(bin|npy)$", rf"\.(bin|npy){_COMPRESSED}")
+_NOT_TOKENS = r"\.(jsonl?|txt|md|ya?ml|toml|[ct]sv|log|py|pkl|pickle|idx|parquet|model)$"
 _LLM_C = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: the version and dtype
 _LLM_C_HEADER = 1024
 _MEGATRON = struct.Struct("<9sQBQQ")
@@ -25,21 +33,27 @@ _MEGATRON_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4"
 _FAIRSEQ_DTYPES = _MEGATRON_DTYPES | {6: "<f4", 7: "<f8", 9: "<u4", 10: "<u8"}
 
 
-def load_tokens(paths: Paths, dtype: Any = None) -> Source:
+def load_tokens(paths: Paths, dtype: Any = None, *, filesystem: Any = None) -> Source:
     """Shards of tokens as one lazy array, for `Windows`, which run across the shards.
 
     It reads only their headers, and holds a bounded number of them open.
 
     Args:
-        paths: A file, a folder, a glob or a list of those. A list keeps its order, and the others
-            are sorted by name. A shard is of llm.c or modded-nanogpt, a `.npy` vector, or raw.
+        paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs. A
+            shard is of llm.c or modded-nanogpt, a `.npy` vector, or raw.
         dtype: That of raw shards, such as `np.uint16` for nanoGPT's. The others state their own.
+        filesystem: A file system of fsspec or pyarrow.
     """
     given = None if dtype is None else np.dtype(dtype)
     if given is not None and given.kind not in "iu":
         raise TypeError(f"dtype must be the tokens' integer type, such as np.uint16; got {dtype}.")
-    names = expand(paths, (".bin", ".npy"))
-    shards = [_shard(Path(name), given) for name in names]
+    files = find(paths, _WANTED, filesystem)
+    names = [file.name for file in files]
+    # A text file is fair as tokens of one byte, unless it was found beside real shards.
+    takes_text = given is not None and given.itemsize == 1
+    takes_text &= not any(re.search(_WANTED.sure, name) for name in names)
+    read = functools.partial(_shard, dtype=given, takes_text=takes_text)
+    shards = in_threads(read, files) if files[0].is_remote else list(map(read, files))
     wanted = shards[0].dtype if given is None else dtypes.native(given)
     for name, shard in zip(names, shards, strict=True):
         if shard.dtype != wanted:
@@ -51,52 +65,60 @@ def load_tokens(paths: Paths, dtype: Any = None) -> Source:
     return View(shards)
 
 
-def load_megatron(prefix: PathLike) -> Ragged:
-    """The documents of Megatron's `prefix.bin` and `prefix.idx`, as a lazy `Ragged`."""
-    stem = os.path.abspath(os.path.expanduser(prefix))
-    if not os.path.exists(f"{stem}.idx"):
+def load_megatron(prefix: PathLike, *, filesystem: Any = None) -> Ragged:
+    """The documents of Megatron's `prefix.bin` and `prefix.idx`, as a lazy `Ragged`.
+
+    Args:
+        prefix: A path or a URL, with or without one of the suffixes.
+        filesystem: A file system of fsspec or pyarrow.
+    """
+    stem = os.fspath(prefix)
+    try:
+        index = file_at(f"{stem}.idx", filesystem)
+    except FileNotFoundError:
         stem = stem.removesuffix(".bin").removesuffix(".idx")
-    index, data = Path(f"{stem}.idx"), Path(f"{stem}.bin")
+        index = file_at(f"{stem}.idx", filesystem)
     head = first_bytes(index).ljust(_MEGATRON.size, b"\0")
     magic, version, code, sequences, boundaries = _MEGATRON.unpack_from(head)
     is_known = magic == b"MMIDIDX\0\0" and version == 1
-    if is_known and code in _FAIRSEQ_DTYPES and index.stat().st_size == 26 + 12 * sequences:
-        values = f"np.memmap({str(data)!r}, {_FAIRSEQ_DTYPES[code]!r}, 'r')"
-        sizes = f"np.fromfile({str(index)!r}, '<i4', {sequences}, offset=26).tolist()"
+    if is_known and code in _FAIRSEQ_DTYPES and index.size == 26 + 12 * sequences:
+        name = index.name.removesuffix(".idx") + ".bin"
+        values = f"np.memmap({name!r}, {_FAIRSEQ_DTYPES[code]!r}, 'r')"
+        sizes = f"np.fromfile({index.name!r}, '<i4', {sequences}, offset=26).tolist()"
         raise ValueError(
-            f"{index} is an index of fairseq, which has Megatron's magic number but no documents. "
-            f"Its sequences are jaxbatch.Ragged({values}, np.cumsum([0, *{sizes}]))"
+            f"{index.name} is an index of fairseq, which has Megatron's magic number but no "
+            "documents. Its sequences are "
+            f"jaxbatch.Ragged({values}, np.cumsum([0, *{sizes}]))"
         )
     if not is_known or code not in _MEGATRON_DTYPES:
         raise ValueError(
-            f"{index} is not a Megatron index that we know: it has the magic number {magic!r}, "
-            f"version {version} and dtype {code}, in place of MMIDIDX, 1, and 1 to 8."
+            f"{index.name} is not a Megatron index that we know: it has the magic number "
+            f"{magic!r}, version {version} and dtype {code}, in place of MMIDIDX, 1, and 1 to 8."
         )
-    claimed, held = _MEGATRON.size + 12 * sequences + 8 * boundaries, index.stat().st_size
+    claimed, held = _MEGATRON.size + 12 * sequences + 8 * boundaries, index.size
     if held not in (claimed, claimed + sequences):  # multimodal data has a mode for each sequence
-        raise truncated(index, (sequences, boundaries), claimed, held)
-    with index.open("rb") as file:
-        file.seek(_MEGATRON.size)
-        lengths, starts = np.fromfile(file, "<i4", sequences), np.fromfile(file, "<i8", sequences)
-        firsts = np.fromfile(file, "<i8", boundaries)
+        raise truncated(index.name, (sequences, boundaries), claimed, held)
+    tables = index.whole(_MEGATRON.size, claimed)
+    lengths = np.frombuffer(tables, "<i4", sequences)
+    starts, firsts = np.split(np.frombuffer(tables, "<i8", offset=lengths.nbytes), [sequences])
     dtype, offsets = np.dtype(_MEGATRON_DTYPES[code]), offsets_of(lengths)
     covers = boundaries and firsts[0] == 0 and firsts[-1] == sequences
     rises = (np.diff(firsts) >= 0).all() and (lengths >= 0).all()
     if not (covers and rises and (starts == offsets[:-1] * dtype.itemsize).all()):
         raise ValueError(
-            f"{index} is damaged: its sequences do not lie end to end. Build it again."
+            f"{index.name} is damaged: its sequences do not lie end to end. Build it again."
         )
-    total = int(offsets[-1])
-    if (held := data.stat().st_size) != total * dtype.itemsize:
-        raise truncated(data, (total,), total * dtype.itemsize, held)
-    return Ragged(MappedArray(LocalFile(str(data)), 0, (total,), dtype), offsets[firsts])
+    total, (data, _) = int(offsets[-1]), listed([file_at(f"{stem}.bin", filesystem), index])
+    if data.size != total * dtype.itemsize:
+        raise truncated(data.name, (total,), total * dtype.itemsize, data.size)
+    return Ragged(_vector(data, 0, total, dtype), offsets[firsts])
 
 
-def _shard(path: Path, dtype: np.dtype | None) -> MappedArray:
-    head, size = first_bytes(path), path.stat().st_size
+def _shard(file: File, dtype: np.dtype | None, takes_text: bool) -> Source:
+    head, path, size = first_bytes(file), file.name, file.size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
-    if path.suffix == ".npy" or head.startswith(np.lib.format.MAGIC_PREFIX):
-        shape, dtype, offset = read_header(path)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        shape, dtype, offset = read_header(file)
         if len(shape) != 1 or dtype.kind not in "iu":
             raise ValueError(
                 f"{path} holds {dtype}{list(shape)}, not a vector of integers. Use np.load."
@@ -111,6 +133,13 @@ def _shard(path: Path, dtype: np.dtype | None) -> MappedArray:
         dtype, offset = np.dtype(_LLM_C[magic][1]), _LLM_C_HEADER
         if size != offset + count * dtype.itemsize:
             raise truncated(path, (count,), offset + count * dtype.itemsize, size)
+    elif compression_of(head) and re.search(_COMPRESSED, path):  # tokens may begin with any bytes
+        raise ValueError(f"{path} is compressed, so it cannot be read by offset. Unpack it.")
+    elif re.search(_NOT_TOKENS, path.lower()) and not takes_text:
+        raise ValueError(
+            f"{path} is not a shard of tokens, by its name. Pass the folder, or a glob such as "
+            '"folder/*.bin" that leaves it out.'
+        )
     elif dtype is None:
         raise ValueError(
             f"{path} has the magic number {magic}, which is not of llm.c or NumPy. If it is raw "
@@ -123,4 +152,10 @@ def _shard(path: Path, dtype: np.dtype | None) -> MappedArray:
         )
     else:
         offset, count = 0, size // dtype.itemsize
-    return MappedArray(LocalFile(str(path)), offset, (count,), dtype)
+    return _vector(file, offset, count, dtype)
+
+
+def _vector(file: File, offset: int, size: int, dtype: np.dtype) -> Source:
+    if isinstance(file, LocalFile):
+        return MappedArray(file, offset, (size,), dtype)
+    return RemoteArray(file, offset, size, dtype)

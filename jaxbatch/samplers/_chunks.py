@@ -83,7 +83,9 @@ class Chunks(Passes):
         return xp.take_along_axis(rows, order, axis=1)
 
     def _streams(self, keyed: bool) -> list[Stream]:
-        return [self._stream if keyed else self._stream._replace(lanes=1)]
+        if not keyed:
+            return [self._stream._replace(lanes=1)]
+        return [self._stream._replace(chunks=self._order.part(0)[1])]
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"lanes": self.lanes, "chunks": self._order.part(0)[1]}

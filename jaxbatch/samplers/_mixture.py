@@ -141,7 +141,10 @@ class Mixture(Sampler):
         streams, laned = [], dict(self._laned)
         for i in np.flatnonzero(rarest < np.inf).tolist():
             own = laned.get(i, Stream(0, self._counts[i]))
-            own = own if keyed else own._replace(lanes=1)
+            if not keyed:
+                own = own._replace(lanes=1)
+            elif self._order and i in laned:
+                own = own._replace(chunks=self._order.part(i)[1])
             streams.append(own._replace(start=int(self._starts[i]), share=float(rarest[i])))
         return streams
 

@@ -57,6 +57,8 @@ class Stream(NamedTuple):
     share: float = 1.0
     was_weighed: bool = False
     """Whether the user has been told already if the lanes need much memory."""
+    chunks: np.ndarray | None = None
+    """The rows in each of the chunks that its lanes shuffle."""
 
 
 class Sampler(NotData, abc.ABC):

@@ -55,3 +55,19 @@ def test_images_that_were_not_decoded_are_named(end, tmp_path):
     assert jb.take(records, [0])["image"].tolist() == [b"\xff\xd8" + end]
     with pytest.raises(TypeError, match=r"data\['image'\] holds bytes in record 0.*map="):
         jb.Loader(None, records, 1).peek()
+
+
+@pytest.mark.parametrize(
+    ("names", "message", "labels"),
+    [
+        (["__pycache__/x.pyc", "cat/1.png", "dog/1.png"], "__pycache__ holds no image", [1, 2]),
+        (["train/cat/1.png", "val/cat/1.png"], "both train and val", [0, 1]),
+    ],
+)
+def test_a_folder_that_is_no_class_is_warned_of(names, message, labels, tmp_path):
+    for name in names:
+        write(tmp_path, name, b"")
+    with pytest.warns(UserWarning, match=f"{message}.*classes=") as caught:
+        data, classes = load_image_folder(tmp_path)
+    assert (data["label"].tolist(), len(caught)) == (labels, 1)
+    assert load_image_folder(tmp_path, classes=classes)[0]["label"].tolist() == labels

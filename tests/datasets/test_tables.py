@@ -42,8 +42,8 @@ TABLE = pa.table(NUMBERS | OBJECTS | NULLS)
 def load(request, tmp_path):
     def run(table, *arguments, **options):
         if request.param == "parquet":
-            pq.write_table(table, tmp_path / "t.parquet", 2)
-            return load_parquet(tmp_path, *arguments, **options)
+            pq.write_table(table, path := tmp_path / f"{len(list(tmp_path.iterdir()))}.parquet", 2)
+            return load_parquet(path, *arguments, **options)
         pieces = [table] if request.param == "table" else [table[:2], table[2:2], table[2:]]
         return from_arrow(pa.concat_tables(pieces), *arguments, **options)
 
@@ -231,3 +231,65 @@ def test_a_hugging_face_transform_is_never_skipped_in_silence():
     assert values(from_arrow(dataset.with_format(None))["x"]) == [1, 2]
     with pytest.warns(UserWarning, match="has a transform"):
         assert values(from_arrow(dataset, ["y"])["y"]) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["007", "7"], ["007", "7"]),
+        (["01", "12"], [1, 12]),
+        (["", "3"], [None, 3]),
+        (["", "007", "7"], [None, "007", "7"]),
+        (["", "a"], ["", "a"]),
+    ],
+)
+def test_partitions_that_differ_stay_apart(texts, expected, tmp_path):
+    for text in texts:
+        pq.write_table(pa.table({"x": [0]}), write(tmp_path, f"k={text}/0.parquet", b""))
+    assert values(load_parquet(tmp_path, nulls=["k"])["k"]) == expected
+
+
+def test_shards_as_pandas_writes_them(tmp_path):
+    pd = pytest.importorskip("pandas")
+    empty = pd.DataFrame({"n": [None] * 3, "s": [None] * 3, "ids": [[]] * 3}, index=[5, 1, 2])
+    empty.to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame({"n": [4], "s": ["a"], "ids": [[7]]}).to_parquet(tmp_path / "1.parquet")
+    data = {name: values(x) for name, x in load_parquet(tmp_path, nulls=["n", "s"]).items()}
+    assert data == {"n": [None] * 3 + [4], "s": [None] * 3 + ["a"], "ids": [[], [], [], [7]]}
+    with pytest.raises(ValueError, match="has a null"):
+        values(load_parquet(tmp_path, ["n"])["n"])
+    index = "__index_level_0__"
+    assert values(load_parquet(tmp_path / "0.parquet", [index])[index]) == [5, 1, 2]
+    with pytest.raises(ValueError, match=f"'{index}' is missing in .*1.parquet"):
+        load_parquet(tmp_path, [index])
+
+
+def test_an_empty_list_in_a_bare_repeated_field_is_no_null(tmp_path):
+    """pyarrow cannot write one. Its levels are those of a list's inner field, so we cut that out."""
+    lists = pa.field("x", pa.list_(pa.field("element", pa.int32(), False)), False)
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table([[[1, 2], [], [3]]], pa.schema([lists])), path, store_schema=False)
+    content = path.read_bytes()
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    # In Thrift: the list of four schema elements becomes the root and `repeated int32 x`.
+    first, end = content.index(b"\x35\x00\x18\x01x", start), content.index(b"element\0", start) + 8
+    footer = content[start:first].replace(b"\x19\x4c", b"\x19\x2c") + b"\x15\x02\x25\x04\x18\x01x\0"
+    footer += content[end:].replace(b"\x38\x01x\x04list\x07element", b"\x18\x01x")
+    path.write_bytes(content[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    stored = pq.read_metadata(path).row_group(0).column(0)
+    assert (stored.path_in_schema, stored.statistics.null_count) == ("x", 1)
+    assert (
+        values(load_parquet(path)["x"]) == pq.read_table(path)["x"].to_pylist() == [[1, 2], [], [3]]
+    )
+
+
+def test_a_state_is_told_that_longest_moves_the_chunks(tmp_path):
+    pq.write_table(pa.table({"x": [[1], [], [], [2], [3], [4]]}), tmp_path / "a.parquet", 2)
+
+    def loader(**options):
+        data = load_parquet(tmp_path, **options)
+        return jb.Loader(KEY, data, jb.Chunks(data, 2))
+
+    with pytest.raises(ValueError, match="same arguments as then.*adding or dropping longest="):
+        loader(longest={"x": 1}).set_state(loader().get_state())
+    loader().set_state(loader().get_state())

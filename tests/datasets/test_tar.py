@@ -1,12 +1,15 @@
 import gzip
 import io
 import pickle
+import shutil
+import subprocess
 import tarfile
 
 import pytest
 
 import jaxbatch as jb
 from jaxbatch.datasets import _tar, load_tar
+from tests.datasets.test_idx import write
 from tests.helpers import KEY
 
 LONG = "d.x/" + "é" * 120
@@ -51,8 +54,8 @@ def test_threads_read_a_full_shuffle(tmp_path):
 
 
 def test_an_index_is_cached_until_it_or_its_shard_changes(tmp_path, monkeypatch):
-    scans, scan = [], _tar._scan
-    monkeypatch.setattr(_tar, "_scan", lambda path: scans.append(1) or scan(path))
+    scans, scan = [], _tar.Samples.scan
+    monkeypatch.setattr(_tar.Samples, "scan", lambda *given: scans.append(1) or scan(*given))
 
     def keys():
         return [sample["__key__"] for sample in load_tar(path, cache=tmp_path / "indexes")], len(
@@ -85,3 +88,65 @@ def test_a_bad_archive_is_named(damage, message, tmp_path):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=f"0.tar .*{message}"):
         load_tar(path)
+
+
+def tar(folder, *arguments):
+    """With the real program."""
+    if not shutil.which("tar"):
+        pytest.skip("needs tar")
+    subprocess.run(["tar", "cf", "../0.tar", *arguments], cwd=folder, check=True)
+    return folder.parent / "0.tar"
+
+
+def test_archives_end_to_end_are_all_read_and_one_of_half_zeros_is_refused(tmp_path):
+    path = shard(tmp_path / "0.tar", [f"{i}.cls" for i in range(100)])
+    content = path.read_bytes()
+    path.write_bytes(content + shard(tmp_path / "1.tar", ["last.cls"]).read_bytes())
+    assert [x["cls"] for x in load_tar(path)][-2:] == [b"99.cls", b"last.cls"]
+    for zeroed in (
+        content[:51200].ljust(len(content), b"\0"),
+        content[:1024] + bytes(2**15) + content,
+    ):
+        path.write_bytes(zeroed)
+        with pytest.raises(ValueError, match="0.tar is truncated.*zeros from byte"):
+            load_tar(path)
+
+
+@pytest.mark.parametrize("blocks", ["1", "20", "2048"])
+def test_files_in_another_order_are_warned_of_and_the_advice_works(blocks, tmp_path):
+    names = ["0.jpg", "1.jpg", "0.cls", "1.cls"]
+    for name in names:
+        write(tmp_path, f"d/{name}", name.encode())
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="0.tar holds files of one key apart.*--sort=name"):
+            assert len(load_tar(tar(tmp_path / "d", *names), cache=tmp_path / "indexes")) == 4
+    assert list(load_tar(tar(tmp_path / "d", "-b", blocks, "--sort=name", "."))) == [
+        {"__key__": f"./{i}", "cls": b"%d.cls" % i, "jpg": b"%d.jpg" % i} for i in range(2)
+    ]
+
+
+def test_links_are_followed_and_metadata_is_skipped(tmp_path):
+    folder = write(tmp_path, "d/b.jpg", b"B").parent
+    (
+        write(folder, "__meta__/x.json", b"{}"),
+        write(folder, "z/blob", b"Z"),
+        write(tmp_path, "out", b"O"),
+    )
+    (folder / "c.jpg").hardlink_to(folder / "b.jpg")
+    for link, target in (
+        ("a.jpg", "z/blob"),
+        ("c.png", "a.jpg"),
+        ("z/d.jpg", "../c.jpg"),
+        ("z/e.jpg", "../../out"),
+    ):
+        (folder / link).symlink_to(target)
+    expected = [
+        {"__key__": "./a", "jpg": b"Z"},
+        {"__key__": "./b", "jpg": b"B"},
+        {"__key__": "./c", "jpg": b"B", "png": b"Z"},
+        {"__key__": "./z/d", "jpg": b"B"},
+    ]
+    with pytest.warns(UserWarning, match="link ./z/e.jpg, whose target.*--dereference"):
+        assert list(load_tar(tar(folder, "--sort=name", "."))) == expected
+    followed = load_tar(tar(folder, "--sort=name", "--dereference", "."))
+    assert list(followed) == [*expected, {"__key__": "./z/e", "jpg": b"O"}]

@@ -1,5 +1,7 @@
+import gzip
 import struct
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -108,3 +110,33 @@ def test_a_fairseq_index_is_named_and_the_advice_works(code, dtype, tmp_path):
         load_megatron(tmp_path / "train")
     ragged = eval(str(caught.value).partition("sequences are ")[2], {"jaxbatch": jb, "np": np})
     assert [x.tolist() for x in ragged] == [x.tolist() for x in np.split(TOKENS, [3, 10])]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_what_lies_beside_shards_is_not_taken_for_tokens(dtype, tmp_path):
+    write(tmp_path, "a.bin", TOKENS.astype(dtype).tobytes()), write(tmp_path, "meta.json", b"{}")
+    with pytest.raises(ValueError, match=r"meta.json is not a shard.*the folder.*\*.bin"):
+        load_tokens(tmp_path / "*", dtype)
+    assert load_tokens(tmp_path, dtype)[:].tolist() == TOKENS.tolist()
+    write(tmp_path, "b.bin.gz", gzip.compress(bytes(4)))
+    with pytest.raises(ValueError, match="b.bin.gz is compressed"):
+        load_tokens(tmp_path / "*", dtype)
+    assert load_tokens(tmp_path / "*.bin", dtype)[:].tolist() == TOKENS.tolist()
+
+
+def test_raw_tokens_whatever_they_are_named_or_begin_with(tmp_path):
+    assert load_tokens(write(tmp_path, "a.txt", b"hi"), np.uint8)[:].tolist() == [104, 105]
+    for name in "a.npy", "a.bin", "shard_0":
+        path = write(tmp_path, name, np.array([0x8B1F, 8], "<u2").tobytes())  # as gzip begins
+        assert load_tokens(path, np.uint16)[:].tolist() == [0x8B1F, 8]
+    with pytest.raises(ValueError, match="a.npy .*pass their dtype"):
+        load_tokens(tmp_path / "a.npy")
+
+
+def test_a_shard_that_is_rewritten_while_it_is_mapped_is_an_error(tmp_path):
+    tokens = load_tokens(write(tmp_path, "a.bin", bytes(2**16)), np.uint16)
+    assert not jb.take(tokens, np.arange(0, 2**15, 99)).any()
+    time.sleep(0.02)  # a file's time moves in ticks
+    write(tmp_path, "a.bin", b"\1" * 2**16)
+    with pytest.raises(ValueError, match="a.bin has changed"):
+        jb.take(tokens, np.arange(0, 2**15, 99))

@@ -193,7 +193,7 @@ def test_over_http_the_columns_in_use_are_fetched_once_and_several_at_a_time(lon
 
 
 @pytest.mark.parametrize("kind", ["parquet", "zarr"])
-def test_a_read_that_fails_raises_in_its_turn_and_the_loader_goes_on(kind, tmp_path):
+def test_a_read_that_fails_raises_in_its_turn_and_the_loader_goes_on(kind, no_pauses, tmp_path):
     write_parquet(tmp_path), cases.zarr(np.arange(8000), tmp_path / "x", chunks=(100,))
     with serving(tmp_path) as server:
         if kind == "zarr":

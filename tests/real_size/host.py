@@ -10,6 +10,13 @@ import numpy as np
 import jaxbatch as jb
 from tests.hosts import join
 
+LOADERS = {
+    "same": jb.datasets.load_jsonl,
+    "renamed": lambda path: jb.Windows(jb.datasets.load_tokens(path, np.uint8), 1),
+    "swapped": lambda path: jb.split(None, jb.datasets.load_jsonl(path), [1, 2])[1],
+    "shifted": lambda path: jb.Records(jb.datasets.load_image_folder(path)[0], map=lambda *_: 0),
+}
+
 
 def image(rng, row):
     return {"row": row, "pixels": rng.integers(255, size=(64, 64, 3), dtype=np.uint8)}
@@ -34,7 +41,7 @@ def until_error(batches, step):
         return count, str(error)
 
 
-def report(key, url):
+def report(key, url, folder, tokens):
     seen, me = {}, jax.process_index()
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("hosts",)), jax.P("hosts"))
     images = jb.Records(range(100_000), map=image)
@@ -58,6 +65,20 @@ def report(key, url):
     ]:
         seen[name] = until_error(jb.Loader(None, data, 8, sharding=rows, prefetch=prefetch), total)
 
+    seen["listings"] = {}
+    for name, load in LOADERS.items():
+        try:
+            jb.Loader(key, load(f"{folder}/{me}/{name}"), 2, sharding=rows)
+        except ValueError as error:
+            seen["listings"][name] = str(error)
+
+    windows = jb.Windows(jb.datasets.load_tokens(f"{tokens}/*.bin", np.int32), 1025, 1024)
+    sampler = jb.Chunks(windows, 64, lanes=8, chunk=64)
+    with jb.Loader(
+        key, {"row": windows}, sampler, sharding=rows, workers=2, processes=True
+    ) as loader:
+        seen["tokens"] = [[window[0] // 1024 for window in local_rows(batch)] for batch in loader]
+
     table = jb.datasets.load_parquet(url)
     records = jb.Records(table, map=lambda _, x: {"row": x["row"], "sum": x["x"].sum()})
     for name, data, options in ("arrays", table, {}), ("records", records, {"processes": True}):
@@ -69,4 +90,4 @@ def report(key, url):
 
 if __name__ == "__main__":
     join()
-    print(json.dumps(report(jax.random.key(7), sys.argv[3])))
+    print(json.dumps(report(jax.random.key(7), *sys.argv[3:])))

@@ -84,3 +84,16 @@ def test_records_of_many_columns_count_all_their_bytes():
     column = zarr.create_array({}, shape=(10**7,), chunks=(10**4,), dtype="f8")
     with pytest.warns(UserWarning, match="18.6 GiB are too many to cache"):
         jb.Loader(KEY, jb.Records({f"c{i}": column for i in range(250)}), 8)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_row_group_of_more_than_two_gibibytes(is_nested, tmp_path):
+    """As image datasets have them: a column of bytes, or of structs with bytes."""
+    images = pa.array([bytes([i]) * 2**22 for i in range(52)])
+    column = pa.StructArray.from_arrays([images], ["bytes"]) if is_nested else images
+    table = pa.table({"image": pa.chunked_array([column] * 10)})
+    options = {"use_dictionary": False, "write_statistics": False, "compression": "zstd"}
+    pq.write_table(table, tmp_path / "a.parquet", 520, write_batch_size=4, **options)
+    assert pq.read_metadata(tmp_path / "a.parquet").row_group(0).total_byte_size > 2**31
+    taken = jb.datasets.load_parquet(tmp_path)["image"][[519, 3]].tolist()
+    assert taken == [column[51].as_py(), column[3].as_py()]

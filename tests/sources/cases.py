@@ -1,5 +1,6 @@
 """Every kind of source, and every kind of view, over rows that say which row they are."""
 
+import gzip
 import threading
 import time
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from tests.formats import example, framed
 from tests.helpers import KEY, memmap
 
 WIDTH, CHUNK = 6, 4
@@ -122,6 +124,21 @@ def shards(flat, path):
     return jb.datasets.load_tokens(path, flat.dtype)
 
 
+def jsonl(ids, path, opener=open):
+    """A file for each chunk."""
+    path.mkdir()
+    for first in range(0, len(ids), CHUNK):
+        with opener(path / f"{first:03}.jsonl", "wt") as file:
+            file.writelines(f"{row}\n" for row in table(ids[first : first + CHUNK]).tolist())
+    return jb.datasets.load_jsonl(path)
+
+
+def tfrecord(ids, path):
+    pytest.importorskip("google_crc32c")
+    path.write_bytes(b"".join(framed(example(tokens=row)) for row in table(ids)))
+    return jb.datasets.load_tfrecord(path)
+
+
 def lazy_pack(ids, path):
     flat = mapped(table(ids).ravel(), path)
     return jb.pack(jb.Ragged(flat, np.arange(0, len(flat) + 1, WIDTH)), WIDTH, lazy=True)["tokens"]
@@ -175,6 +192,8 @@ MAPPED = {
     "windows of a map": lambda ids, path: jb.Windows(mapped(table(ids).ravel(), path), WIDTH),
     "lazy pack": lazy_pack,
     "token shards": lambda ids, path: jb.Windows(shards(table(ids).ravel(), path), WIDTH),
+    "JSONL": jsonl,
+    "TFRecord": tfrecord,
     "records of a map": lambda ids, path: jb.Records({"tokens": mapped(table(ids), path)}),
 }
 CHUNKED = {
@@ -185,6 +204,7 @@ CHUNKED = {
     "parquet lists, not counted": lambda ids, path: parquet(
         uneven(ids), path, longest={"x": WIDTH}
     ),
+    "gzipped JSONL": lambda ids, path: jsonl(ids, path, gzip.open),
     "records of HDF5": lambda ids, path: jb.Records(hdf5(table(ids), path)),
 }
 STORED = (

@@ -5,11 +5,14 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from jaxbatch._running.threads import ThreadPool
+import numpy as np
+
+from jaxbatch._running.threads import ThreadPool, fulfil
+from jaxbatch._running.turns import check_stopped
 from jaxbatch._sources.interface.spec import Chunking
 
 READS_IN_FLIGHT = 16
@@ -101,6 +104,27 @@ class ChunkCache:
             del self._passing[key]
 
 
+class Extents(NamedTuple):
+    """Ranges of a remote store's rows, each of which is fetched as one. They may overlap."""
+
+    store: Hashable
+    starts: np.ndarray
+    stops: np.ndarray
+    nbytes: np.ndarray
+
+    @classmethod
+    def merged(cls, some: Sequence["Extents"]) -> "Extents":
+        """Those of one store, in order."""
+        starts, stops, nbytes = map(np.concatenate, zip(*(x[1:] for x in some), strict=True))
+        order = np.lexsort((stops, starts))
+        return cls(some[0].store, starts[order], stops[order], nbytes[order])
+
+    def holding(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The range that holds each span of rows whole, or -1."""
+        found = np.searchsorted(self.starts, starts, side="right") - 1
+        return np.where(stops <= self.stops[found], found, -1)
+
+
 class LeafCache(NamedTuple):
     """The cache, as one leaf of a dataset uses it."""
 
@@ -111,6 +135,27 @@ class LeafCache(NamedTuple):
     """If so, values are asked for again, and counting them cannot tell when a chunk is done."""
     columns: Mapping[Hashable, frozenset[str]] = {}
     """For each table, the columns to fetch together."""
+    is_in_order: bool = False
+    """Whether rows are read in rising order, so that a file can be decoded as they come."""
+    extents: Mapping[Hashable, Extents] = {}
+    """For each remote store that has no chunks of its own, where the sampler's lie."""
+
+    def start(
+        self,
+        key: Hashable,
+        source: Hashable,
+        size: float,
+        served: int,
+        load: Callable[[], Any],
+        *,
+        here: bool = False,
+    ) -> Future[Any]:
+        """A chunk's values. If it is not cached, `load` is called: in a thread, unless `here`."""
+        check_stopped()
+        future, is_mine = self.chunks.claim(key, self.keep, source, size, served)
+        if is_mine:
+            (fulfil if here else self.chunks.pool.submit_to)(future, load)
+        return future
 
 
 def by_table(chunkings: Iterable[Chunking]) -> dict[Hashable, frozenset[str]]:

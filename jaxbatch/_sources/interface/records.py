@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._sources.interface.source import Request, Source
 
@@ -49,6 +50,12 @@ class RecordSource(Source):
             return super().read_shaped(request)
         batches = [self.read_shaped(request.only(i)) for i in range(len(request.rows))]
         return jax.tree.map(lambda *xs: np.stack(xs), *batches)
+
+    def __getitem__(self, index: Any) -> PyTree:
+        if self.spec.is_verbatim and hasattr(index, "__index__") and not np.ndim(index):
+            row = range(len(self))[index]
+            return self.examples(Request(np.array([row]), x64=dtypes.x64_enabled()))[0]
+        return super().__getitem__(index)
 
     def examples(self, request: Request) -> list[Any]:
         return [self.read_shaped(request.only((i, ...))) for i in range(len(request.rows))]

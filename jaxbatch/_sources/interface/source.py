@@ -19,7 +19,7 @@ from jaxbatch._core.arrays import (
     with_trailing_axes,
 )
 from jaxbatch._running.threads import Pending, wait_for
-from jaxbatch._sources.interface.cache import LeafCache
+from jaxbatch._sources.interface.cache import Extents, LeafCache
 from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch._sources.interface.spec import RowType, Spec
@@ -133,6 +133,17 @@ class Source(abc.ABC):
     def inner(self) -> Sequence["Source"]:
         """The sources that this one reads from."""
         return ()
+
+    def stores(self) -> Iterator["Source"]:
+        """The sources at the bottom of this one, which read from no other."""
+        if not (inner := self.inner()):
+            yield self
+        for source in inner:
+            yield from source.stores()
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        """The ranges of remote stores that hold some spans of rows, where a span has just one."""
+        return iter(())
 
     def is_at_hand(self) -> bool:
         """Whether a read would only copy memory now. For a file, that changes with its caching."""

@@ -32,7 +32,7 @@ def cut(spans: Spans, edges: np.ndarray) -> tuple[np.ndarray, Spans]:
     return piece, spans_of(starts - edges[piece], counts, at)
 
 
-def _group(pieces: np.ndarray) -> tuple[np.ndarray, list[tuple[int, slice]]]:
+def group_by(pieces: np.ndarray) -> tuple[np.ndarray, list[tuple[int, slice]]]:
     """The order that sorts `pieces`, and where each distinct one lies in that order."""
     order = np.argsort(pieces, kind="stable")
     ordered = pieces[order]
@@ -46,13 +46,13 @@ def group_rows(
 ) -> tuple[np.ndarray, list[tuple[int, slice]], np.ndarray]:
     """The order that sorts rows by piece, each piece's slice of it, and the rows within pieces."""
     pieces = locate(edges, rows)
-    order, groups = _group(pieces)
+    order, groups = group_by(pieces)
     return order, groups, (rows - edges[pieces])[order]
 
 
 def by_piece(spans: Spans, edges: np.ndarray) -> Iterator[tuple[int, Spans]]:
     """Each piece that the spans touch, with the spans that lie in it."""
     pieces, table = cut(spans, edges)
-    order, groups = _group(pieces)
+    order, groups = group_by(pieces)
     ordered = table[order]
     return ((piece, ordered[where]) for piece, where in groups)

@@ -46,6 +46,8 @@ class Chunking(NamedTuple):
     """The tables and the names of the columns that it reads, so that they are fetched together."""
     with_others: float = 1.0
     """For records, the sizes are their largest column's. All columns take this many times that."""
+    is_optional: bool = False
+    """Whether single rows can be read without their chunks, as from a plain file on a disk."""
 
     @property
     def default_edges(self) -> np.ndarray | None:
@@ -69,6 +71,7 @@ class Chunking(NamedTuple):
         return self._replace(
             is_shared=any(chunks.is_shared for chunks in everything),
             columns=frozenset().union(*(chunks.columns for chunks in everything)),
+            is_optional=all(chunks.is_optional for chunks in everything),
             with_others=max(1.0, total / max(self.total_bytes, 1)),
         )
 
@@ -95,6 +98,12 @@ class Spec:
     """If its rows are windows of a `Ragged`: how many each sequence has."""
     axis: str | None = None
     """The name of its first dimension, if its library names them."""
+    is_verbatim: bool = False
+    """Whether some of its records are a reader's, which `examples` gives uncollated."""
+    listing: int = 0
+    """For a store that a reader made: a checksum of the names and sizes of its files."""
+    is_remote: bool = False
+    """For a store: whether each read is a request, so that long ranges are worth fetching."""
 
     @property
     def is_array(self) -> bool:

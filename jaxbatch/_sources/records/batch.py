@@ -137,15 +137,30 @@ class RecordView(Collated, View):
     def fetch_runs_user_code(self) -> bool:
         return any(cast(Collated, part).fetch_runs_user_code() for part in self.parts)
 
+    def read(self, request: Request) -> PyTree:
+        if len(self.parts) == 1 and self.spec.is_verbatim:  # a reader may have a quicker way
+            return View.read(self, request)
+        return super().read(request)
+
     def fetch(self, request: Request) -> list[Fetched]:
+        def fetch(number: int, own: Request) -> list[Fetched]:
+            items = cast(Collated, self._part(number)).fetch(own)
+            return [Fetched(*item[:4], (number, *item.part)) for item in items]
+
+        return self._by_part(request, fetch)
+
+    def examples(self, request: Request) -> list[Any]:
+        if not self.spec.is_verbatim:
+            return super().examples(request)
+        return self._by_part(request, lambda number, own: self._part(number).examples(own))
+
+    def _by_part(self, request: Request, read: Callable[[int, Request], list[Any]]) -> list[Any]:
         rows = request.rows if self.index is None else self.index(request.rows)
         order, groups, within = group_rows(np.asarray(rows), self._edges)
-        fetched = []
+        items = []
         for number, where in groups:
-            own = request.only(order[where])._replace(rows=within[where])
-            items = cast(Collated, self._part(number)).fetch(own)
-            fetched += [Fetched(*item[:4], (number, *item.part)) for item in items]
-        return [fetched[i] for i in np.argsort(order).tolist()]
+            items += read(number, request.only(order[where])._replace(rows=within[where]))
+        return [items[i] for i in np.argsort(order).tolist()]
 
 
 def _collate(slots: list[Slot], request: Request) -> PyTree:

@@ -51,7 +51,10 @@ def runs_user_code(records: Any) -> bool:
     if isinstance(records, _Columns):
         return any(map(runs_user_code, records.columns.values()))
     if isinstance(records, _SourceRecords):
-        return isinstance(records.source, RecordSource)
+        source = records.source
+        if not isinstance(source, RecordSource):
+            return False
+        return not source.spec.is_verbatim or source.fetch_runs_user_code()
     return type(records) not in (list, tuple, range, np.ndarray, _Series)
 
 

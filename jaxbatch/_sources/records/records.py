@@ -1,7 +1,7 @@
 """Map-style datasets, whose examples are read one at a time and then stacked."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
+from jaxbatch._files.file import FileFault
 from jaxbatch._running.turns import in_turns, turn
-from jaxbatch._sources.interface import Fetched, LeafError, Request, Source, Spec
+from jaxbatch._sources.interface import Extents, Fetched, LeafError, Request, Source, Spec
+from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import (
@@ -45,7 +47,7 @@ class Records(Collated):
             A `collate` of your own returns such a field as a list of sequences.
         errors: With `"mask"`, the leaf is a `Masked` that is false where reading or `map` raised.
             That slot holds the next readable row, or another of the batch if that one does not
-            fit. A warning names the record.
+            fit. A warning names the record. The fault of a whole file or a server is still raised.
 
     Examples:
         >>> records = jb.Records([{"x": [i, i], "y": i % 2} for i in range(5)])
@@ -92,6 +94,9 @@ class Records(Collated):
     def inner(self) -> Sequence[Source]:
         return self._records.sources() if isinstance(self._records, OwnRecords) else ()
 
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        return (extents for source in self.inner() for extents in source.extents(spans))
+
     def describe(self) -> Spec:
         specs = [source.spec for source in self.inner()]
         stored = [spec.chunks for spec in specs if spec.chunks]
@@ -108,10 +113,19 @@ class Records(Collated):
     def owner(self, part: tuple[int, ...]) -> Owner:
         return self
 
+    def read(self, request: Request) -> PyTree:
+        spec = self.dataset.spec if isinstance(self.dataset, Source) else None
+        is_plain = not (self.map or self.collate or self.longest or self.spec.masks_errors)
+        if is_plain and spec and spec.is_verbatim and not spec.random:
+            return self.dataset.read(request)  # a reader may have a quicker way to a batch
+        return super().read(request)
+
     def fetch(self, request: Request) -> list[Fetched]:
         indices = request.rows.tolist()
         try:
             records = read_together(self._records, request)
+        except FileFault:
+            raise
         except Exception as error:
             fetched = self._fetch_each(request)  # to find the one at fault
             if any(item.error for item in fetched):
@@ -173,7 +187,7 @@ class Records(Collated):
     def _failed(self, index: Any, error: Exception, context: str) -> Fetched:
         named = _reworded(error, context)
         named.__cause__ = error
-        if self.errors == "raise":
+        if self.errors == "raise" or isinstance(error, FileFault):
             raise named
         return Fetched(index, None, named)
 

@@ -1,14 +1,15 @@
 """A `Ragged` whose lengths nobody has counted, since reading its rows does not need them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface import Request, Source, Spec
+from jaxbatch._sources.interface import Extents, Request, Source, Spec
 from jaxbatch._sources.interface.index import Index
+from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.views.view import View
 
@@ -45,6 +46,9 @@ class Deferred(Ragged):
 
     def examples(self, request: Request) -> list[np.ndarray]:
         return [data[mask] for data, mask in Source.examples(self, request)]
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        return self.rows.extents(spans)
 
     def inner(self) -> Sequence[Source]:
         return [self.rows]

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, is_traced, offsets_of, pick
 from jaxbatch._core.masked import Masked
-from jaxbatch._sources.interface import Request, Source, Spec
+from jaxbatch._sources.interface import Extents, Request, Source, Spec
 from jaxbatch._sources.interface.index import Index, Runs, table_on_device
+from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch._sources.sequences.padding import mask_of, value_type
 from jaxbatch._sources.sequences.values import as_values, list_as_array, refuse_dict
 from jaxbatch._sources.views.composite import TABLES_FIX, Composite
@@ -155,6 +156,10 @@ class Ragged(Composite):
         lengths = self.lengths[request.rows]
         padded = self.read(request._replace(lengths={"": int(lengths.max(initial=0))})).data
         return [row[:length] for row, length in zip(padded, lengths.tolist(), strict=True)]
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        starts, stops = np.take(self.offsets, [spans[:, 0], spans[:, 0] + spans[:, 1]])
+        return self.store.extents(spans_of(starts, stops - starts, 0)[stops > starts])
 
     def inner(self) -> Sequence[Source]:
         return [self.store]

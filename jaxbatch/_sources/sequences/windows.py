@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
-from jaxbatch._sources.interface import Chunking, Request, RowType, Source, Spec
+from jaxbatch._sources.interface import Chunking, Extents, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.index import Listed, table_on_device
-from jaxbatch._sources.interface.spans import cut
+from jaxbatch._sources.interface.spans import Spans, cut, spans_of
 from jaxbatch._sources.sequences.padding import number_segments
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.sequences.values import as_values, list_as_array
@@ -163,6 +163,10 @@ class Windows(Composite):
         if not self.cross:
             return tokens
         return {"tokens": tokens, **number_segments(self._begins(starts))}
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        first, last = self._starts(spans[:, 0]), self._starts(spans[:, 0] + spans[:, 1] - 1)
+        return self.store.extents(spans_of(first, last + self.length - first, 0))
 
     def inner(self) -> Sequence[Source]:
         return [self.store]

@@ -47,6 +47,13 @@ def kind_of(arrow_type: Any) -> Kind:
     return Kind(value or OBJECTS, value is not None)
 
 
+def is_void(arrow_type: Any) -> bool:
+    """Whether it is the type that Arrow gives to nothing but nulls and empty lists."""
+    while hasattr(arrow_type, "value_type"):
+        arrow_type = arrow_type.value_type
+    return arrow_type is not None and pyarrow().types.is_null(arrow_type)
+
+
 def _value_type(arrow_type: Any) -> RowType | None:
     """For numbers, and for blocks of numbers of one shape."""
     library = pyarrow()
@@ -85,7 +92,7 @@ def decode(array: Any, kind: Kind, name: str, first_row: int, masked: bool) -> D
     """It copies only booleans, dictionaries and what has nulls."""
     library, valid, offsets = pyarrow(), None, None
     if library.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        array = array.cast(array.type.value_type)
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)
         if not masked:

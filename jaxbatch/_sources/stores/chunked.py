@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
@@ -10,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import aligned_empty
-from jaxbatch._running.threads import Pending, fulfil, result_of
-from jaxbatch._running.turns import check_stopped
+from jaxbatch._running.threads import Pending, result_of
 from jaxbatch._sources.interface import READS_IN_FLIGHT, ChunkCache, LeafCache, Request, Source
 from jaxbatch._sources.interface.spans import Spans, by_piece, group_rows
 
@@ -74,14 +74,9 @@ class Chunked(Source):
     def start(self, served: Sequence[tuple[int, int]], cache: LeafCache) -> list[Future[Any]]:
         futures, name, edges = [], self.name_in(cache), self.edges
         for chunk, count in served:
-            check_stopped()
             size = math.inf if cache.is_shared else int(edges[chunk + 1] - edges[chunk])
-            future, is_mine = cache.chunks.claim((name, chunk), cache.keep, self, size, count)
-            futures.append(future)
-            if is_mine and self.is_thread_safe:
-                cache.chunks.pool.submit_to(future, self.load, chunk, cache)
-            elif is_mine:
-                fulfil(future, self.load, chunk, cache)
+            load, here = functools.partial(self.load, chunk, cache), not self.is_thread_safe
+            futures.append(cache.start((name, chunk), self, size, count, load, here=here))
         return futures
 
     def _uncached(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:

@@ -17,7 +17,8 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, aligned_empty, bytes_of
-from jaxbatch._files.local import FileReplaced, LocalFile, cut_short
+from jaxbatch._files.file import FileChanged
+from jaxbatch._files.local import LocalFile, cut_short
 from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.spans import Spans
@@ -73,10 +74,10 @@ def _resolve(buffer: mmap.mmap, memmap: np.memmap | None) -> _Mapping:
             start = memmap.offset - memmap.offset % mmap.ALLOCATIONGRANULARITY
         if is_the_file and os.path.isdir("/proc/self/map_files"):
             end = address - (-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE
-            file = LocalFile(os.readlink(f"/proc/self/map_files/{address:x}-{end:x}"))
-            certain = True
+            path = os.readlink(f"/proc/self/map_files/{address:x}-{end:x}")
+            file, certain = LocalFile(path, may_change=True), True
         elif is_the_file and name and os.stat(name).st_size == buffer.size():
-            file = LocalFile(name)
+            file = LocalFile(name, may_change=True)
     return _Mapping(name or "A memory-mapped file", start, address, file, certain)
 
 
@@ -106,7 +107,8 @@ class MappedArray(Source):
         return self._shape[0]
 
     def describe(self) -> Spec:
-        return Spec(RowType(self._shape[1:], dtypes.native(self._stored)), "storage")
+        row = RowType(self._shape[1:], dtypes.native(self._stored))
+        return Spec(row, "storage", listing=self.file.listing if self.file else 0)
 
     def read(self, request: Request) -> Array:
         if self.file and self.direct:
@@ -117,7 +119,7 @@ class MappedArray(Source):
                         if cached:
                             return cached.read(request)
                 return self._read_file(self.file, rows)
-            except FileReplaced:
+            except FileChanged:
                 if not self.through:
                     raise
                 self.direct = False
@@ -140,7 +142,7 @@ class MappedArray(Source):
                             return cached.copy_spans(spans, out, cache)
                 ranges = [(first + i * row, n * row, at * row) for i, n, at in spans.tolist()]
                 return self.file.read(ranges, bytes_of(out))
-            except FileReplaced:
+            except FileChanged:
                 pass
         return super().copy_spans(spans, out, cache)
 

@@ -1,8 +1,6 @@
 """Parquet's columns as sources. A row group is a chunk, fetched once for all the columns in use."""
 
 import contextlib
-import io
-import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
-from jaxbatch._running.threads import ThreadPool, result_of
+from jaxbatch._files.file import BadFile, File, FileFault, Unbuffered
 from jaxbatch._sources.interface import (
     Chunking,
     LeafCache,
@@ -22,91 +20,75 @@ from jaxbatch._sources.interface import (
 )
 from jaxbatch._sources.sequences.padding import pad
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stores.arrow import Decoded, Kind, decode, objects_at, pyarrow
+from jaxbatch._sources.stores.arrow import (
+    OBJECTS,
+    Decoded,
+    Kind,
+    decode,
+    is_void,
+    objects_at,
+    pyarrow,
+)
 from jaxbatch._sources.stores.chunked import Chunked
 from jaxbatch._sources.tables.columns import ragged_column, too_long
 
+_LARGEST_ARRAY = 2**30  # bytes; Arrow's strings end at twice that
+
 
 class TableFile(NamedTuple):
-    path: str
-    size: int
-    filesystem: Any
-    """One of fsspec's, or `None` for a local file."""
+    file: File
     metadata: Any = None
     partition: Any = None
     """The values that its folders' names give, as Arrow scalars by column."""
 
+    @property
+    def name(self) -> str:
+        return self.file.name
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        library = require("pyarrow.parquet", "load_parquet", "parquet")
+        library, file = require("pyarrow.parquet", "load_parquet", "parquet"), self.file
         try:
             with (
-                pyarrow().OSFile(self.path) if self.filesystem is None else _Ranges(self)
+                Unbuffered(file, is_checked=False)
+                if file.is_remote
+                else pyarrow().OSFile(file.path)
             ) as source:
-                if source.size() != self.size:
-                    raise ValueError(f"{self.path} has changed since it was opened. Load it again.")
-                yield library.ParquetFile(
-                    source, metadata=self.metadata, pre_buffer=bool(self.filesystem)
-                )
+                yield library.ParquetFile(source, metadata=self.metadata, pre_buffer=file.is_remote)
+        except FileFault:
+            raise
         except (pyarrow().ArrowException, OSError) as error:
+            file.check()
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise
-            kind = OSError if self.filesystem and isinstance(error, OSError) else ValueError
-            raise kind(
-                f"{self.path} is truncated, damaged or not Parquet ({error}). Copy it again."
+            raise BadFile(
+                f"{file.name} is truncated, damaged or not Parquet ({error}). Copy it again."
             ) from error
+        file.check()
 
-
-class _Ranges(io.RawIOBase):
-    """A remote file with no buffer of its own, so that only what is asked for is fetched.
-
-    Python cannot exit while Arrow is in the middle of a call to `read`. So another thread waits for
-    the server, and `read` gives up as soon as the thread that opened the file is told to stop.
-    """
-
-    def __init__(self, file: TableFile) -> None:
-        self._file, self._at = file, 0
-        self._opener, self._pool = threading.current_thread(), ThreadPool(1)
-
-    def close(self) -> None:
-        self._pool.close(patience=0)
-        super().close()
-
-    def size(self) -> int:
-        return self._file.size
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        path, start = self._file.path, self._at
-        self._at = self._file.size if size < 0 else min(start + size, self._file.size)
-        if self._at <= start:
-            return b""
-        fetched = self._pool.submit(self._file.filesystem.cat_file, path, start, self._at)
-        data = result_of(fetched, thread=self._opener)
-        if len(data) != self._at - start:
-            raise ConnectionError(
-                f"{path} gave {len(data):,} bytes for a range of {self._at - start:,}. The file "
-                "has changed, or its server does not serve ranges; then download it."
-            )
-        return data
+    def row_group(self, number: int, names: list[str]) -> Any:
+        """A table of some columns. If they are very large, each is in several arrays."""
+        group = self.metadata.row_group(number)
+        with self.opened() as opened:
+            if group.total_byte_size <= _LARGEST_ARRAY or not names:
+                return opened.read_row_group(number, names, use_threads=False)
+            rows = max(1, group.num_rows * _LARGEST_ARRAY // (4 * group.total_byte_size))
+            batches = opened.iter_batches(rows, [number], names, use_threads=False)
+            return pyarrow().Table.from_batches(list(batches))
 
 
 class Table:
     """The row groups of some files, end to end."""
 
     def __init__(
-        self, files: Sequence[TableFile], kinds: dict[str, Kind], masked: Sequence[str]
+        self,
+        files: Sequence[TableFile],
+        types: dict[str, Any],
+        kinds: dict[str, Kind],
+        masked: Sequence[str],
     ) -> None:
-        self.kinds, self._masked = kinds, masked
+        self._types, self.kinds, self._masked = types, kinds, masked
+        self.listing = files[0].file.listing
         self.groups = [
             (file, number)
             for file in files
@@ -117,16 +99,19 @@ class Table:
 
     def load(self, chunk: int, names: Collection[str]) -> "RowGroup":
         (file, number), (first, stop) = self.groups[chunk], self.edges[chunk : chunk + 2].tolist()
-        with file.opened() as opened:
-            stored = [name for name in names if name not in file.partition]
-            fetched = opened.read_row_group(number, stored, use_threads=False)
+        fetched = file.row_group(number, [name for name in names if name not in file.partition])
         columns: dict[str, Decoded | LeafError] = {}
         for name in names:
             if name in file.partition:
                 array = pyarrow().repeat(file.partition[name], stop - first)
             else:
-                column = fetched[name]
-                array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+                array = fetched[name]
+                if is_void(array.type):
+                    array = pyarrow().chunked_array([array.to_pylist()], self._types[name])
+                if array.num_chunks == 1:
+                    array = array.chunk(0)
+                elif self.kinds[name].value != OBJECTS:  # strings may be too many for one array
+                    array = array.combine_chunks()
             try:
                 columns[name] = decode(array, self.kinds[name], name, first, name in self._masked)
             except LeafError as error:
@@ -175,7 +160,8 @@ class Column(Chunked):
         row = RowType((), np.dtype(bool)) if is_mask else self._table.kinds[self._name].value
         sizes = np.diff(self._table.edges) if is_mask else self._sizes
         chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)))
-        return Spec(row, "storage", chunks._replace(columns=frozenset([(self._table, self._name)])))
+        chunks = chunks._replace(columns=frozenset([(self._table, self._name)]))
+        return Spec(row, "storage", chunks, listing=self._table.listing)
 
     def name_in(self, cache: LeafCache) -> tuple[Table, frozenset[str]]:
         return self._table, cache.columns.get(self._table, self._read_together)
@@ -218,7 +204,9 @@ class PaddedColumn(Column):
 
     def describe(self) -> Spec:
         plain, longest = super().describe(), self._longest
-        return Spec(plain.row.padded(longest), "storage", plain.chunks, {"": longest})
+        return Spec(
+            plain.row.padded(longest), "storage", plain.chunks, {"": longest}, listing=plain.listing
+        )
 
     def read(self, request: Request) -> PyTree:
         width = request.lengths.get("", self._longest)

@@ -1,7 +1,7 @@
 """The one view, a map from rows to (part, row). `split`, `subset` and `concat` all make it."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import jax
@@ -10,13 +10,23 @@ import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree, aligned_empty, offsets_of, with_trailing_axes
 from jaxbatch._running.threads import Pending, wait_for
-from jaxbatch._sources.interface import Chunking, LeafCache, Request, RowType, Source, Spec, shrunk
+from jaxbatch._sources.interface import (
+    Chunking,
+    Extents,
+    LeafCache,
+    Request,
+    RowType,
+    Source,
+    Spec,
+    shrunk,
+)
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
 from jaxbatch._sources.interface.spans import Spans, by_piece, cut, group_rows, spans_of
 from jaxbatch._sources.stores.recognise import as_store
 from jaxbatch._sources.views.composite import Composite
 
 _FEW_ROWS = 8  # with fewer rows from each part, copying them one by one is quicker
+_MOST_SPREAD = 16  # rows that are further apart than this are not fetched with all between them
 
 
 class View(Composite):
@@ -67,6 +77,7 @@ class View(Composite):
             overlaps=any(spec.overlaps for spec in specs),
             series=np.hstack(series) if has_series else None,  # type: ignore[arg-type]
             axis=specs[0].axis,
+            is_verbatim=any(spec.is_verbatim for spec in specs),
         )
 
     def _chunks(self, chunkings: list[Chunking | None]) -> Chunking | None:
@@ -148,6 +159,18 @@ class View(Composite):
         self, pieces: Iterable[tuple[int, Spans]], out: np.ndarray, cache: LeafCache | None
     ) -> Pending:
         return [wait for i, spans in pieces for wait in self._part(i).copy_spans(spans, out, cache)]
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        if self.index is not None:
+            if self.index.count_below(self._edges) is None:
+                return  # its rows are scattered
+            starts, counts, _ = spans.T
+            first, last = (
+                np.asarray(self.index(x), np.int64) for x in (starts, starts + counts - 1)
+            )
+            spans = spans_of(first, last + 1 - first, 0)[last - first < _MOST_SPREAD * counts]
+        for number, some in by_piece(spans, self._edges):
+            yield from self.parts[number].extents(some)
 
     def inner(self) -> Sequence[Source]:
         return self.parts

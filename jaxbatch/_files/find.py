@@ -1,0 +1,238 @@
+"""From a path, a folder, a glob, a brace range or a list of those to the files that they mean."""
+
+import fnmatch
+import functools
+import itertools
+import os
+import posixpath
+import re
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxbatch._files.file import File
+from jaxbatch._files.filesystems import place_of
+from jaxbatch._files.places import Entry, Place
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_WILDCARD = re.compile(r"[*?\[]")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_LONGEST_RANGE = 10**6
+_HELD_OUT = {"test", "validation", "valid", "val", "dev"}
+
+
+class Wanted(NamedTuple):
+    """The files that a folder means to one reader, as patterns for names in lower case."""
+
+    title: str
+    sure: str
+    doubtful: str = "^$"
+    """These may be data too. They are read if there are no others, and otherwise warned of."""
+
+
+def as_list(paths: Paths) -> list[str]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given:
+        raise ValueError("paths is empty. Pass a path, a folder, a glob or a list of paths.")
+    return [os.fspath(path) for path in given]
+
+
+def find(paths: Paths, wanted: Wanted, filesystem: Any = None) -> list[File]:
+    """A list and a brace range keep their order. A folder and a glob are sorted by name."""
+    located = [place_of(path, filesystem) for path in as_list(paths)]
+    notes: list[str] = []
+    found = located[0][0].each(lambda at: _Search(at[0], wanted, notes).files(at[1]), located)
+    for note in sorted(notes)[:2]:
+        warnings.warn(note, stacklevel=3)
+    return listed([file for files in found for file in files])
+
+
+def file_at(path: str, filesystem: Any = None) -> File:
+    """The one file of exactly this name."""
+    return opened(*place_of(path, filesystem))
+
+
+def opened(place: Place, path: str) -> File:
+    if (status := place.status(path)) is None:
+        raise _missing(place, path)
+    if status.is_folder:
+        raise IsADirectoryError(
+            f"{place.shown(path)} is a folder. Pass the path of the file itself."
+        )
+    return place.open(path, status)
+
+
+def listed(files: list[File]) -> list[File]:
+    """Give the files their `listing`. Hosts may keep them in different folders, so not of those."""
+    above = len(_shared_folder([file.name for file in files]))
+    checksum = zlib.crc32(repr([(file.name[above:], file.size) for file in files]).encode())
+    for file in files:
+        file.listing = checksum
+    return files
+
+
+def holds_two_splits(names: Iterable[str]) -> str | None:
+    """The name of a held-out split, if some of the names are of that and others are of train."""
+    words = [set(re.findall("[a-z]+", name.lower())) for name in names]
+    held = {word for each in words if "train" not in each for word in each & _HELD_OUT}
+    is_mixed = held and any("train" in each and not each & _HELD_OUT for each in words)
+    return min(held) if is_mixed else None
+
+
+def walk(place: Place, folder: str, *, skips_marked: bool = True) -> Iterator[Entry]:
+    """All that is below a folder, named from there on. It follows links, but not in a circle."""
+    level = [(Entry("", folder, True), {place.real(folder)})]
+    while level:
+        listings, below = place.each(lambda x: place.entries(x[0].path), level), []
+        for (parent, above), entries in zip(level, listings, strict=True):
+            for name, path, is_folder in _unmarked(place, entries) if skips_marked else entries:
+                if name.startswith(".") or (is_folder and (real := place.real(path)) in above):
+                    continue
+                yield (entry := Entry(f"{parent.name}/{name}".lstrip("/"), path, is_folder))
+                if is_folder:
+                    below.append((entry, above | {real}))
+        level = below
+
+
+class _Search:
+    """The files of one path. Warnings go to `notes`, since it may run in a thread."""
+
+    def __init__(self, place: Place, wanted: Wanted, notes: list[str]) -> None:
+        self._place, self._wanted, self._notes = place, wanted, notes
+        self._status = functools.cache(place.status)
+
+    def files(self, pattern: str) -> list[File]:
+        def open_one(path: str) -> File:
+            if (status := self._status(path)) is None:
+                raise _missing(self._place, path)
+            return self._place.open(path, status)
+
+        found = self._place.each(self._paths, self._without_braces(pattern))
+        return self._place.each(open_one, [path for paths in found for path in paths])
+
+    def _without_braces(self, pattern: str) -> list[str]:
+        for braces in _BRACES.finditer(pattern):
+            before, after = pattern[: braces.start()], pattern[braces.end() :]
+            literal = before + braces[0] + after.partition("/")[0]
+            if "*" in literal or not self._status(literal):
+                patterns = [before + choice + after for choice in _choices(braces)]
+                if not _BRACES.search(after):
+                    return patterns
+                return [path for each in patterns for path in self._without_braces(each)]
+        return [pattern]
+
+    def _paths(self, pattern: str) -> list[str]:
+        place, (title, sure, doubtful) = self._place, self._wanted
+        status = None if "*" in pattern else self._status(pattern)
+        if status and not status.is_folder:
+            return [pattern]
+        paths, doubted = [], []
+        for match in [Entry("", pattern, True)] if status else self._glob(pattern):
+            if not match.is_folder:
+                paths.append(match.path)
+                continue
+            for name, path, is_folder in sorted(walk(place, match.path)):
+                base = posixpath.basename(name).lower()
+                if not is_folder and re.search(sure, base):
+                    paths.append(path)
+                elif not is_folder and re.search(doubtful, base):
+                    doubted.append(path)
+        if not paths and not doubted:
+            folder = pattern if status else posixpath.dirname(pattern) or place.here
+            raise FileNotFoundError(
+                f"{place.shown(pattern)} matches no {title} file. {place.describe(folder)}"
+            )
+        if paths and (left_out := set(doubted) - set(paths)):
+            self._notes.append(
+                f"{len(left_out)} files that may be data, such as {place.shown(min(left_out))}, "
+                f"are left out, since they are not named as {title} files are. To read them, pass "
+                'a glob such as "folder/*"; to leave them out, one that does not match them.'
+            )
+        paths = self._each_once(paths or doubted)
+        shared = len(_shared_folder(paths))
+        if held := holds_two_splits(place.plain(path[shared:]) for path in paths):
+            self._notes.append(
+                f"{place.shown(pattern)} has files of both train and {held}, which become one "
+                'dataset. Pass a glob for one, such as "folder/**/*train*".'
+            )
+        return paths
+
+    def _glob(self, pattern: str) -> list[Entry]:
+        if not (wildcard := _WILDCARD.search(pattern)):
+            return []
+        root, slash, _ = pattern[: wildcard.start()].rpartition("/")
+        parts = [part for part in pattern[len(root + slash) :].split("/") if part]
+        found = [Entry("", root or slash or self._place.here, True)]
+        for i, part in enumerate(parts, 1):
+            is_last = i == len(parts) and not pattern.endswith("/")
+            below = self._place.each(functools.partial(self._below, part), found)
+            found = [x for entries in below for x in entries if x.is_folder or is_last]
+        return sorted(found, key=lambda entry: self._place.plain(entry.path))
+
+    def _below(self, part: str, folder: Entry) -> list[Entry]:
+        """What one part of a glob matches in a folder."""
+        place, name = self._place, self._place.plain(part)
+        if part == "..":
+            return [Entry(part, f"{folder.path}/..", True)]
+        try:
+            entries = place.entries(folder.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        if part in ("**", "."):
+            return [folder, *(walk(place, folder.path) if part == "**" else ())]
+        if literal := [entry for entry in entries if entry.name == name]:
+            return literal
+        candidates = entries if name.startswith((".", "_")) else _unmarked(place, entries)
+        return [entry for entry in candidates if fnmatch.fnmatchcase(entry.name, name)]
+
+    def _each_once(self, paths: Sequence[str]) -> list[str]:
+        """A link beside its target adds nothing. Two links to a file that lies elsewhere do."""
+        real, homes = self._place.real, functools.cache(self._place.real)
+        shared = _shared_folder(paths)
+        chosen: dict[str, str] = {}
+        for path in paths:
+            folder, name = posixpath.split(path)
+            home = f"{homes(folder)}/{name}"
+            if home not in chosen or home == homes(shared) + path[len(shared) :]:
+                chosen[home] = path
+        kept = {x for home, x in chosen.items() if (to := real(home)) == home or to not in chosen}
+        return [path for path in dict.fromkeys(paths) if path in kept]
+
+
+def _shared_folder(paths: Sequence[str]) -> str:
+    folders = (path.split("/")[:-1] for path in (min(paths, default=""), max(paths, default="")))
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*folders, strict=False))
+    return "/".join(name for name, _ in pairs)
+
+
+def _unmarked(place: Place, entries: list[Entry]) -> list[Entry]:
+    """Writers mark what is not data, such as `_SUCCESS` and `_temporary/`, with a dot or a bar."""
+    for entry in entries:
+        if entry.name == "_delta_log":
+            table = place.shown(posixpath.dirname(entry.path))
+            raise ValueError(
+                f"{table} is a Delta table, whose files also hold deleted and superseded rows. "
+                f"For the live ones, pass polars.read_delta({table!r}) to from_arrow. If it has no "
+                "partitions and no deletion vectors, you can also pass "
+                "deltalake.DeltaTable(...).file_uris() to load_parquet."
+            )
+    return [x for x in entries if x.name[0] != "." and (x.name[0] != "_" or "=" in x.name)]
+
+
+def _choices(braces: re.Match[str]) -> list[str]:
+    first, last, listing = braces.groups()
+    if listing is not None:
+        return listing.split(",")
+    if abs(int(last) - int(first)) >= _LONGEST_RANGE:
+        raise ValueError(f"{braces[0]} has more than {_LONGEST_RANGE:,} names. Pass a glob.")
+    is_padded = any(end.startswith("0") and len(end) > 1 for end in (first, last))
+    width, step = max(len(first), len(last)) * is_padded, 1 if int(first) <= int(last) else -1
+    return [str(n).zfill(width) for n in range(int(first), int(last) + step, step)]
+
+
+def _missing(place: Place, path: str) -> FileNotFoundError:
+    folder = posixpath.dirname(path) or place.here
+    return FileNotFoundError(f"{place.shown(path)} does not exist. {place.describe(folder)}")

@@ -1,0 +1,144 @@
+"""A file on a server. Its ranges are fetched side by side, and a request that fails is repeated."""
+
+import abc
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from jaxbatch._files.file import BadFile, File, FileFault, Ranges, Status
+from jaxbatch._files.places import Entry, Place
+from jaxbatch._running.threads import Pending, ThreadPool, result_of
+
+Result = TypeVar("Result")
+
+_PAUSES = 0.1, 0.3, 0.9  # seconds before each further try
+_LONGEST_TRYING = 5.0  # seconds after the first failure; a client may have retries of its own
+_GAP = 1024  # fewer bytes than this between two ranges cost less than another request
+
+_requests = ThreadPool(64)
+
+
+class Unreachable(FileFault, ConnectionError):
+    pass
+
+
+class Refused(FileFault, PermissionError):
+    pass
+
+
+class Server(Place):
+    """Subclasses make single requests, and this gives them retries and plain errors."""
+
+    @abc.abstractmethod
+    def _status(self, path: str) -> Status: ...
+
+    @abc.abstractmethod
+    def _entries(self, folder: str) -> list[Entry]: ...
+
+    @abc.abstractmethod
+    def _range(self, path: str, start: int, stop: int) -> bytes: ...
+
+    def status(self, path: str) -> Status | None:
+        try:
+            return self._ask(path, lambda: self._status(path))
+        except FileNotFoundError:
+            return None
+
+    def entries(self, folder: str) -> list[Entry]:
+        return self._ask(folder, lambda: self._entries(folder))
+
+    def open(self, path: str, status: Status) -> File:
+        return RemoteFile(self, path, status)
+
+    def range(self, path: str, start: int, stop: int) -> bytes:
+        def request() -> bytes:
+            if len(content := self._range(path, start, stop)) < stop - start:
+                raise ConnectionError(f"got {len(content):,} of {stop - start:,} bytes")
+            if len(content) > stop - start:
+                raise BadFile(
+                    f"The server of {self.shown(path)} does not serve ranges of bytes. Put "
+                    '"filecache::" before the URL, which downloads the files.'
+                )
+            return content
+
+        return self._ask(path, request)
+
+    def _ask(self, path: str, request: Callable[[], Result]) -> Result:
+        pauses, deadline = list(_PAUSES), None
+        while True:
+            try:
+                return request()
+            except (FileNotFoundError, FileFault, ImportError):
+                raise
+            except Exception as error:
+                # A query may be a signature, which does not belong in a log.
+                cause = f"{type(error).__name__}: {error}".partition("?")[0]
+                if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403):
+                    raise Refused(
+                        f"The server refused {self.shown(path)} ({cause}). Check your credentials, "
+                        "or pass a filesystem= that has them."
+                    ) from error
+                deadline = deadline or time.monotonic() + _LONGEST_TRYING
+                if not pauses or time.monotonic() > deadline:
+                    raise Unreachable(
+                        f"{self.shown(path)} could not be read, in several tries ({cause}). Check "
+                        "the server and the connection, and try again."
+                    ) from error
+            time.sleep(pauses.pop(0))
+
+
+class RemoteFile(File):
+    is_remote = True
+
+    def __init__(self, server: Server, path: str, status: Status) -> None:
+        self._server, self.path, self.name = server, path, server.shown(path)
+        self.size, self.version = status.size, status.version
+
+    def read(self, ranges: Ranges, out: memoryview) -> Pending:
+        def copy(start: int, stop: int, some: Ranges) -> None:
+            content = memoryview(self._range(start, stop))
+            for offset, size, at in some:
+                out[at : at + size] = content[offset - start :][:size]
+
+        def finish(copies: list[Future[None]]) -> None:
+            for future in copies:
+                result_of(future)
+            self.check()
+
+        copies = [_requests.submit(copy, *run) for run in _joined(ranges)]
+        return [functools.partial(result_of, _requests.submit(finish, copies))] if copies else []
+
+    def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
+        if stop <= start:
+            return b""
+        return result_of(_requests.submit(self._range, start, stop), thread=thread)
+
+    def check(self) -> None:
+        if self._server.status(self.path) != Status(False, self.size, self.version):
+            raise self.changed()
+
+    def _range(self, start: int, stop: int) -> bytes:
+        try:
+            return self._server.range(self.path, start, stop)
+        except FileNotFoundError as error:
+            raise self.changed() from error
+        except Unreachable:
+            self.check()  # a file that has shrunk fails too
+            raise
+
+
+def _joined(ranges: Ranges) -> Iterator[tuple[int, int, Ranges]]:
+    """Runs of ranges that touch or nearly do, each with its start and its end."""
+    run: list[tuple[int, int, int]] = []
+    stop = 0
+    for offset, size, at in sorted(each for each in ranges if each[1]):
+        if run and offset > stop + _GAP:
+            yield run[0][0], stop, run
+            run = []
+        run.append((offset, size, at))
+        stop = max(stop, offset + size)
+    if run:
+        yield run[0][0], stop, run

@@ -1,0 +1,1 @@
+"""Files of records, such as tar, JSONL and TFRecord, read by position."""

@@ -1,0 +1,190 @@
+"""From TFDS's `features.json` to a decoder of its records.
+
+A record is a flat `Example`, whose names are paths in the tree of features. Sequences only add axes
+to the leaves below them, so each leaf is decoded by itself.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from jaxbatch._core.arrays import as_objects, offsets_of
+from jaxbatch._sources.shards import framing
+from jaxbatch._sources.shards.shards import Decoder
+from jaxbatch.datasets._example import Examples
+
+_TEXT = {"dtype": "string", "is_text": True}
+_PLAIN: dict[str, dict[str, Any]] = {
+    "Text": _TEXT,
+    "Image": {"dtype": "string"},
+    "LabeledImage": {"dtype": "string"},
+    "ClassLabel": {"dtype": "int64"},
+    "BBoxFeature": {"dtype": "float32", "shape": [4]},
+}
+
+
+class Features(Decoder):
+    def __init__(self, described: dict[str, Any]) -> None:
+        self._examples, self._tree = Examples(), _tree(described, "", ())
+
+    def one(self, stored: bytes) -> Any:
+        return _decoded(self._tree, self._examples.one(stored))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+    name: str
+    lengths: tuple[int, ...]
+    """Those of the sequences that it lies in. Here and in `shape`, -1 stands for any."""
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    encoding: str
+    is_text: bool
+    is_optional: bool
+
+    def decode(self, flat: dict[str, Any]) -> Any:
+        """A sequence of sequences is stored as its values and the lengths at each depth."""
+        has_shapes = self.shape.count(-1) > 1
+        name = f"{self.name}/value" if has_shapes else self.name
+        is_nested = len(self.lengths) > 1
+        inner = "/ragged_flat_values" * is_nested
+        lengths = (-1,) if is_nested else self.lengths
+        if (stored := flat.get(name + inner)) is None:
+            stored = self._missing(lengths)
+        if self.encoding == "none":
+            values: Any = self._cast(stored).reshape(lengths + self.shape)[()]
+        else:
+            shapes = [self.shape] * len(stored)
+            if has_shapes:
+                shapes = np.reshape(
+                    flat[f"{self.name}/shape{inner}"], (-1, len(self.shape))
+                ).tolist()
+            values = self._unpacked(stored, shapes)
+        for depth in reversed(range(len(self.lengths) - 1)):
+            edges = offsets_of(np.asarray(flat[f"{name}/ragged_row_lengths_{depth}"], int)).tolist()
+            if edges[-1] != len(values):
+                raise ValueError(f"its lengths sum to {edges[-1]}, for {len(values)} values")
+            values = [values[start:stop] for start, stop in itertools.pairwise(edges)]
+        return values
+
+    def _cast(self, stored: Any) -> np.ndarray:
+        if len(stored) and isinstance(stored, list) != self.dtype.hasobject:
+            raise ValueError("one has bytes and the other numbers")
+        if self.is_text:
+            stored = [text.decode(errors="surrogateescape") for text in stored]
+        return as_objects(stored) if self.dtype.hasobject else np.asarray(stored).astype(self.dtype)
+
+    def _unpacked(self, stored: list[bytes], shapes: list[Any]) -> Any:
+        """Tensors that are stored as their bytes. In a sequence, those of one shape are stacked."""
+        if self.encoding == "zlib":
+            stored = list(map(_inflated, stored))
+        pairs = zip(stored, shapes, strict=True)
+        tensors = [np.frombuffer(bytearray(x), self.dtype).reshape(shape) for x, shape in pairs]
+        if not self.lengths:
+            (tensor,) = tensors
+            return tensor[()]
+        if not tensors:
+            return np.zeros((0, *(max(size, 0) for size in self.shape)), self.dtype)
+        return np.stack(tensors) if len({x.shape for x in tensors}) == 1 else tensors
+
+    def _missing(self, lengths: tuple[int, ...]) -> Any:
+        """What TFDS gives for a feature that a record lacks."""
+        if -1 in (shape := lengths + (self.shape if self.encoding == "none" else ())):
+            return []
+        if not self.is_optional or self.encoding != "none":
+            raise ValueError("the record lacks it")
+        if self.dtype.hasobject:
+            return [b""] * math.prod(shape)
+        limits = np.finfo if self.dtype.kind == "f" else np.iinfo
+        return np.full(math.prod(shape), self.dtype != bool and limits(self.dtype).min, self.dtype)
+
+
+def _decoded(tree: Any, flat: dict[str, Any]) -> Any:
+    if isinstance(tree, dict):
+        return {name: _decoded(below, flat) for name, below in tree.items()}
+    try:
+        return tree.decode(flat)
+    except (ValueError, KeyError, zlib.error) as error:
+        raise ValueError(
+            f"its feature {tree.name!r} does not fit features.json ({error})"
+        ) from None
+
+
+def _inflated(content: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    inflated = stream.decompress(content, framing.LARGEST_RECORD)
+    if not stream.eof:
+        raise ValueError(f"it is cut short, or has more than {framing.LARGEST_RECORD:,} bytes")
+    return inflated
+
+
+def _tree(feature: dict[str, Any], name: str, lengths: tuple[int, ...]) -> Any:
+    """Nested dicts of `_Leaf`."""
+    kind, content = _kind_and_content(feature, name)
+
+    def path(key: str) -> str:
+        return f"{name}/{key}" if name else key
+
+    if kind == "FeaturesDict":
+        return {key: _tree(x, path(key), lengths) for key, x in sorted(content.items())}
+    if kind in ("Sequence", "Dataset"):
+        length = content.get("length", 0)  # protobuf's JSON leaves a zero out
+        return _tree(content["feature"], name, (*lengths, -1 if length is None else int(length)))
+    if kind == "Translation":
+        return {key: _leaf(_TEXT, path(key), lengths) for key in sorted(content["languages"])}
+    if kind == "TranslationVariableLanguages":
+        return {key: _leaf(_TEXT, path(key), (*lengths, -1)) for key in ("language", "translation")}
+    if kind == "Video":
+        return _leaf(_PLAIN["Image"], name, (*lengths, -1))
+    if content.get("use_encoder") or content.get("lazyDecode") or content.get("lazy_decode"):
+        raise _unreadable(name, f"{kind} with a text encoder or lazy decoding")
+    if kind in ("Tensor", "Scalar", "Audio"):
+        return _leaf(content, name, lengths)
+    if kind not in _PLAIN:
+        raise _unreadable(name, kind)
+    return _leaf(_PLAIN[kind] | {"optional": content.get("optional")}, name, lengths)
+
+
+def _kind_and_content(feature: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
+    """TFDS has written features in two ways: as `type` and `content`, and later as protobuf."""
+    if "type" in feature:
+        full, content, is_proto = feature["type"], feature["content"], "proto_cls" in feature
+    else:
+        full, is_proto = feature.get("pythonClassName", "of no class"), "jsonFeature" not in feature
+        content = next((x for x in feature.values() if isinstance(x, dict)), {})
+        content = content if is_proto else content["json"]
+    content = json.loads(content) if isinstance(content, str) else content
+    module, _, kind = full.rpartition(".")
+    if not module.startswith("tensorflow_datasets.core.features"):
+        raise _unreadable(name, full)
+    return kind, content.get("features", {}) if kind == "FeaturesDict" and is_proto else content
+
+
+def _leaf(content: dict[str, Any], name: str, lengths: tuple[int, ...]) -> _Leaf:
+    sizes = content.get("shape", [])
+    sizes = sizes.get("dimensions", []) if isinstance(sizes, dict) else sizes
+    shape = tuple(-1 if size is None else int(size) for size in sizes)
+    spelled, encoding = content["dtype"], (content.get("encoding") or "none").lower()
+    try:
+        dtype = np.dtype(object if spelled in ("string", "str", "object", "bytes") else spelled)
+    except TypeError:
+        raise _unreadable(name, f"Tensor of {spelled}") from None
+    unknown = (lengths + shape if len(lengths) < 2 else (-1, *shape)).count(-1)
+    if encoding not in ("none", "bytes", "zlib") or (encoding == "none" and unknown > 1):
+        raise _unreadable(
+            name, f"Tensor with the encoding {encoding!r} and {unknown} unknown sizes"
+        )
+    is_text, is_optional = bool(content.get("is_text")), bool(content.get("optional"))
+    return _Leaf(name, lengths, shape, dtype, encoding, is_text, is_optional)
+
+
+def _unreadable(name: str, what: str) -> ValueError:
+    return ValueError(
+        f"The feature {name!r} is a {what}, which load_tfds cannot decode. If the shards are "
+        "TFRecord, load_tfrecord gives their features as they are stored."
+    )

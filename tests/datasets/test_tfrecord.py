@@ -1,0 +1,154 @@
+import gzip
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxbatch as jb
+from jaxbatch._sources.records.default_collate import stack
+from jaxbatch.datasets import _example, load_tfrecord
+from tests.datasets.test_idx import write
+from tests.datasets.test_tfds import WRITTEN, plain
+from tests.formats import example, field, framed, header
+from tests.helpers import KEY
+
+pytest.importorskip("google_crc32c")
+RECORDS = [example(id=i, x=np.float32([i, 0.5])) for i in range(6)]
+CONTENT = b"".join(map(framed, RECORDS))
+EACH = len(CONTENT) // 6
+
+
+def test_the_writer_of_these_tests_writes_what_tensorflow_does():
+    theirs = WRITTEN / "tfrecord/numbers/1.0.0/numbers-test.tfrecord-00000-of-00004"
+    assert theirs.read_bytes() == framed(example(id=150)) + framed(example(id=151))
+
+
+def test_a_gzipped_sequence_example_that_tensorflow_wrote():
+    expected = {
+        "id": np.int64([-7]),
+        "unset": [],
+        "sound": [np.full(t, 0.5, np.float32) for t in range(3)],
+        "words": [[b"w0"], [b"w1"], [b"w2"]],
+    }
+    assert plain(list(load_tfrecord(WRITTEN / "sequence.tfrecord"))) == plain([expected])
+
+
+def test_values_as_any_writer_may_store_them(tmp_path):
+    unpacked = field(2, b"".join(b"\x0d" + struct.pack("<f", x) for x in (1, 2)))
+    records = [
+        example(i=np.int64([-(2**63), 2**63 - 1]), b=[b"", b"\0\xff"], none=np.int64([])),
+        field(1, field(1, field(1, b"f") + field(2, unpacked))),
+        example(a=1, b=2) + example(a=3),
+        b"",
+    ]
+    path = write(tmp_path, "a.tfrecord", b"".join(map(framed, records)))
+    assert plain(list(load_tfrecord(path))) == plain(
+        [
+            {"i": np.int64([-(2**63), 2**63 - 1]), "b": [b"", b"\0\xff"], "none": np.int64([])},
+            {"f": np.float32([1, 2])},
+            {"a": np.int64([3]), "b": np.int64([2])},
+            {},
+        ]
+    )
+    assert list(load_tfrecord(path, parse=False)) == records
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_records_of_any_size_wherever_a_piece_ends(pack, tmp_path):
+    """The first length begins with gzip's magic number."""
+    sizes = [0x8B1F, 0, 2**20 - 0x8B1F - 53, 3, 3 * 2**20, 5, *[2**15] * 70, 1]
+    records = [bytes([i]) * size for i, size in enumerate(sizes)]
+    (
+        write(tmp_path, "a-0-of-2", pack(b"".join(map(framed, records)))),
+        write(tmp_path, "a-1-of-2", b""),
+    )
+    data = load_tfrecord(tmp_path, parse=False)
+    assert list(data) == records == [data[i] for i in range(len(data))[::-1]][::-1]
+
+
+VALUES = st.one_of(
+    st.lists(st.sampled_from([0, -1, 300, _example._END_VALUE]), max_size=2).map(np.int64),
+    st.lists(st.sampled_from([0.5, np.inf, _example._END_VALUE]), max_size=2).map(np.float32),
+    st.lists(st.just(b"x"), max_size=1),
+)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), VALUES), min_size=1, max_size=2), st.data())
+def test_a_batch_parsed_at_once_is_the_records_stacked(kinds, data):
+    rows = data.draw(st.lists(st.sampled_from(kinds), min_size=1, max_size=4))
+    stored = [example(**dict(data.draw(st.permutations(list(row.items()))))) for row in rows]
+    decoder = _example.Examples()
+    if (batch := decoder.stacked(stored)) is not None:
+        assert plain(batch) == plain(stack(list(map(decoder.one, stored)), range(len(rows)), True))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        example(id=1, x=np.int64([1, 2])),
+        example(id=np.int64([1, 2]), x=np.float32([1])),
+        example(id=1, y=np.float32([1, 2])),
+        example(id=1, x=np.float32([1, 2])) + field(2, field(1, field(1, b"z"))),
+        example(id=1, x=np.float32([1, 2]))[:-1],
+    ],
+)
+def test_only_records_that_are_alike_are_parsed_at_once(other):
+    assert _example.Examples().stacked(RECORDS)["id"].tolist() == [[i] for i in range(6)]
+    assert _example.Examples().stacked([RECORDS[0], other, RECORDS[1]]) is None
+
+
+def test_lengths_that_make_up_for_each_other_are_not_taken_for_alike():
+    stored = [example(x=np.arange(n)) for n in (2, 1, 3)]
+    assert _example.Examples().stacked(stored) is None
+
+
+def flipped(at):
+    return CONTENT[:at] + bytes([CONTENT[at] ^ 1]) + CONTENT[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (flipped(2 * EACH + 1), f"length of record 2, at byte {2 * EACH}, fails its checksum"),
+        (CONTENT + bytes(99), "length of record 6"),
+        (CONTENT[:-1], "ends inside record 5"),
+        (CONTENT[: 4 * EACH + 5], "ends inside record 4"),
+        (gzip.compress(CONTENT[:-1]), "ends inside record 5"),
+        (gzip.compress(CONTENT)[:-9], "truncated or damaged"),
+        (zlib.compress(CONTENT), "ZLIB"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        (CONTENT + header(2**30 + 1), "more than 1,073,741,824 bytes in record 6"),
+        (CONTENT + header(2**30), "ends inside record 6"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_place_before_much_is_allocated(content, message, tmp_path):
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=f"a.tfrecord .*{message}"):
+        load_tfrecord(write(tmp_path, "a.tfrecord", content))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**25
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (flipped(3 * EACH - 6), "checksum is wrong"),
+        (CONTENT.replace(framed(RECORDS[2]), framed(b"plain text")), "no tf.train.Example"),
+        (CONTENT.replace(framed(RECORDS[2]), framed(b"\x18\x01")), "parse=False"),
+    ],
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_bad_record_is_named_and_the_advice_gets_past_it(content, message, pack, tmp_path):
+    data = load_tfrecord(write(tmp_path, "a.tfrecord", pack(content)))
+    with pytest.raises(
+        ValueError, match=f'a.tfrecord is bad at record 2: .*{message}.*errors="mask"'
+    ):
+        list(jb.Loader(KEY, data, 6))
+    with pytest.warns(UserWarning, match="bad at record 2"):
+        ((batch, mask),) = jb.Loader(KEY, jb.Records(data, errors="mask"), 6)
+    assert sorted(batch["id"][mask].ravel()) == [0, 1, 3, 4, 5]
