@@ -14,7 +14,7 @@ from benchmarks.report import Report
 
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
-    *("chunks", "growth", "series", "tokens", "sequences", "poisson"),
+    *("records", "remote", "chunks", "growth", "series", "tokens", "sequences", "poisson"),
 ]
 
 

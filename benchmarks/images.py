@@ -83,23 +83,24 @@ def pillow_in_threads(paths):
     return jb.Loader(jax.random.key(0), records, BATCH, workers=CORES).stream()
 
 
+def tf_crop(encoded):
+    tf = tensorflow()
+    begin, size, _ = tf.image.sample_distorted_bounding_box(
+        tf.io.extract_jpeg_shape(encoded),
+        tf.zeros([0, 0, 4]),
+        min_object_covered=0,
+        area_range=(0.08, 1),
+        use_image_if_no_bounding_boxes=True,
+    )
+    pixels = tf.io.decode_and_crop_jpeg(encoded, tf.concat([begin[:2], size[:2]], 0), 3)
+    return tf.cast(tf.image.resize(pixels, (SIZE, SIZE), antialias=True), tf.uint8)
+
+
 def tf_data(paths):
     tf = tensorflow()
-
-    def crop(path):
-        encoded = tf.io.read_file(path)
-        begin, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.io.extract_jpeg_shape(encoded),
-            tf.zeros([0, 0, 4]),
-            min_object_covered=0,
-            area_range=(0.08, 1),
-            use_image_if_no_bounding_boxes=True,
-        )
-        pixels = tf.io.decode_and_crop_jpeg(encoded, tf.concat([begin[:2], size[:2]], 0), 3)
-        return tf.cast(tf.image.resize(pixels, (SIZE, SIZE), antialias=True), tf.uint8)
-
     names = tf.data.Dataset.from_tensor_slices(list(map(str, paths))).shuffle(len(paths)).repeat()
-    return names.map(crop, CORES).batch(BATCH).prefetch(2).as_numpy_iterator()
+    crops = names.map(lambda path: tf_crop(tf.io.read_file(path)), CORES)
+    return crops.batch(BATCH).prefetch(2).as_numpy_iterator()
 
 
 def grain_batches(source, processes):

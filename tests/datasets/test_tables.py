@@ -265,7 +265,7 @@ def test_shards_as_pandas_writes_them(tmp_path):
 
 
 def test_an_empty_list_in_a_bare_repeated_field_is_no_null(tmp_path):
-    """pyarrow cannot write one. Its levels are those of a list's inner field, so we cut that out."""
+    """pyarrow cannot write one. It has the levels of a list, so only the footer is changed."""
     lists = pa.field("x", pa.list_(pa.field("element", pa.int32(), False)), False)
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table([[[1, 2], [], [3]]], pa.schema([lists])), path, store_schema=False)

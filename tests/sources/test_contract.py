@@ -195,6 +195,7 @@ def test_descriptors_are_bounded_and_given_back(kind, maker):
 
     before, count = descriptors(), 3 * local.MOST_DESCRIPTORS
     parts = [maker(kind)(np.array([i])) for i in range(count)]
+    local._open.cache_clear()  # of what indexing opened
     mapped = descriptors()  # each of the user's maps holds one
     joined = jb.concat(parts)
     assert ids_of(jb.take(joined, range(count))) == list(range(count))
