@@ -82,19 +82,23 @@ def fashion(folder, options, report):
         dataset = builder.as_dataset("train", shuffle_files=not is_cached, read_config=config)
         return dataset.repeat().shuffle(BUFFER).batch(128).prefetch(2).as_numpy_iterator()
 
+    decoded = jb.Records(jb.datasets.load_tfds(builder.data_dir), map=decode)[:]
     source = grain.MapDataset.source(records.as_data_source("train")).shuffle(0).repeat()
     streams = {
         "jaxbatch": ours(builder),
         "jaxbatch, processes": ours(builder, workers=CORES, processes=True),
         "jaxbatch, ArrayRecord": ours(records),
+        "jaxbatch, decoded once and cached": jb.Loader(KEY, decoded, 128, sharding="host").stream(),
         "as_dataset": as_dataset(False),
-        "as_dataset, records cached": as_dataset(True),
+        "TFDS, decoded once and cached": as_dataset(True),
         "Grain, ArrayRecord": iter(source.to_iter_dataset(grain.ReadOptions(0, 0)).batch(128)),
     }
     cost = race("Fashion-MNIST from TFDS", 128, streams, options, report)
     report.ratio("TFDS: speed over as_dataset", speed_over(cost, "as_dataset"), at_least=1.5)
     with_processes = speed_over(cost, "as_dataset", "jaxbatch, processes")
     report.ratio("TFDS: the same with processes", with_processes)
+    cached = speed_over(cost, "TFDS, decoded", "jaxbatch, decoded once and cached")
+    report.ratio("TFDS: the same, both decoded once and cached", cached)
     report.ratio("TFDS: speed over Grain", speed_over(cost, "Grain", "jaxbatch, ArrayRecord"))
 
 

@@ -3,10 +3,12 @@
 import abc
 import io
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxbatch._running.threads import Pending
+import numpy as np
+
+from jaxbatch._running.threads import Pending, wait_for
 
 Ranges: TypeAlias = Sequence[tuple[int, int, int]]
 """Each is `(offset, size, at)`: `size` bytes from `offset` in a file, which go to `at`."""
@@ -54,6 +56,24 @@ class File(abc.ABC):
     @abc.abstractmethod
     def check(self) -> None:
         """Raise if the file has changed. Called after a read, it vouches for what was read."""
+
+    def pieces(self, starts: list[int], stops: list[int]) -> Callable[[], list[bytes]]:
+        """Ask for some ranges, as `read` does. Calling the result waits for the bytes of each."""
+        ranges, total = [], 0
+        for start, stop in zip(starts, stops, strict=True):
+            ranges.append((start, stop - start, total))
+            total += stop - start
+        pending = self.read(ranges, out := np.empty(total, np.uint8).data)
+
+        def contents() -> list[bytes]:
+            wait_for(pending)
+            return [out[at : at + size].tobytes() for _, size, at in ranges]
+
+        return contents
+
+    def is_at_hand(self) -> bool:
+        """Whether its last read only copied memory."""
+        return False
 
     def whole(self, start: int = 0, stop: int | None = None) -> bytes:
         content = self.fetch(start, self.size if stop is None else stop)

@@ -4,7 +4,10 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from jaxbatch._files.file import BadFile, File, FileChanged, Ranges
 from jaxbatch._files.file_map import FileMap
@@ -75,6 +78,18 @@ class LocalFile(File):
             self._wait([(stop - left, left, 0)], rest := memoryview(bytearray(left)))
             content += rest
         return content
+
+    def is_at_hand(self) -> bool:
+        return self.map.is_in_use
+
+    def pieces(self, starts: list[int], stops: list[int]) -> Callable[[], list[bytes]]:
+        if self.map.is_worth_trying(len(starts), sum(stops) - sum(starts)):
+            with self.map.if_cached(np.minimum(starts, self.size - 1), self.size) as whole:
+                if whole is not None:
+                    view = whole.data
+                    copied = [view[a:b].tobytes() for a, b in zip(starts, stops, strict=True)]
+                    return lambda: copied
+        return super().pieces(starts, stops)
 
     def read(self, ranges: Ranges, out: memoryview) -> Pending:
         """From the first range that is not cached, it asks the kernel for them all at once."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import types
 from typing import Any
 
@@ -80,7 +81,10 @@ class Examples(Decoder):
 def _values(feature: Any) -> np.ndarray | list[bytes]:
     for kind, dtype in _DTYPES.items():
         if feature.HasField(kind):
-            return np.array(getattr(feature, kind).value, dtype)
+            values = getattr(feature, kind).value
+            return np.array(
+                values[:] if len(values) < 32 else values, dtype
+            )  # whichever is quicker
     return feature.bytes_list.value[:]
 
 
@@ -95,8 +99,10 @@ def _by_name(merged: Any, names: list[str], count: int) -> list[list[bytes]] | N
     numbers = {key: i for i, key in enumerate([*map(str.encode, names), _END_KEY])}
     if not len(keys) == len(values) == count * len(numbers):
         return None
-    found = np.array([numbers.get(key, -1) for key in keys]).reshape(count, -1)
-    order = np.argsort(found, axis=1)  # each record may have its own
+    if keys == list(numbers) * count:
+        return [values[i :: len(numbers)] for i in range(len(names))]
+    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), int).reshape(count, -1)
+    order = np.argsort(found, axis=1)  # a writer may give each record an order of its own
     is_whole = (np.take_along_axis(found, order, 1) == np.arange(len(numbers))).all()
     if not is_whole or (found[:, -1] != len(names)).any():
         return None

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import PathLike, Paths, Wanted, find
-from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables, compression_of
+from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables, compression_of
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
 from jaxbatch.datasets._files import refuse_empty, refuse_impostor
 
@@ -90,7 +90,10 @@ class Samples(Framing):
         }
         return members.end, tables | ({"warning": np.array(" ".join(notes))} if notes else {})
 
-    def unwrap(self, content: bytes, shard: Any, row: int) -> dict[str, Any]:
+    def unwrap(self, found: Contents) -> list[dict[str, Any]]:
+        return list(map(self._sample, *found))
+
+    def _sample(self, shard: Any, row: int, content: bytes) -> dict[str, Any]:
         tables, base, sample = shard.index.tables, int(shard.index.offsets[row]), dict[str, Any]()
         for i in range(*tables["firsts"][row : row + 2].tolist()):
             name = tables["names"][tables["name_starts"][i] : tables["name_stops"][i]].tobytes()

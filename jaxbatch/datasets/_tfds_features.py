@@ -5,6 +5,7 @@ to the leaves below them, so each leaf is decoded by itself.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -48,6 +49,18 @@ class _Leaf:
     is_optional: bool
 
     def decode(self, flat: dict[str, Any]) -> Any:
+        if self._is_scalar and len(stored := flat.get(self.name, ())) == 1:  # as most are
+            if isinstance(stored, list) and self.dtype.hasobject and not self.is_text:
+                return stored[0]
+            if isinstance(stored, np.ndarray) and stored.dtype == self.dtype:
+                return stored[0]
+        return self._decode_any(flat)
+
+    @functools.cached_property
+    def _is_scalar(self) -> bool:
+        return not (self.lengths or self.shape) and self.encoding == "none"
+
+    def _decode_any(self, flat: dict[str, Any]) -> Any:
         """A sequence of sequences is stored as its values and the lengths at each depth."""
         has_shapes = self.shape.count(-1) > 1
         name = f"{self.name}/value" if has_shapes else self.name

@@ -4,11 +4,13 @@ import functools
 import struct
 from typing import IO, Any
 
+import numpy as np
+
 from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import PathLike, Paths, Wanted, find
 from jaxbatch._sources.shards import framing
-from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables
+from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
 from jaxbatch.datasets._example import Examples
 from jaxbatch.datasets._files import refuse_impostor
@@ -80,10 +82,13 @@ class Frames(Framing):
             starts.append(at)
             at += step
 
-    def unwrap(self, content: bytes, shard: Any, row: int) -> bytes:
-        if _checksum(record := content[_HEADER:-_FOOTER]) != content[-_FOOTER:]:
+    def unwrap(self, found: Contents) -> list[bytes]:
+        records = [content[_HEADER:-_FOOTER] for content in found.contents]
+        stated = b"".join([content[-_FOOTER:] for content in found.contents])
+        computed = np.fromiter(map(_crc32c(), records), "<u4", len(records))
+        if _masked(computed).astype("<u4").tobytes() != stated:
             raise ValueError("its checksum is wrong")
-        return record
+        return records
 
 
 def _step(header: bytes, name: str, row: int, at: int) -> int:
@@ -107,12 +112,12 @@ def _skip_to(stream: IO[bytes], at: int) -> bool:
 
 
 def _is_header(header: bytes) -> bool:
-    return _checksum(header[:8]) == header[8:]
+    return struct.pack("<I", _masked(_crc32c()(header[:8]))) == header[8:]
 
 
-def _checksum(content: bytes) -> bytes:
-    crc = _crc32c()(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+def _masked(crc: Any) -> Any:
+    """A checksum as TFRecord stores it, or an array of them."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @functools.cache

@@ -168,10 +168,12 @@ def _collate(slots: list[Slot], request: Request) -> PyTree:
         raise LeafError("is read record by record, so only a row can tell its shape. Take one.")
     groups: list[list[int]] = []
     for i, slot in enumerate(slots):
-        group = next((group for group in groups if _go_together(slots[group[0]], slot)), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(i)
+        for group in groups:
+            if _go_together(slots[group[0]], slot):
+                group.append(i)
+                break
+        else:
+            groups.append([i])
     batches = [slots[g[0]].owner.collated([slots[i] for i in g], request) for g in groups]
     if len(batches) == 1:
         return batches[0]

@@ -27,6 +27,8 @@ def stack(
     """
     if "/".join(map(str, path)) in uneven:
         return list(records)
+    if _are_alike_numbers(records):  # the usual case, which needs none of the checks below
+        return np.array(records)
     where = "".join(f"[{key!r}]" for key in path)
 
     def shared(what: str, values: list[Any]) -> Any:
@@ -46,7 +48,10 @@ def stack(
         columns = stack(fields, numbers, x64, uneven=uneven, path=path)
         outline = jax.tree.structure(first, lambda x: x is not first and x is not None)
         return jax.tree.unflatten(outline, list(columns.values()))
-    keys = shared("the fields", [_fields(record, like_torch) for record in records])
+    are_dicts = set(map(type, records)) == {dict}
+    keys = shared(
+        "the fields", [x.keys() if are_dicts else _fields(x, like_torch) for x in records]
+    )
     if keys is None:
         names = [f"Record {number}{where}" for number in numbers]
         arrays = [as_array(record, name, x64) for record, name in zip(records, names, strict=True)]
@@ -71,6 +76,16 @@ def as_array(value: Any, name: str, x64: bool) -> np.ndarray:
     if isinstance(value, bytes | str) and value[-1:] in (b"\0", "\0"):
         return np.array([value], object).reshape(())  # NumPy's own strings drop NULs at their end
     return dtypes.to_numpy(value, name, x64)
+
+
+def _are_alike_numbers(records: Sequence[Any]) -> bool:
+    """Whether all are NumPy's arrays or scalars, of one shape and one plain dtype."""
+    first = records[0]
+    if type(first) is not np.ndarray and not isinstance(first, np.generic):
+        return False
+    if len(set(map(type, records))) > 1 or len({(x.dtype, x.shape) for x in records}) > 1:
+        return False
+    return first.dtype.kind in "biuf" and first.dtype.isnative
 
 
 def _is_pytree_dataclass(record: Any) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,17 @@ Tables: TypeAlias = dict[str, np.ndarray]
 Found: TypeAlias = Callable[[Sequence[int] | np.ndarray], None]
 
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+
+
+class Contents(NamedTuple):
+    """Some records as they were read: each one's shard, its row there, and its bytes."""
+
+    shards: list[Any]
+    rows: list[int]
+    contents: list[bytes]
+
+    def one_by_one(self) -> Iterator["Contents"]:
+        return (Contents([shard], [row], [x]) for shard, row, x in zip(*self, strict=True))
 
 
 class Framing(abc.ABC):
@@ -41,9 +52,9 @@ class Framing(abc.ABC):
         """Refuse a file whose decompressed beginning shows it to be of another format."""
         return
 
-    def unwrap(self, content: bytes, shard: Any, row: int) -> Any:
-        """A record, from the bytes between its start and the next one's."""
-        return content
+    def unwrap(self, found: Contents) -> list[Any]:
+        """Each record, from the bytes between its start and the next one's."""
+        return found.contents
 
     def place(self, shard: Any, row: int) -> str:
         return f"record {row}"

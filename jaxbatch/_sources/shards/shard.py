@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxbatch._core.arrays import locate
 from jaxbatch._files.file import BadFile, File
-from jaxbatch._running.threads import wait_for
 from jaxbatch._running.turns import check_stopped
 from jaxbatch._sources.interface.cache import KEPT_WHOLE
 from jaxbatch._sources.shards.framing import PIECE, Framing, decompressed, naming_damage
@@ -80,18 +79,8 @@ class Plain(Shard):
         return index
 
     def start(self, rows: list[int], recent: "Recent") -> Callable[[], list[bytes]]:
-        offsets, ranges, total = self.index.offsets.data, [], 0
-        for row in rows:
-            ranges.append((start := offsets[row], size := offsets[row + 1] - start, total))
-            total += size
-        out = np.empty(total, np.uint8).data
-        pending = self.file.read(ranges, out)
-
-        def contents() -> list[bytes]:
-            wait_for(pending)
-            return [out[at : at + size].tobytes() for _, size, at in ranges]
-
-        return contents
+        offsets = self.index.offsets.data
+        return self.file.pieces([offsets[row] for row in rows], [offsets[row + 1] for row in rows])
 
     def load(self, first: int, stop: int) -> Run:
         if "index" not in vars(self):  # indexing the file would be a second pass

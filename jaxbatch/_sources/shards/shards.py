@@ -18,7 +18,7 @@ from jaxbatch._sources.interface import Chunking, Extents, Fetched, LeafCache, R
 from jaxbatch._sources.interface.spans import Spans, by_piece, group_by
 from jaxbatch._sources.records.batch import Collated, Owner, Slot
 from jaxbatch._sources.records.default_collate import stack
-from jaxbatch._sources.shards.framing import PIECE, Framing
+from jaxbatch._sources.shards.framing import PIECE, Contents, Framing
 from jaxbatch._sources.shards.index import index_of
 from jaxbatch._sources.shards.shard import Plain, Recent, Shard, Streamed
 
@@ -36,6 +36,9 @@ class Decoder:
 
     def one(self, stored: Any) -> Any:
         return stored
+
+    def each(self, stored: list[Any]) -> list[Any]:
+        return [self.one(x) for x in stored]
 
     def stacked(self, stored: list[Any]) -> PyTree | None:
         """The batch that stacking the records would give, if there is a quicker way to it."""
@@ -98,18 +101,21 @@ class Shards(Collated):
                 )
 
     def examples(self, request: Request) -> list[Any]:
-        return self._each(self._decoder.one, self._contents(request))
+        return self._decoded(self._contents(request), self._decoder.each)
 
     def fetch(self, request: Request) -> list[Fetched]:
         return list(map(Fetched, request.rows.tolist(), self.examples(request)))
 
     def read(self, request: Request) -> PyTree:
-        contents = self._contents(request)
-        batch = self._decoder.stacked(self._each(None, contents)) if contents else None
-        if batch is not None:
+        found = self._contents(request)
+        if found.rows and (batch := self._decoded(found, self._decoder.stacked)) is not None:
             return batch
-        records = self._each(self._decoder.one, contents)
+        records = self._decoded(found, self._decoder.each)
         return self.combine(list(map(Fetched, request.rows.tolist(), records)), request)
+
+    def is_at_hand(self) -> bool:
+        """Parsing holds the GIL, so with nothing to wait for, another thread gains nothing."""
+        return all(part.shard.file.is_at_hand() for part in self._parts)
 
     def fetch_runs_user_code(self) -> bool:
         return False
@@ -134,13 +140,13 @@ class Shards(Collated):
             step = max(1, min(4096, PIECE * shard.size // max(shard.nbytes, 1)))
             for start in range(0, stop - first, step):
                 rows = edge + np.arange(start, min(start + step, stop - first))
-                for content in self._contents(Request(rows)):
-                    yield from self._each(self._decoder.one, [content])
+                for one in self._contents(Request(rows)).one_by_one():
+                    yield from self._decoded(one, self._decoder.each)
 
     def __repr__(self) -> str:
         return f"<{len(self)} records in {len(self._parts)} files>"
 
-    def _contents(self, request: Request) -> list[tuple[Shard, int, bytes]]:
+    def _contents(self, request: Request) -> Contents:
         """The bytes of each row. All are asked for before any is waited for."""
         rows, cache = np.asarray(request.rows, np.int64), request.cache
         parts = groups = locate(self._edges, rows)
@@ -153,7 +159,7 @@ class Shards(Collated):
         started = []
         for group, where in slices:
             shard, first, stop = self._parts[number := numbers[where.start]]
-            own = [first + row for row in within[where]]
+            own = [first + row for row in within[where]] if first else within[where]
             if extents and (extent := group - len(self._parts)) >= 0:
                 shift = first - int(self._edges[number])
                 first, stop = (int(x[extent]) + shift for x in (extents.starts, extents.stops))
@@ -162,8 +168,13 @@ class Shards(Collated):
                 continue
             assert cache
             started.append((shard, own, self._from_chunk(Part(shard, first, stop), own, cache)))
-        found = [(x, *pair) for x, own, wait in started for pair in zip(own, wait(), strict=True)]
-        return [found[i] for i in np.argsort(order).tolist()]
+        found = Contents([], [], [])
+        for shard, own, wait in started:
+            found.shards.extend([shard] * len(own))
+            found.rows.extend(own)
+            found.contents.extend(wait())
+        back = np.argsort(order).tolist()
+        return Contents._make([column[i] for i in back] for column in found)
 
     def _from_chunk(
         self, part: Part, rows: list[int], cache: LeafCache
@@ -172,20 +183,19 @@ class Shards(Collated):
         run = cache.start(part, self, part.stop - part.first, len(rows), load)
         return lambda: result_of(run).take(rows)
 
-    def _each(
-        self, decode: Callable[[Any], Any] | None, contents: list[tuple[Shard, int, bytes]]
-    ) -> list[Any]:
-        records = []
-        for shard, row, content in contents:
-            try:
-                stored = shard.framing.unwrap(content, shard, row)
-                records.append(decode(stored) if decode else stored)
-            except (FileFault, ImportError):
+    def _decoded(self, found: Contents, decode: Callable[[list[Any]], Any]) -> Any:
+        try:
+            return decode(found.shards[0].framing.unwrap(found) if found.rows else [])
+        except (FileFault, ImportError):
+            raise
+        except Exception as error:
+            if len(found.rows) > 1:
+                for one in found.one_by_one():  # to find the one at fault
+                    self._decoded(one, self._decoder.each)
                 raise
-            except Exception as error:
-                raise ValueError(
-                    f"{shard.file.name} is bad at {shard.framing.place(shard, row)}: "
-                    f"{str(error).rstrip('.')}. Correct the file, or pass over such records with "
-                    'Records(data, errors="mask").'
-                ) from error
-        return records
+            (shard,), (row,), _ = found
+            raise ValueError(
+                f"{shard.file.name} is bad at {shard.framing.place(shard, row)}: "
+                f"{str(error).rstrip('.')}. Correct the file, or pass over such records with "
+                'Records(data, errors="mask").'
+            ) from error
