@@ -36,6 +36,8 @@ nav:
       - guides/devices.md
       - guides/checkpoints.md
       - guides/disk.md
+      - guides/files.md
+      - guides/records.md
       - guides/images.md
       - guides/chunks.md
       - guides/splits.md

@@ -43,6 +43,7 @@ def test_docstring(example):
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "tensorflow_datasets").symlink_to(ROOT / "tests/datasets/tfds/tfrecord")
     text, names = page.read_text(), {"__name__": page.stem}
     for block in BLOCK.finditer(text):
         (language, code), line = block.groups(), text.count("\n", 0, block.start(2))

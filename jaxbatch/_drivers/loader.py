@@ -25,7 +25,7 @@ from jaxbatch._pipeline.finish import Transform
 from jaxbatch._pipeline.launch import Launcher
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan, epoch_of
-from jaxbatch._placement.agreement import check_agreement
+from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.threads import one_ahead
 from jaxbatch.samplers import Sampler
@@ -96,7 +96,7 @@ class Loader:
             shared = {
                 "key": (identity := saved.identity(plan, NEVER))["key"],
                 "size of the data": dataset.size,
-                "names and sizes of the files": saved.digest(dataset.listings()),
+                FILES: saved.digest(dataset.listings()),
                 "sampler": saved.digest([*identity["sampler"].values(), plan.shapes]),
                 "start": self._step,
             }

@@ -17,12 +17,14 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.carry import SettingsChanged, freeze, numeric_settings, thaw
 from jaxbatch._drivers.loops import Loop, Step, read_block, require_same_results, whole_loop
 from jaxbatch._drivers.progress import Bar, bar_class, can_report
+from jaxbatch._drivers.state import digest
 from jaxbatch._feed import lengths
 from jaxbatch._feed.feed import ONE_TYPE, Feed
 from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Transform
 from jaxbatch._pipeline.pipeline import Pipeline
 from jaxbatch._pipeline.plan import Plan, check_steps, epoch_of
+from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._placement.host import has_host
 from jaxbatch._placement.layout import Layout, replicated
 from jaxbatch._placement.transfer import mesh_of
@@ -119,6 +121,8 @@ def scan(
     elif is_compiling():
         traced = "scan was called under jit"
     pipeline = Pipeline(dataset, sharding, transform, plan.key, traced=traced)
+    if pipeline.layout.spans_processes and (listings := dataset.listings()):
+        check_agreement({FILES: digest(listings)}, pipeline.layout.devices)
     pipeline.check_sizes(plan)
     feed = Feed(plan, pipeline, prefetch, workers, processes)
     dataset.check_values()

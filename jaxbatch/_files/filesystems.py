@@ -13,7 +13,7 @@ from jaxbatch._files.places import DISK, Entry, Place
 from jaxbatch._files.remote import Server
 
 # What fsspec's file systems call a file's version, with the surest first.
-_VERSIONS = "ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "mtime", "created"
+_VERSIONS = "ETag", "generation", "etag", "blob_id", "xet_hash", "Last-Modified", "mtime", "created"
 
 
 def place_of(path: str, filesystem: Any) -> tuple[Place, str]:

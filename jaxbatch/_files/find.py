@@ -20,6 +20,7 @@ Paths: TypeAlias = PathLike | Iterable[PathLike]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_MARKED = re.compile(r"\.|_[^=]*$")  # but `_day=1` is a partition
 _LONGEST_RANGE = 10**6
 _HELD_OUT = {"test", "validation", "valid", "val", "dev"}
 
@@ -219,7 +220,7 @@ def _unmarked(place: Place, entries: list[Entry]) -> list[Entry]:
                 "partitions and no deletion vectors, you can also pass "
                 "deltalake.DeltaTable(...).file_uris() to load_parquet."
             )
-    return [x for x in entries if x.name[0] != "." and (x.name[0] != "_" or "=" in x.name)]
+    return [entry for entry in entries if not _MARKED.match(entry.name)]
 
 
 def _choices(braces: re.Match[str]) -> list[str]:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxbatch._placement.transfer import our_launches
 
 Item = TypeVar("Item")
+FILES = "names and sizes of the files"
 _COMPARED_AHEAD = 2
 
 

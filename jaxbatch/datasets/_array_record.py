@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -39,9 +40,10 @@ class _Local(Shard):
     def _read(self, *rows: Any) -> list[bytes]:
         try:
             with _naming(self.file):
-                reader = _opened(self.file.path, self.file.version)
-                self.require_count(reader.num_records(), self.size)
-                return reader.read(*rows)
+                reader, lock = _opened(self.file.path, self.file.version)
+                with lock:
+                    self.require_count(reader.num_records(), self.size)
+                    return reader.read(*rows)
         finally:
             self.file.check()
 
@@ -73,8 +75,8 @@ def _reader(path: str) -> Any:
 
 
 @functools.lru_cache(maxsize=MOST_DESCRIPTORS)
-def _opened(path: str, version: str) -> Any:
-    return _reader(path)
+def _opened(path: str, version: str) -> tuple[Any, threading.Lock]:
+    return _reader(path), threading.Lock()
 
 
 @contextlib.contextmanager

@@ -53,6 +53,11 @@ def load_tfds(
         )
     splits = {each["name"]: each for each in info.get("splits", [])}
     lengths = {name: list(map(int, x.get("shardLengths", []))) for name, x in splits.items()}
+    if old := [name for name, x in splits.items() if "numShards" in x and not lengths[name]]:
+        raise ValueError(
+            f"{place.shown(path)} does not state the lengths of the shards of {old[0]}. "
+            "Prepare it again with a newer TFDS, or read its shards with load_tfrecord."
+        )
 
     wanted = []  # each shard's path and length, and the rows to take of it
     for name, start, stop in _ranges(split, lengths):

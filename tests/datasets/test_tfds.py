@@ -215,3 +215,14 @@ assert jb.datasets.load_tfds({str(NUMBERS)!r})[3] == {{"id": 3}}
 assert not [name for name in sys.modules if name.startswith("tensorflow")]
 """
     run_python("-c", script)
+
+
+def test_a_dataset_that_states_no_lengths_is_not_taken_for_empty(tmp_path):
+    folder = copied("tfrecord/numbers", tmp_path)
+    edit(
+        folder / "dataset_info.json",
+        lambda x: re.sub(r'"shardLengths": [^]]*]', '"numShards": "4"', x),
+    )
+    with pytest.raises(ValueError, match="does not state the lengths.*load_tfrecord"):
+        load_tfds(folder)
+    assert [x["id"].item() for x in load_tfrecord(folder / "*-train.*")] == list(range(150))

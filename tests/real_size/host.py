@@ -68,7 +68,11 @@ def report(key, url, folder, tokens):
     seen["listings"] = {}
     for name, load in LOADERS.items():
         try:
-            jb.Loader(key, load(f"{folder}/{me}/{name}"), 2, sharding=rows)
+            data = load(f"{folder}/{me}/{name}")
+            if name != "renamed":
+                jb.Loader(key, data, 2, sharding=rows)
+            if name in ("same", "renamed"):
+                jb.scan(lambda carry, _: (carry, None), 0, key, data, 2, sharding=rows)
         except ValueError as error:
             seen["listings"][name] = str(error)
 

@@ -99,7 +99,7 @@ class Spec:
     axis: str | None = None
     """The name of its first dimension, if its library names them."""
     is_verbatim: bool = False
-    """Whether some of its records are a reader's, which `examples` gives uncollated."""
+    """Whether its records are all a reader's, which `examples` gives uncollated."""
     listing: int = 0
     """For a store that a reader made: a checksum of the names and sizes of its files."""
     is_remote: bool = False

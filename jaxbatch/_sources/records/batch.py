@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -150,9 +151,14 @@ class RecordView(Collated, View):
         return self._by_part(request, fetch)
 
     def examples(self, request: Request) -> list[Any]:
-        if not self.spec.is_verbatim:
+        if not self._has_verbatim:
             return super().examples(request)
         return self._by_part(request, lambda number, own: self._part(number).examples(own))
+
+    @functools.cached_property
+    def _has_verbatim(self) -> bool:
+        views = [part for part in self.parts if isinstance(part, RecordView)]
+        return any(x.spec.is_verbatim for x in self.parts) or any(x._has_verbatim for x in views)
 
     def _by_part(self, request: Request, read: Callable[[int, Request], list[Any]]) -> list[Any]:
         rows = request.rows if self.index is None else self.index(request.rows)

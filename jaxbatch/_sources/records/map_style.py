@@ -51,10 +51,7 @@ def runs_user_code(records: Any) -> bool:
     if isinstance(records, _Columns):
         return any(map(runs_user_code, records.columns.values()))
     if isinstance(records, _SourceRecords):
-        source = records.source
-        if not isinstance(source, RecordSource):
-            return False
-        return not source.spec.is_verbatim or source.fetch_runs_user_code()
+        return isinstance(records.source, RecordSource) and not records.source.spec.is_verbatim
     return type(records) not in (list, tuple, range, np.ndarray, _Series)
 
 

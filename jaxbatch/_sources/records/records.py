@@ -114,9 +114,8 @@ class Records(Collated):
         return self
 
     def read(self, request: Request) -> PyTree:
-        spec = self.dataset.spec if isinstance(self.dataset, Source) else None
         is_plain = not (self.map or self.collate or self.longest or self.spec.masks_errors)
-        if is_plain and spec and spec.is_verbatim and not spec.random:
+        if is_plain and isinstance(self.dataset, Source) and self.dataset.spec.is_verbatim:
             return self.dataset.read(request)  # a reader may have a quicker way to a batch
         return super().read(request)
 

@@ -77,7 +77,7 @@ class View(Composite):
             overlaps=any(spec.overlaps for spec in specs),
             series=np.hstack(series) if has_series else None,  # type: ignore[arg-type]
             axis=specs[0].axis,
-            is_verbatim=any(spec.is_verbatim for spec in specs),
+            is_verbatim=all(spec.is_verbatim for spec in specs),
         )
 
     def _chunks(self, chunkings: list[Chunking | None]) -> Chunking | None:
