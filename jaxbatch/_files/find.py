@@ -179,7 +179,7 @@ class _Search:
         if part == "..":
             return [Entry(part, f"{folder.path}/..", True)]
         try:
-            entries = place.entries(folder.path)
+            entries = list(place.entries(folder.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
         if part in ("**", "."):
@@ -209,8 +209,9 @@ def _shared_folder(paths: Sequence[str]) -> str:
     return "/".join(name for name, _ in pairs)
 
 
-def _unmarked(place: Place, entries: list[Entry]) -> list[Entry]:
+def _unmarked(place: Place, entries: Iterable[Entry]) -> list[Entry]:
     """Writers mark what is not data, such as `_SUCCESS` and `_temporary/`, with a dot or a bar."""
+    entries = list(entries)
     for entry in entries:
         if entry.name == "_delta_log":
             table = place.shown(posixpath.dirname(entry.path))

@@ -32,7 +32,7 @@ class Place(abc.ABC):
         """What is there now, or `None` if nothing is. Any other failure is an error."""
 
     @abc.abstractmethod
-    def entries(self, folder: str) -> list[Entry]: ...
+    def entries(self, folder: str) -> Iterable[Entry]: ...
 
     @abc.abstractmethod
     def open(self, path: str, status: Status) -> File: ...
@@ -73,9 +73,9 @@ class Disk(Place):
             return None
         return Status(stat.S_ISDIR(found.st_mode))
 
-    def entries(self, folder: str) -> list[Entry]:
-        with os.scandir(folder) as found:
-            return [Entry(entry.name, entry.path, entry.is_dir()) for entry in found]
+    def entries(self, folder: str) -> Iterable[Entry]:
+        with os.scandir(folder) as found:  # one at a time, since there may be millions of images
+            yield from (Entry(entry.name, entry.path, entry.is_dir()) for entry in found)
 
     def open(self, path: str, status: Status) -> File:
         return LocalFile(os.path.abspath(path))

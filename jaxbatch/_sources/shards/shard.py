@@ -79,8 +79,8 @@ class Plain(Shard):
         return index
 
     def start(self, rows: list[int], recent: "Recent") -> Callable[[], list[bytes]]:
-        offsets = self.index.offsets.data
-        return self.file.pieces([offsets[row] for row in rows], [offsets[row + 1] for row in rows])
+        offsets, numbers = self.index.offsets, np.array(rows)
+        return self.file.pieces(offsets[numbers].tolist(), offsets[numbers + 1].tolist())
 
     def load(self, first: int, stop: int) -> Run:
         if "index" not in vars(self):  # indexing the file would be a second pass

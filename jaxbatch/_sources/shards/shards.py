@@ -174,7 +174,7 @@ class Shards(Collated):
             found.rows.extend(own)
             found.contents.extend(wait())
         back = np.argsort(order).tolist()
-        return Contents._make([column[i] for i in back] for column in found)
+        return Contents._make(list(map(column.__getitem__, back)) for column in found)
 
     def _from_chunk(
         self, part: Part, rows: list[int], cache: LeafCache
