@@ -24,7 +24,6 @@ for extra, use in {
     "progress": lambda: jb.Loader(key, data, 5, progress=True),
     "processes": lambda: jb.Loader(key, jb.Records(data), 5, processes=True),
     "parquet": lambda: jb.datasets.load_parquet("."),
-    "remote": lambda: jb.datasets.load_jsonl("memory://x"),
     "tfrecord": lambda: jb.datasets.load_tfrecord("."),
     "zstd": lambda: jb.datasets.load_jsonl(folder / "b.zst"),
     "images": lambda: jb.images.decode(b"\x89PNG\r\n\x1a\n" + bytes(16)),
