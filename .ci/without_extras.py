@@ -18,14 +18,11 @@ assert jb.scan(lambda total, batch: (total + batch.sum(), None), 0, key, data, 5
 assert sum(batch[mask].sum() for batch, mask in jb.Loader(key, data, 4, remainder="pad")) == 45
 folder = Path(tempfile.mkdtemp())
 (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"1\n2\n"))
-(folder / "b.zst").write_bytes(b"\x28\xb5\x2f\xfd")
 assert list(jb.datasets.load_jsonl(f"file://{folder}")) == [1, 2]
 for extra, use in {
     "progress": lambda: jb.Loader(key, data, 5, progress=True),
     "processes": lambda: jb.Loader(key, jb.Records(data), 5, processes=True),
     "parquet": lambda: jb.datasets.load_parquet("."),
-    "tfrecord": lambda: jb.datasets.load_tfrecord("."),
-    "zstd": lambda: jb.datasets.load_jsonl(folder / "b.zst"),
     "images": lambda: jb.images.decode(b"\x89PNG\r\n\x1a\n" + bytes(16)),
 }.items():
     try:

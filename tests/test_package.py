@@ -59,6 +59,26 @@ def test_a_missing_extra_is_named(module, extra, use, monkeypatch):
     assert extra in PROJECT["optional-dependencies"]
 
 
+def test_the_extras_of_the_readers_of_records_are_named(tmp_path):
+    """In a new process, since these libraries are remembered once they are found."""
+    (tmp_path / "a.zst").write_bytes(b"\x28\xb5\x2f\xfd")
+    script = """
+import sys, jaxbatch as jb
+for module, load, path in [
+    ("backports.zstd", jb.datasets.load_jsonl, sys.argv[1]),
+    ("array_record", jb.datasets.load_tfds, "tests/datasets/tfds/array_record/episodes"),
+    ("google_crc32c", jb.datasets.load_tfrecord, "."),
+]:
+    sys.modules[module] = None
+    try:
+        load(path)
+    except ImportError as error:
+        print(error)
+"""
+    printed = run_python("-c", script, tmp_path / "a.zst").stdout
+    assert re.findall(r"jaxbatch\[(\w+)\]", printed) == ["zstd", "tfds", "tfrecord"]
+
+
 def test_imports_run_one_way():
     manual = (ROOT / "docs/development.md").read_text()
     folders = re.findall(r"^\| `([\w/]+/)` \|", manual, re.MULTILINE)
