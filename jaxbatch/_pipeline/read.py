@@ -19,7 +19,6 @@ from jaxbatch._sources.interface import (
     ChunkCache,
     Chunking,
     LeafCache,
-    RecordSource,
     Request,
     Source,
     naming,
@@ -104,10 +103,7 @@ class Reader:
         """A leaf's values, in the dtypes for where they are going."""
         if leaf not in self.staying:
             return narrow(values, self.names[leaf], request.x64, request.rows)
-        if not isinstance(self.sources[leaf], RecordSource):
-            return values
-        # NumPy's own strings would have another dtype in each batch, that of its longest.
-        return jax.tree.map(lambda x: x.astype(object) if x.dtype.kind in "SU" else x, values)
+        return self.sources[leaf].on_host(values)
 
     def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
         """Around the reading of a block, which is how time passes for the cache."""

@@ -41,7 +41,7 @@ class ProcessPool:
     def __init__(self, reader: Any, workers: int) -> None:
         self._loky = require("loky", "processes=True", "processes")
         self._reader, self._count = reader, workers
-        self._payload: bytes | None = _dumps(reader)  # now, so that a failure is at the call
+        self._payload: bytes | None = pickled(reader)  # now, so that a failure is at the call
         self._workers: dict[int, Any] = {}
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(workers):
@@ -90,7 +90,7 @@ class ProcessPool:
 
     def replace(self, reader: Any) -> None:
         """Give the workers another `reader`, without starting them again."""
-        self._reader, self._payload = reader, _dumps(reader)
+        self._reader, self._payload = reader, pickled(reader)
         self._to_all(_receive, self._payload)
 
     def tell_all(self, method: str) -> None:
@@ -112,7 +112,7 @@ class ProcessPool:
             if self._has_ended:
                 raise RuntimeError("Worker processes cannot run after the main thread has ended.")
             if missing := [n for n in range(self._count) if n not in self._workers]:
-                payload, self._payload = self._payload or _dumps(self._reader), None
+                payload, self._payload = self._payload or pickled(self._reader), None
                 # An executor to each, so that a worker which dies takes no other's batch with it.
                 for number in missing:
                     self._workers[number] = self._loky.ProcessPoolExecutor(1, env=self._environment)
@@ -151,8 +151,9 @@ def _shut_down(workers: dict[int, Any]) -> None:
             workers.popitem()[1].shutdown(kill_workers=True)
 
 
-def _dumps(reader: Any) -> bytes:
-    dumps = require("cloudpickle", "processes=True", "processes").dumps
+def pickled(reader: Any, argument: str = "processes=True") -> bytes:
+    """`reader` as a worker gets it. `argument` is how the user asked for workers."""
+    dumps = require("cloudpickle", argument, "processes").dumps
     with turn(reader):
         try:
             return dumps(reader)
@@ -161,9 +162,9 @@ def _dumps(reader: Any) -> bytes:
         except Exception as error:
             name, value = _culprit(dumps, dict(reader.named_parts())) or ("data", reader)
             raise TypeError(
-                f"processes=True sends the data to each worker, but {name}, a "
+                f"{argument} sends the data to each worker, but {name}, a "
                 f"{type(value).__name__}, cannot be pickled ({error}). Create it on first use, in "
-                "the worker; or leave out processes=True."
+                f"the worker; or leave out {argument}."
             ) from error
 
 

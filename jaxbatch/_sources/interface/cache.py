@@ -46,6 +46,8 @@ class ChunkCache:
         self._clock = 0
         self._open: list[int] = []  # when each block that is being read began
         self.last_grouping: Any = None
+        self.streams: dict[Hashable, Any] = {}
+        """For each source of compressed files, how far this reader has decoded them."""
         self.pool = ThreadPool(READS_IN_FLIGHT)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,6 +57,7 @@ class ChunkCache:
         with self._lock:
             self._passing.clear()
             self._kept.clear()
+            self.streams.clear()
 
     def close(self) -> None:
         """Give up the loads that are under way too. It can still be used afterwards."""

@@ -130,6 +130,10 @@ class Source(abc.ABC):
         leaves, structure = jax.tree.flatten(self.read(request))
         return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
+    def on_host(self, batch: PyTree) -> PyTree:
+        """What `read` gave, as a batch that stays on the host."""
+        return batch
+
     def inner(self) -> Sequence["Source"]:
         """The sources that this one reads from."""
         return ()

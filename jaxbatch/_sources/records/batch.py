@@ -77,6 +77,18 @@ class Collated(RecordSource):
             )
         return Masked(restrict(batch, real), real)
 
+    def uncollated(self, request: Request) -> list[Any]:
+        """Each row's record after `map`. Only a `collate` or a mask makes more of it than that."""
+        if self.spec.is_verbatim:
+            return self.examples(request)
+        fetched = self.fetch(request)
+        if any(item.whole is not None for item in fetched):
+            return self.examples(request)
+        if not self.spec.masks_errors and not any(self.owner(x.part).collate for x in fetched):
+            return [slot.item.record for slot in self._mapped(fetched, request)]
+        batches = (self.combine([item], request.only([i])) for i, item in enumerate(fetched))
+        return [jax.tree.map(lambda x: x[0], batch) for batch in batches]
+
     def _batch(self, slots: list[Slot], request: Request) -> PyTree:
         def padded(leaf: Any) -> PyTree:
             if not isinstance(leaf, Uneven):

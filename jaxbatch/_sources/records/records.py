@@ -129,7 +129,7 @@ class Records(Collated):
             fetched = self._fetch_each(request)  # to find the one at fault
             if any(item.error for item in fetched):
                 return fetched
-            raise _reworded(error, f"Reading records {indices} together failed") from error
+            raise reworded(error, f"Reading records {indices} together failed") from error
         if records is NotImplemented:
             return self._fetch_each(request)
         is_list = isinstance(records, list | tuple) and len(records) == len(indices)
@@ -184,7 +184,7 @@ class Records(Collated):
         return Fetched(item.number, record)
 
     def _failed(self, index: Any, error: Exception, context: str) -> Fetched:
-        named = _reworded(error, context)
+        named = reworded(error, context)
         named.__cause__ = error
         if self.errors == "raise" or isinstance(error, FileFault):
             raise named
@@ -200,14 +200,14 @@ def call_collate(collate: Callable[[Any], PyTree], records: Any, numbers: list[A
     try:
         return collate(records)
     except Exception as error:
-        named = _reworded(error, context := f"collate failed on records {numbers}")
+        named = reworded(error, context := f"collate failed on records {numbers}")
         if type(named) is not type(error) and not isinstance(error, StopIteration):
             error.add_note(context)
             raise
         raise named from error
 
 
-def _reworded(error: Exception, context: str) -> Exception:
+def reworded(error: Exception, context: str) -> Exception:
     """An error of the same type where possible, so that the user's `except` still catches it."""
     # The name of the leaf will be put in front of a LeafError.
     message = f"{error} {context}." if isinstance(error, LeafError) else f"{context}: {error}"

@@ -156,6 +156,7 @@ class Shards(Collated):
         order, slices = group_by(groups)
         numbers, within = parts[order].tolist(), (rows - self._edges[parts])[order].tolist()
         reads_chunks = self._has_chunks and cache and (cache.keep or not cache.is_in_order)
+        recent = cache.chunks.streams.setdefault(self, Recent()) if cache else self._recent
         started = []
         for group, where in slices:
             shard, first, stop = self._parts[number := numbers[where.start]]
@@ -164,7 +165,7 @@ class Shards(Collated):
                 shift = first - int(self._edges[number])
                 first, stop = (int(x[extent]) + shift for x in (extents.starts, extents.stops))
             elif not reads_chunks:
-                started.append((shard, own, shard.start(own, self._recent)))
+                started.append((shard, own, shard.start(own, recent)))
                 continue
             assert cache
             started.append((shard, own, self._from_chunk(Part(shard, first, stop), own, cache)))
