@@ -19,6 +19,7 @@ from jaxbatch._drivers.scan import scan
 from jaxbatch._drivers.shard_data import shard_data
 from jaxbatch._placement.layout import PerDevice
 from jaxbatch._placement.transfer import shard, unshard
+from jaxbatch._precompute.precompute import precompute
 from jaxbatch._sources.records.records import Records
 from jaxbatch._sources.sequences.pack import pack
 from jaxbatch._sources.sequences.ragged import Ragged
@@ -55,6 +56,7 @@ __all__ = [
     "pack",
     "permutation",
     "permutation_table",
+    "precompute",
     "prefetch_to_device",
     "prepare_data",
     "samplers",

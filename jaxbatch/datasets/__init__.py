@@ -6,6 +6,7 @@ from jaxbatch.datasets._jsonl import load_jsonl
 from jaxbatch.datasets._movielens import load_movielens
 from jaxbatch.datasets._npy import load_npy
 from jaxbatch.datasets._parquet import load_parquet
+from jaxbatch.datasets._precomputed import load_precomputed
 from jaxbatch.datasets._tables import from_arrow
 from jaxbatch.datasets._tar import load_tar
 from jaxbatch.datasets._tfds import load_tfds
@@ -22,6 +23,7 @@ __all__ = [
     "load_movielens",
     "load_npy",
     "load_parquet",
+    "load_precomputed",
     "load_tar",
     "load_tfds",
     "load_tfrecord",

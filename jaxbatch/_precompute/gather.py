@@ -1,0 +1,140 @@
+"""Records, gathered into columns. Only a few megabytes of them are in memory at a time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch._core import dtypes
+from jaxbatch._core.arrays import locate, offsets_of
+from jaxbatch._precompute.schema import Schema, Seen, require_structure
+from jaxbatch._precompute.values import (
+    INT,
+    Form,
+    Structure,
+    Value,
+    columns_of,
+    names_in,
+    records_in,
+    rows_named,
+    take_apart,
+    values_of,
+)
+
+_OVERHEAD = 200  # bytes that Python spends on each value that is held
+
+
+class Column(NamedTuple):
+    """One field of some records."""
+
+    values: np.ndarray
+    """End to end."""
+    lengths: np.ndarray
+    """For sequences: how many entries each record has."""
+    sizes: np.ndarray
+    """For text: how many bytes each one has."""
+
+
+class _Growing:
+    """A column that is being gathered."""
+
+    def __init__(self) -> None:
+        self.forms: dict[Form, range] = {}
+        self.flats: list[np.ndarray] = []
+        self.rows: list[range] = []
+        self.lengths: list[int] = []
+        self.sizes: list[int] = []
+
+    def add(self, value: Value, rows: range) -> None:
+        form, flat, sizes = value
+        self.forms.setdefault(form, rows)
+        self.sizes += sizes
+        if form.is_sequence:
+            self.lengths.append(len(sizes or flat))
+        if len(flat):
+            self.flats.append(flat)
+            self.rows.append(rows)
+
+    def add_all(self, numbers: np.ndarray, rows: range) -> None:
+        """A value for each of several records."""
+        length, *shape = numbers.shape[1:] or (1,)
+        form = Form("number" if length else "empty", numbers.ndim > 1, numbers.dtype, tuple(shape))
+        self.add(Value(form, numbers.reshape(len(numbers) * length, *shape)), rows)
+        if form.is_sequence:
+            self.lengths[-1:] = [length] * len(numbers)
+
+    def seen(self) -> Seen:
+        return Seen(self.forms, min(self.lengths, default=1), max(self.lengths, default=1))
+
+    def column(self, name: str) -> tuple[Column, range | None]:
+        """The column, and the first rows with an integer that a float beside it would round."""
+        _, _, dtype, shape = self.seen().common(name)
+        flats = self.flats or [np.zeros((0, *shape), dtype)]
+        values = np.concatenate(flats, dtype=dtype, casting="unsafe")
+        rounded = None
+        if dtype.kind in "fc" and len(self.forms) > 1:
+            pairs = zip(self.flats, self.rows, strict=True)
+            rounded = next((rows for flat, rows in pairs if _rounded_at(flat) is not None), None)
+        elif (at := _rounded_at(values)) is not None:
+            rounded = self.rows[locate(offsets_of(list(map(len, flats))), np.array(at))]
+        return Column(values, np.array(self.lengths, INT), np.array(self.sizes, INT)), rounded
+
+
+def _rounded_at(values: np.ndarray) -> int | None:
+    """The first entry with an integer that float64 cannot hold."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
+        return None
+    if max(-int(values.min()), int(values.max())) <= 2**53:
+        return None
+    large = np.argwhere((values > 2**53) | (values < -(2**53)))
+    exact = values[tuple(large.T)].tolist()
+    return next((int(at[0]) for at, x in zip(large, exact, strict=True) if float(x) != x), None)
+
+
+class Gatherer:
+    def __init__(self) -> None:
+        self._structure: Structure = None
+        self._first: range | None = None
+        self._columns: list[_Growing] = []
+        self.count = self.nbytes = 0
+
+    def add_record(self, record: Any, rows: range) -> None:
+        fields: list[Any] = []
+        structure = take_apart(record, fields)
+        if structure != self._structure or self._first is None:
+            self._begin(structure, len(fields), rows)
+        for column, value in zip(self._columns, values_of(structure, fields, rows), strict=True):
+            column.add(value, rows)
+            self.nbytes += value.flat.nbytes + _OVERHEAD
+        self.count += 1
+
+    def add_batch(self, batch: Any, rows: range) -> int:
+        """Gives the number of records in it."""
+        structure, columns, count = columns_of(batch, rows)
+        if not all(isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) for x in columns):
+            for record, own in records_in(structure, columns, rows):
+                self.add_record(record, own)
+        elif count:
+            self._begin(structure, len(columns), rows)
+            for column, numbers in zip(self._columns, columns, strict=True):
+                column.add_all(numbers.astype(dtypes.native(numbers.dtype)), rows)
+                self.nbytes += numbers.nbytes + _OVERHEAD + 8 * count
+            self.count += count
+        return count
+
+    def _begin(self, structure: Structure, fields: int, rows: range) -> None:
+        if self._first is not None:
+            return require_structure(self._structure, self._first, structure, rows)
+        if not fields:
+            raise ValueError(
+                f"For {rows_named(rows)}, f gave a record with no field. Return None to drop a row."
+            )
+        self._structure, self._first = structure, rows
+        self._columns = [_Growing() for _ in range(fields)]
+
+    def finish(self) -> tuple[Schema, list[Column]]:
+        names, columns, seen = names_in(self._structure), [], []
+        for name, growing in zip(names, self._columns, strict=True):
+            column, rounded = growing.column(name)
+            columns.append(column)
+            seen.append(growing.seen()._replace(rounded=rounded))
+        return Schema(self._structure, self._first, tuple(seen)), columns
