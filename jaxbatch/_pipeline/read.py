@@ -74,7 +74,8 @@ class Reader:
         rows = rows[..., slots] if rows.ndim else rows
         keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
         cache = self.caching.leaves.get(leaf) if self.caching else None
-        return Request(rows, keys, block.lengths(leaf), cache, x64 or self.staying.get(leaf, False))
+        x64 = x64 or self.staying.get(leaf, False)
+        return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self.staying)
 
     def read_leaves(
         self, requests: dict[int, Request], for_device: bool = True
@@ -101,9 +102,9 @@ class Reader:
 
     def converted(self, leaf: int, values: PyTree, request: Request) -> PyTree:
         """A leaf's values, in the dtypes for where they are going."""
-        if leaf not in self.staying:
-            return narrow(values, self.names[leaf], request.x64, request.rows)
-        return self.sources[leaf].on_host(values)
+        if leaf in self.staying:
+            return values
+        return narrow(values, self.names[leaf], request.x64, request.rows)
 
     def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
         """Around the reading of a block, which is how time passes for the cache."""

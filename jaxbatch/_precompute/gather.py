@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import locate, offsets_of
 from jaxbatch._precompute.schema import Schema, Seen, require_structure
 from jaxbatch._precompute.values import (
@@ -12,6 +11,7 @@ from jaxbatch._precompute.values import (
     Form,
     Structure,
     Value,
+    at_once,
     columns_of,
     names_in,
     records_in,
@@ -54,13 +54,11 @@ class _Growing:
             self.flats.append(flat)
             self.rows.append(rows)
 
-    def add_all(self, numbers: np.ndarray, rows: range) -> None:
-        """A value for each of several records."""
-        length, *shape = numbers.shape[1:] or (1,)
-        form = Form("number" if length else "empty", numbers.ndim > 1, numbers.dtype, tuple(shape))
-        self.add(Value(form, numbers.reshape(len(numbers) * length, *shape)), rows)
-        if form.is_sequence:
-            self.lengths[-1:] = [length] * len(numbers)
+    def add_all(self, joined: Value, lengths: list[int], rows: range) -> None:
+        """The values of several records, end to end."""
+        self.add(joined, rows)
+        if joined.form.is_sequence:
+            self.lengths[-1:] = lengths
 
     def seen(self) -> Seen:
         return Seen(self.forms, min(self.lengths, default=1), max(self.lengths, default=1))
@@ -110,15 +108,16 @@ class Gatherer:
     def add_batch(self, batch: Any, rows: range) -> int:
         """Gives the number of records in it."""
         structure, columns, count = columns_of(batch, rows)
-        if not all(isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) for x in columns):
+        joined = [at_once(column) for column in columns] if count else []
+        if count and all(joined):
+            self._begin(structure, len(columns), rows)
+            for column, (value, lengths) in zip(self._columns, filter(None, joined), strict=True):
+                column.add_all(value, lengths, rows)
+                self.nbytes += value.flat.nbytes + _OVERHEAD + 8 * count
+            self.count += count
+        else:
             for record, own in records_in(structure, columns, rows):
                 self.add_record(record, own)
-        elif count:
-            self._begin(structure, len(columns), rows)
-            for column, numbers in zip(self._columns, columns, strict=True):
-                column.add_all(numbers.astype(dtypes.native(numbers.dtype)), rows)
-                self.nbytes += numbers.nbytes + _OVERHEAD + 8 * count
-            self.count += count
         return count
 
     def _begin(self, structure: Structure, fields: int, rows: range) -> None:

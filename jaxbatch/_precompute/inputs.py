@@ -108,14 +108,12 @@ class Reading:
         inputs, numbers, leaves = self._inputs, np.arange(rows.start, rows.stop), []
         with self._cache.block(len(rows)):
             for i, source in enumerate(inputs.sources):
-                request = Request(numbers, cache=self._leaves.get(i), x64=True)
+                request = Request(numbers, cache=self._leaves.get(i), x64=True, stays=True)
                 with naming(inputs.names[i]):
-                    leaves.append((_batch if inputs.are_batches else _records)(source, request))
+                    leaves.append(
+                        source.read(request) if inputs.are_batches else _records(source, request)
+                    )
         return leaves
-
-
-def _batch(source: Source, request: Request) -> PyTree:
-    return source.on_host(source.read(request))
 
 
 def _records(source: Source, request: Request) -> list[Any]:

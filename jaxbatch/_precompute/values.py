@@ -1,6 +1,7 @@
 """What `f` gives, taken apart: a record into its values, and a value into a flat array."""
 
 import array
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,6 +91,8 @@ def outline(structure: Structure) -> str:
 
 
 def as_value(value: Any) -> Value:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return _numbers(value)
     if isinstance(value, str | bytes):
         return _texts([value], is_sequence=False)
     if isinstance(value, list):
@@ -152,14 +155,16 @@ def _array(value: Any) -> np.ndarray:
         raise Unfit(f"cannot be stored: {error}") from None
 
 
-def _numbers(numbers: np.ndarray) -> Value:
+def _numbers(numbers: np.ndarray, *, copy: bool | None = True) -> Value:
+    """They are copied unless they are our own, since `f` may fill the same buffer again."""
     if not dtypes.is_numeric(numbers.dtype):
         fix = 'as with x.astype("datetime64[s]").astype(int)' * (numbers.dtype.kind == "M")
         raise Unfit(f"has the dtype {numbers.dtype}. Convert it to numbers {fix}")
     dtype, shape = dtypes.native(numbers.dtype), numbers.shape
     kind = "empty" if shape[:1] == (0,) else "number"
-    # It is copied, since `f` may fill the same buffer again.
-    return Value(Form(kind, bool(shape), dtype, shape[1:]), np.array(numbers, dtype, ndmin=1))
+    return Value(
+        Form(kind, bool(shape), dtype, shape[1:]), np.array(numbers, dtype, copy=copy, ndmin=1)
+    )
 
 
 def _texts(texts: list[Any], *, is_sequence: bool) -> Value:
@@ -169,6 +174,35 @@ def _texts(texts: list[Any], *, is_sequence: bool) -> Value:
     encoded = [text.encode(*ENCODING) for text in texts] if kind is str else texts
     flat = np.frombuffer(b"".join(encoded), BYTE)
     return Value(Form(kind.__name__, is_sequence), flat, tuple(map(len, encoded)))
+
+
+def at_once(column: list[Any] | np.ndarray) -> tuple[Value, list[int]] | None:
+    """A whole column as one value, and the length of each entry; `None` unless they are alike.
+
+    It is many times quicker than `as_value` of each entry, and gives the same.
+    """
+    if isinstance(column, np.ndarray) and dtypes.is_numeric(column.dtype):
+        length, *shape = column.shape[1:] or (1,)
+        form, flat, _ = _numbers(column.reshape(len(column) * length, *shape))
+        return Value(form._replace(is_sequence=column.ndim > 1), flat), [length] * len(column)
+    kinds = set(map(type, column))
+    if kinds in ({str}, {bytes}):
+        return _texts(list(column), is_sequence=False), []
+    if kinds in ({int}, {float}, {bool}):
+        with contextlib.suppress(Unfit):
+            return at_once(_sequence(list(column)).flat)
+    if kinds == {list} and {type(x[0]) for x in column if x} == {int}:
+        with contextlib.suppress(TypeError, OverflowError):
+            integers = array.array("q")
+            for entry in column:
+                integers.fromlist(entry)
+            value = Value(Form("number", True, INT), np.frombuffer(integers, INT))
+            return value, list(map(len, column))
+    if kinds != {np.ndarray} or len({(x.dtype, x.ndim, x.shape[1:]) for x in column}) > 1:
+        return None
+    if not column[0].ndim or not dtypes.is_numeric(column[0].dtype):
+        return None
+    return _numbers(np.concatenate(column), copy=None), list(map(len, column))
 
 
 def values_of(structure: Structure, fields: list[Any], rows: range) -> list[Value]:

@@ -51,10 +51,6 @@ class RecordSource(Source):
         batches = [self.read_shaped(request.only(i)) for i in range(len(request.rows))]
         return jax.tree.map(lambda *xs: np.stack(xs), *batches)
 
-    def on_host(self, batch: PyTree) -> PyTree:
-        """NumPy's own strings would have another dtype in each batch, that of its longest."""
-        return jax.tree.map(lambda x: x.astype(object) if x.dtype.kind in "SU" else x, batch)
-
     def __getitem__(self, index: Any) -> PyTree:
         if self.spec.is_verbatim and hasattr(index, "__index__") and not np.ndim(index):
             row = range(len(self))[index]

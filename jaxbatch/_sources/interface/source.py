@@ -37,6 +37,8 @@ class Request(NamedTuple):
     cache: LeafCache | None = None
     x64: bool = False
     """The setting of whoever asked. The thread or process that reads may have another."""
+    stays: bool = False
+    """Whether the batch stays on the host, where the strings of records are Python's own."""
 
     def flat(self) -> "Request":
         keys = None if self.keys is None else self.keys.reshape(-1, 2)
@@ -129,10 +131,6 @@ class Source(abc.ABC):
         """Each row by itself, as indexing gives it."""
         leaves, structure = jax.tree.flatten(self.read(request))
         return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
-
-    def on_host(self, batch: PyTree) -> PyTree:
-        """What `read` gave, as a batch that stays on the host."""
-        return batch
 
     def inner(self) -> Sequence["Source"]:
         """The sources that this one reads from."""

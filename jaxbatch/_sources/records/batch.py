@@ -104,7 +104,7 @@ class Collated(RecordSource):
             )
 
         batch = _collate(slots, request)
-        return jax.tree.map(padded, batch) if request.lengths else batch
+        return on_host(jax.tree.map(padded, batch) if request.lengths else batch, request)
 
     def _type_further_on(self, field: str, request: Request) -> RowType | None:
         """The type of a field's values in the next record that has any, if one is near."""
@@ -208,6 +208,13 @@ def _collate(slots: list[Slot], request: Request) -> PyTree:
         return merged[back]
 
     return jax.tree.map(merge, *batches)
+
+
+def on_host(batch: PyTree, request: Request) -> PyTree:
+    """NumPy's own strings would have another dtype in each batch, that of its longest."""
+    if not request.stays:
+        return batch
+    return jax.tree.map(lambda x: x.astype(object) if x.dtype.kind in "SU" else x, batch)
 
 
 def _go_together(a: Slot, b: Slot) -> bool:

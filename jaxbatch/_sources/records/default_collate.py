@@ -18,17 +18,20 @@ def stack(
     *,
     like_torch: bool = False,
     uneven: Collection[str] = (),
+    stays: bool = False,
     path: tuple[Any, ...] = (),
 ) -> PyTree:
     """Stack each field of `records`. The `uneven` fields are left as lists.
 
     A list of numbers is one field, and tuples stay tuples. `like_torch` makes lists of fields of
-    both.
+    both. In a batch that `stays` on the host, strings and bytes are left as they are.
     """
     if "/".join(map(str, path)) in uneven:
         return list(records)
     if _are_alike_numbers(records):  # the usual case, which needs none of the checks below
         return np.array(records)
+    if stays and set(map(type, records)) in ({str}, {bytes}):
+        return as_objects(records)
     where = "".join(f"[{key!r}]" for key in path)
 
     def shared(what: str, values: list[Any]) -> Any:
@@ -63,7 +66,7 @@ def stack(
         if stacked.dtype.kind == "O" and stacked.ndim == 1:
             return as_objects(records)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
-    options: Any = {"x64": x64, "like_torch": like_torch, "uneven": uneven}
+    options: Any = {"x64": x64, "like_torch": like_torch, "uneven": uneven, "stays": stays}
     columns = {k: stack([r[k] for r in records], numbers, path=(*path, k), **options) for k in keys}
     if isinstance(first, Mapping):
         return columns

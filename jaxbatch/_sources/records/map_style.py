@@ -130,7 +130,7 @@ class _SourceRecords(OwnRecords):
         if not is_plain or self.source.spec.place == "device":
             return [self.source[index] for index in indices]
         keys = _folded(request.keys, "") if self.source.spec.random else None
-        return self.source.examples(request._replace(rows=rows, keys=keys, lengths={}))
+        return self.source.examples(request._replace(rows=rows, keys=keys, lengths={}, stays=False))
 
 
 class _Columns(OwnRecords):

@@ -151,7 +151,9 @@ class Records(Collated):
         records, numbers = records_of(slots), [slot.item.number for slot in slots]
         with turn(self.dataset):
             if self.collate is None:
-                batch = stack(records, numbers, request.x64, uneven=request.lengths)
+                batch = stack(
+                    records, numbers, request.x64, uneven=request.lengths, stays=request.stays
+                )
                 return mark_uneven(batch, numbers, request)
             batch = mark_uneven(call_collate(self.collate, records, numbers), numbers, request)
             check = functools.partial(_checked, request, len(slots))

@@ -16,7 +16,7 @@ from jaxbatch._files.places import in_threads
 from jaxbatch._running.threads import result_of
 from jaxbatch._sources.interface import Chunking, Extents, Fetched, LeafCache, Request, Spec
 from jaxbatch._sources.interface.spans import Spans, by_piece, group_by
-from jaxbatch._sources.records.batch import Collated, Owner, Slot
+from jaxbatch._sources.records.batch import Collated, Owner, Slot, on_host
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.shards.framing import PIECE, Contents, Framing
 from jaxbatch._sources.shards.index import index_of
@@ -111,7 +111,11 @@ class Shards(Collated):
         if found.rows and (batch := self._decoded(found, self._decoder.stacked)) is not None:
             return batch
         records = self._decoded(found, self._decoder.each)
-        return self.combine(list(map(Fetched, request.rows.tolist(), records)), request)
+        if not records:
+            return self.combine([], request)  # which says why there is no such batch
+        return on_host(
+            stack(records, request.rows.tolist(), request.x64, stays=request.stays), request
+        )
 
     def is_at_hand(self) -> bool:
         """Parsing holds the GIL, so with nothing to wait for, another thread gains nothing."""
@@ -128,7 +132,7 @@ class Shards(Collated):
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         numbers, records = zip(*(slot.item[:2] for slot in slots), strict=True)
-        return stack(records, numbers, request.x64)
+        return stack(records, numbers, request.x64, stays=request.stays)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """As PyTorch asks for a batch."""
