@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import locate, offsets_of
 from jaxbatch._precompute.schema import Schema, Seen, require_structure
 from jaxbatch._precompute.values import (
     INT,
@@ -61,31 +60,35 @@ class _Growing:
             self.lengths[-1:] = lengths
 
     def seen(self) -> Seen:
-        return Seen(self.forms, min(self.lengths, default=1), max(self.lengths, default=1))
+        shortest, longest = min(self.lengths, default=1), max(self.lengths, default=1)
+        return Seen(self.forms, shortest, longest, self._rounded())
 
-    def column(self, name: str) -> tuple[Column, range | None]:
-        """The column, and the first rows with an integer that a float beside it would round."""
-        _, _, dtype, shape = self.seen().common(name)
+    def _rounded(self) -> range | None:
+        """The first rows with an integer that float64 cannot hold."""
+        wide = [i for i, x in enumerate(self.flats) if x.itemsize == 8 and x.dtype.kind in "iu"]
+        if len(wide) > 64 and not _is_large(np.concatenate([self.flats[i] for i in wide], None)):
+            return None  # the usual case, in one step
+        for i in wide:
+            large = self.flats[i].ravel().tolist() if _is_large(self.flats[i]) else ()
+            if any(float(x) != x for x in large):
+                return self.rows[i]
+        return None
+
+    def column(self, name: str) -> Column:
+        _, _, dtype, shape = Seen(self.forms, 0, 0).common(name)
         flats = self.flats or [np.zeros((0, *shape), dtype)]
-        values = np.concatenate(flats, dtype=dtype, casting="unsafe")
-        rounded = None
-        if dtype.kind in "fc" and len(self.forms) > 1:
-            pairs = zip(self.flats, self.rows, strict=True)
-            rounded = next((rows for flat, rows in pairs if _rounded_at(flat) is not None), None)
-        elif (at := _rounded_at(values)) is not None:
-            rounded = self.rows[locate(offsets_of(list(map(len, flats))), np.array(at))]
-        return Column(values, np.array(self.lengths, INT), np.array(self.sizes, INT)), rounded
+        values = (
+            flats[0] if len(flats) == 1 else np.concatenate(flats, dtype=dtype, casting="unsafe")
+        )
+        return Column(
+            np.ascontiguousarray(values, dtype),
+            np.array(self.lengths, INT),
+            np.array(self.sizes, INT),
+        )
 
 
-def _rounded_at(values: np.ndarray) -> int | None:
-    """The first entry with an integer that float64 cannot hold."""
-    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
-        return None
-    if max(-int(values.min()), int(values.max())) <= 2**53:
-        return None
-    large = np.argwhere((values > 2**53) | (values < -(2**53)))
-    exact = values[tuple(large.T)].tolist()
-    return next((int(at[0]) for at, x in zip(large, exact, strict=True) if float(x) != x), None)
+def _is_large(integers: np.ndarray) -> bool:
+    return max(-int(integers.min(initial=0)), int(integers.max(initial=0))) >= 2**53
 
 
 class Gatherer:
@@ -130,10 +133,10 @@ class Gatherer:
         self._structure, self._first = structure, rows
         self._columns = [_Growing() for _ in range(fields)]
 
-    def finish(self) -> tuple[Schema, list[Column]]:
-        names, columns, seen = names_in(self._structure), [], []
-        for name, growing in zip(names, self._columns, strict=True):
-            column, rounded = growing.column(name)
-            columns.append(column)
-            seen.append(growing.seen()._replace(rounded=rounded))
-        return Schema(self._structure, self._first, tuple(seen)), columns
+    def schema(self) -> Schema:
+        return Schema(self._structure, self._first, tuple(x.seen() for x in self._columns))
+
+    def columns(self) -> list[Column]:
+        return [
+            x.column(name) for name, x in zip(names_in(self._structure), self._columns, strict=True)
+        ]

@@ -135,10 +135,10 @@ class Job:
         counts = [0] * len(whole[::unit])  # of the records that each row or batch gives
 
         def save() -> None:
-            schema, columns = gatherer.finish()
-            (known := self._schema.beside(schema)).fields(self.ragged)
+            known = self._schema.beside(schema := gatherer.schema())
+            known.fields(self.ragged)  # which raises if the types do not go together
             self._schema = known
-            writer.add(schema, columns, gatherer.count)
+            writer.add(schema, gatherer.columns(), gatherer.count)
 
         for rows, result in results(self.f, inputs):
             at = (rows.start - whole.start) // unit

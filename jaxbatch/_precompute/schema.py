@@ -19,7 +19,7 @@ from jaxbatch._precompute.values import (
     outline,
     rows_named,
 )
-from jaxbatch.datasets._precomputed import Field
+from jaxbatch.datasets._precomputed import Field, is_numpys_own
 
 
 class Seen(NamedTuple):
@@ -44,15 +44,13 @@ class Seen(NamedTuple):
         for form in self.forms:
             is_alike = form.kind == "empty" or (form.kind, form.shape) == (first.kind, first.shape)
             if not is_alike or form.is_sequence != first.is_sequence:
-                raise self._conflict(
-                    name, first, form, "Only the length of the first axis may vary"
-                )
+                fix = "Give it one type, in which only the length of the first axis varies"
+                raise self._conflict(name, first, form, fix)
         if not filled:
             return first._replace(kind="number")
-        try:
-            dtype = np.result_type(*(form.dtype for form in filled))
-        except TypeError:
-            raise self._conflict(name, first, filled[-1], "Give it one dtype") from None
+        if len(filled) > 1 and not all(is_numpys_own(form.dtype) for form in filled):
+            raise self._conflict(name, first, filled[-1], "Give it one dtype")
+        dtype = np.result_type(*(form.dtype for form in filled))
         if self.rounded and dtype.kind in "fc":
             raise ValueError(
                 f"For {rows_named(self.rounded)}, {field_named(name)} holds an integer that would "

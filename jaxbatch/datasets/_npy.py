@@ -32,8 +32,11 @@ def load_npy(
     return np.load(x, mode, allow_pickle=False), np.load(y, mode, allow_pickle=False)  # type: ignore[arg-type]
 
 
-def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int]:
-    """The shape, the dtype and where the data begins, checked against the size of the file."""
+def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int, bool]:
+    """The shape, the dtype, where the data begins, and whether it is in Fortran order.
+
+    They are checked against the size of the file.
+    """
     head, path = first_bytes(source), source.name
     if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
         raise ValueError(f"{path} is a pickle, {_PICKLED}")
@@ -49,7 +52,7 @@ def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int]:
             if version > (1, 0) and int.from_bytes(head[8:12], "little") > 2**20:
                 raise ValueError("its stated length is far too great")
             read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
-            shape, _, dtype = read(file)
+            shape, is_fortran, dtype = read(file)
         except FileFault:
             raise
         except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
@@ -66,4 +69,4 @@ def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int]:
         raise truncated(path, shape, claimed, held)
     if claimed < held:
         warnings.warn(f"{path} has {held - claimed:,} bytes after its array, unread.", stacklevel=3)
-    return shape, dtype, offset
+    return shape, dtype, offset, is_fortran

@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbatch._core import dtypes
@@ -56,8 +58,7 @@ class Field(NamedTuple):
     @property
     def stored_dtype(self) -> np.dtype:
         """A `.npy` file cannot name types like bfloat16, so it gets their bits."""
-        is_known = self.dtype.type.__module__ == "numpy"
-        return self.dtype if is_known else np.dtype(f"u{self.dtype.itemsize}")
+        return self.dtype if is_numpys_own(self.dtype) else np.dtype(f"u{self.dtype.itemsize}")
 
     @property
     def arrays(self) -> list[str]:
@@ -76,6 +77,10 @@ class Field(NamedTuple):
         if kind not in kinds or not dtypes.is_numeric(np.dtype(dtype)):
             raise ValueError(f"{MANIFEST} has the unknown field {stored}")
         return cls(name, kind, np.dtype(dtype), tuple(shape))
+
+
+def is_numpys_own(dtype: np.dtype) -> bool:
+    return dtype.type.__module__ == "numpy"
 
 
 def part_name(number: int) -> str:
@@ -150,6 +155,10 @@ def blaming(folder: Path, file: Path | str = MANIFEST) -> Iterator[None]:
 
 def open_fields(folder: Path, manifest: dict[str, Any]) -> list[Source]:
     parts, leaves = manifest["parts"], list[Source]()
+    if len(jax.tree.leaves(assemble(manifest["structure"], itertools.count()))) != len(
+        manifest["fields"]
+    ):
+        raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
     if sum(parts) != manifest["rows"]:
         raise ValueError(f"the parts in {MANIFEST} do not have its {manifest['rows']:,} rows")
     for number, field in enumerate(map(Field.from_json, manifest["fields"])):
@@ -167,7 +176,9 @@ def _open(part: Path, number: int, field: Field, rows: int) -> dict[str, Source]
     arrays = dict[str, Source]()
     for name in field.arrays:
         file, is_values = LocalFile(str(part / file_name(number, name))), name == "values"
-        shape, dtype, offset = read_header(file)
+        shape, dtype, offset, is_fortran = read_header(file)
+        if is_fortran:
+            raise ValueError(f"{file.name} was saved again, in Fortran order")
         wanted = ((rows, *field.shape), field.stored_dtype) if is_values else ((rows + 1,), OFFSET)
         if (shape, dtype) != wanted:
             raise ValueError(

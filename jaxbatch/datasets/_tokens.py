@@ -118,7 +118,7 @@ def _shard(file: File, dtype: np.dtype | None, takes_text: bool) -> Source:
     head, path, size = first_bytes(file), file.name, file.size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        shape, dtype, offset = read_header(file)
+        shape, dtype, offset, _ = read_header(file)
         if len(shape) != 1 or dtype.kind not in "iu":
             raise ValueError(
                 f"{path} holds {dtype}{list(shape)}, not a vector of integers. Use np.load."

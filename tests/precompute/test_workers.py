@@ -1,0 +1,158 @@
+"""Threads, processes, executors and several callers."""
+
+import collections
+import multiprocessing
+import os
+import re
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.feed.test_caching import Store
+from tests.precompute.reference import expected, files_of, rows_of, varied
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture(params=["threads", "processes", "a thread pool", "a process pool"])
+def workers(request, pool):
+    with ThreadPoolExecutor(3) as threads:
+        yield {
+            "threads": {"workers": 3},
+            "processes": {"workers": 2, "processes": True},
+            "a thread pool": {"executor": threads},
+            "a process pool": {"executor": pool},
+        }[request.param]
+
+
+def test_any_workers_write_the_same_files_and_report_errors(workers, tmp_path):
+    def f(row):
+        if row == fails_at:
+            raise KeyError("no such word")
+        return ({**x, "third": jnp.ones(()) / 3} for x in varied(row))
+
+    with jax.enable_x64(True):
+        fails_at = 250
+        with pytest.raises(KeyError, match="f failed on row 250"):
+            jb.precompute(f, range(300), tmp_path / "many", **workers)
+        fails_at = None
+        assert jb.precompute(f, range(300), tmp_path / "one")["third"].dtype == np.float64
+        jb.precompute(f, range(300), tmp_path / "many", **workers)
+    assert files_of(tmp_path / "many") == files_of(tmp_path / "one")
+
+
+@pytest.mark.parametrize("data", [range(64), Store(64, 64)], ids=["rows", "one chunk"])
+def test_workers_run_at_once_and_end_with_the_call(data, tmp_path, threads):
+    def f(row):
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
+            barrier.wait(30)
+        return row
+
+    seen, barrier = set(), threading.Barrier(4)
+    jb.precompute(f, data, tmp_path, workers=4)
+    assert (len(seen), threads()) == (4, [])
+
+
+def test_a_worker_process_that_dies_is_an_error_and_the_run_goes_on(tmp_path):
+    with pytest.raises(RuntimeError, match="A worker process died"):
+        jb.precompute(lambda i: os._exit(1) if i == 60 else i, range(99), tmp_path, processes=True)
+    assert rows_of(jb.precompute(lambda i: i, range(99), tmp_path)) == list(range(99))
+
+
+def test_what_cannot_be_sent_is_named(pool, tmp_path):
+    lock = threading.Lock()
+    for options in {"processes": True}, {"executor": pool}:
+        with pytest.raises(TypeError, match="'lock' in f, a lock, cannot be pickled"):
+            jb.precompute(lambda row: lock.locked(), range(9), tmp_path, **options)
+    with pytest.raises(ValueError, match="Leave out workers="):
+        jb.precompute(None, range(9), tmp_path, executor=pool, workers=2)
+
+
+def test_an_executor_that_cannot_see_the_folder(tmp_path):
+    class Elsewhere(ThreadPoolExecutor):
+        def submit(self, task, parcel, this, own, number):
+            return super().submit(task, parcel, this, tmp_path / "not mounted", number)
+
+    with Elsewhere(2) as executor, pytest.raises(RuntimeError, match="cannot see .*/out"):
+        jb.precompute(None, range(9), tmp_path / "out", executor=executor)
+
+
+def test_an_executor_gets_the_job_about_once_a_worker(tmp_path):
+    class Counting(ThreadPoolExecutor):
+        def submit(self, *job):
+            submitted.append(job)
+            return super().submit(*job)
+
+    def f(row):
+        seen.add(threading.get_ident())
+        if len(seen) < 6:  # until tasks have been added for all the workers
+            time.sleep(0.02)
+        return row
+
+    submitted, seen = [], set()
+    with Counting(6) as executor:
+        jb.precompute(f, range(20_000), tmp_path, executor=executor)
+    assert (len(seen), len(submitted) <= 9) == (6, True)
+
+
+@pytest.mark.parametrize("chunk", [None, 100, 640])
+def test_callers_share_the_work(chunk, tmp_path):
+    def call(caller):
+        def f(row):
+            calls[caller] += 1
+            time.sleep(0.001)
+            return varied(np.ravel(row)[0])
+
+        barrier.wait(30)
+        return rows_of(jb.precompute(f, Store(640, chunk) if chunk else range(640), tmp_path))
+
+    calls, barrier = collections.Counter(), threading.Barrier(2)
+    with ThreadPoolExecutor(2) as callers:
+        assert list(callers.map(call, range(2))) == [expected(varied, range(640))] * 2
+    assert min(calls.values()) > 100 and calls.total() < 800
+
+
+def test_functions_that_differ_only_in_late_rows_are_never_mixed(tmp_path):
+    """The second caller agrees with the first piece, and adds one that the first would not."""
+
+    def first(row):
+        if row == 100 and not others:
+            others.append(True)
+            with pytest.raises(ZeroDivisionError):
+                jb.precompute(lambda i: i if i < 200 else -i + 0 // (i - 500), range(640), tmp_path)
+        return row
+
+    others = []
+    with pytest.raises(ValueError, match="stale"):
+        jb.precompute(first, range(640), tmp_path)
+    with pytest.raises(ValueError, match="unfinished"):
+        jb.datasets.load_precomputed(tmp_path)
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_the_bar_shows_rows_rate_and_time_left_from_where_the_run_stood(workers, tmp_path, capsys):
+    def f(row):
+        time.sleep(0.04 if 2900 < row < 2930 else 0)
+        return 1 // (row - stop)
+
+    stop = 1650
+    with pytest.raises(ZeroDivisionError):
+        jb.precompute(lambda row: 0 * f(row), range(3200), tmp_path)
+    stop = -1
+    jb.precompute(lambda row: 0 * f(row), range(3200), tmp_path, workers=workers, progress=True)
+    shown = capsys.readouterr().err
+    rows = list(map(int, re.findall(r"(\d+)/3200 \[", shown)))
+    assert (rows[0], rows[-1], rows == sorted(rows)) == (1600, 3200, True)
+    assert any(row % 100 for row in rows)  # from inside a piece
+    assert re.search(r"\[\d\d:\d\d<\d\d:\d\d, [\d.]+row/s\]", shown)
