@@ -38,6 +38,7 @@ nav:
       - guides/disk.md
       - guides/files.md
       - guides/records.md
+      - guides/precompute.md
       - guides/images.md
       - guides/chunks.md
       - guides/splits.md

@@ -1,4 +1,7 @@
-"""The step of `frozen_backbone.py` in Equinox. Its functions and `temperature` pass through."""
+"""Train an Equinox head on a frozen backbone, which `args` passes to the step without a copy.
+
+The model's functions and its `temperature` pass through `scan`.
+"""
 
 import digits
 import equinox as eqx

@@ -1,41 +1,60 @@
-"""Fine-tune on prompts and answers from Parquet, packed with labels that skip the prompts.
+"""Fine-tune on chat JSONL: tokenised once, filtered by length, packed, with loss on the answers.
 
-    python examples/fine_tuning.py FILE
+    python examples/fine_tuning.py DIR --checkpoint run --kill-at 25
+    python examples/fine_tuning.py DIR --checkpoint run
 
-The file has two columns of token lists, "prompt" and "answer". With --make, it is first written
-with a toy task, whose answer counts on from the prompt's last token.
+DIR has a `tokenizer.json`, and JSONL files whose lines are {"messages": [{"role": ..., "content":
+...}, ...]}. With --make, it is first filled with a toy task, whose answer counts on from the last
+number of the question.
 """
 
 import argparse
+import functools
+import json
+from pathlib import Path
 
 import jax
 import numpy as np
+import resumable
 import transformer
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformer import IGNORED, LENGTH
 
 import jaxbatch as jb
 
 
-def make_file(path):
-    import pyarrow
-    import pyarrow.parquet
-
+def make_files(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    words = ["?", ":", "user", "assistant", *map(str, range(40))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
     rng = np.random.default_rng(0)
-    prompts = [rng.integers(50, size=n, dtype=np.int32) for n in rng.integers(1, 12, 3000)]
-    answers = [x[-1] + np.arange(1, rng.integers(2, 8), dtype=np.int32) for x in prompts]
-    pyarrow.parquet.write_table(pyarrow.table({"prompt": prompts, "answer": answers}), path)
+    with open(folder / "chats.jsonl", "w") as file:
+        for _ in range(3000):
+            question = rng.integers(20, size=rng.integers(1, 5))
+            turns = {
+                "user": question,
+                "assistant": question[-1] + np.arange(rng.integers(2, 30)) % 20,
+            }
+            messages = [{"role": k, "content": " ".join(map(str, x))} for k, x in turns.items()]
+            print(json.dumps({"messages": messages}), file=file)
 
 
-def with_labels(table):
-    """Each position's label is the next token, where that is part of the answer."""
-    prompts, answers = (
-        jb.take(table[name], np.arange(len(table[name]))) for name in ("prompt", "answer")
-    )
-    real = np.hstack([prompts.mask, answers.mask])
-    offsets = np.cumsum([0, *real.sum(1)])
-    tokens = np.hstack([prompts.data, answers.data])[real]
-    labels = np.hstack([np.full_like(prompts.data, IGNORED), answers.data])[real]
-    return {"tokens": jb.Ragged(tokens, offsets), "labels": jb.Ragged(np.roll(labels, -1), offsets)}
+def tokenise(tokenizer, chat):
+    """Each position's label is the next token, where that is part of an answer."""
+    tokens, labels = [], []
+    for message in chat["messages"]:
+        role, content = (
+            tokenizer.encode(text, add_special_tokens=False).ids
+            for text in (f"\n{message['role']}:", f" {message['content']}")
+        )
+        tokens += role + content
+        labels += [IGNORED] * len(role)
+        labels += content if message["role"] == "assistant" else [IGNORED] * len(content)
+    if len(tokens) > LENGTH:
+        return None
+    return {"tokens": np.int32(tokens), "labels": np.int32([*labels[1:], IGNORED])}
 
 
 def count_correct(_, padded, params):
@@ -47,20 +66,30 @@ def count_correct(_, padded, params):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file")
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--make", action="store_true")
+    resumable.add_arguments(parser, steps=60)
     args = parser.parse_args()
     if args.make:
-        make_file(args.file)
+        make_files(args.folder)
 
     key = jax.random.key(0)
-    examples = with_labels(jb.datasets.load_parquet(args.file, ["prompt", "answer"]))
+    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json")).compile()
+    chats = jb.datasets.load_jsonl(str(args.folder / "*.jsonl"))
+    examples = jb.precompute(
+        functools.partial(tokenise, tokenizer),
+        chats,
+        args.folder / "tokenised",
+        ragged=["tokens", "labels"],
+        progress=True,
+    )
+    print(f"kept {len(examples['tokens'])} of {len(chats)} chats")
     train, test = (
         jb.pack(part, LENGTH, key=key, fill={"labels": IGNORED}, lazy=True)
         for part in jb.split(key, examples, [0.9, 0.1])
     )
-    print(f"real tokens: {(train['segment_ids'][:] > 0).mean():.3f}")
-    state, _ = jb.scan(transformer.train_step, transformer.new_state(key), key, train, 16, epochs=2)
+    state = transformer.new_state(key, tokenizer.get_vocab_size())
+    state = resumable.train(jax.jit(transformer.train_step), state, jb.Loader(key, train, 32), args)
     _, (correct, counted) = jb.scan(
         count_correct, None, None, test, 64, remainder="pad", args=(state.params,)
     )

@@ -1,5 +1,6 @@
 """TFRecord and `Example`, written from their specifications, and with no protobuf library."""
 
+import json
 import struct
 
 import numpy as np
@@ -41,3 +42,7 @@ def header(length):
 
 def framed(content):
     return header(len(content)) + content + checksum(content)
+
+
+def from_text(_, text):
+    return json.loads(text)

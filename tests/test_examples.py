@@ -37,7 +37,6 @@ def digits():
         ("data_parallel", 4, 0.93),
         ("many_seeds", 1, 0.93),
         ("conv_net", 1, 0.95),
-        ("frozen_backbone", 1, 0.95),
         ("equinox_head", 1, 0.93),
         ("semi_supervised", 1, 0.85),
     ],
@@ -136,9 +135,18 @@ def test_pretraining_resumes_on_another_mesh(tmp_path):
     assert float(killed_and_resumed("pretraining", tmp_path / "shards").split()[-1]) < 0.1
 
 
-@pytest.mark.parametrize("name", ["parquet_classifier", "fine_tuning"])
-def test_learns_from_parquet(name, tmp_path):
-    assert figure(run(name, tmp_path / "data", "--make"), "accuracy") > 0.93
+def test_fine_tuning_on_chats_resumes(tmp_path):
+    output = killed_and_resumed("fine_tuning", tmp_path / "chats")
+    assert 2000 < int(re.search(r"kept (\d+) of 3000", output)[1]) < 2800
+    assert figure(output, "accuracy") > 0.85
+
+
+def test_learns_from_parquet(tmp_path):
+    assert figure(run("parquet_classifier", tmp_path / "data", "--make"), "accuracy") > 0.93
+
+
+def test_a_head_on_precomputed_features(tmp_path):
+    assert figure(run("frozen_backbone", tmp_path), "accuracy") >= 0.95
 
 
 def test_forecasting(tmp_path):

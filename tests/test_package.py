@@ -12,6 +12,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {"tqdm", "optax", "orbax", "sklearn", "torch", "tensorflow", "pandas", "h5py", "zarr"}
 EXTRAS |= {"chex", "cloudpickle", "cv2", "equinox", "fsspec", "loky", "PIL", "psutil", "pyarrow"}
 EXTRAS |= {"aiohttp", "array_record", "backports.zstd", "google.protobuf", "google_crc32c"}
+EXTRAS |= {"distributed", "tokenizers"}
 
 
 def test_importing_starts_no_backend_and_training_needs_no_extra():

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import jaxbatch as jb
-from tests.released import on_disk, record
+from tests.precompute.reference import expected, files_of, rows_of
+from tests.released import on_disk, precomputed, record
 
 RECORDED = json.loads(record.FILE.read_text())
 SAMPLERS, ORDERS = record.samplers(), record.orders()
@@ -48,6 +49,16 @@ def test_an_order_is_unchanged(name):
 @pytest.mark.parametrize("name", on_disk.ORDERS)
 def test_an_order_that_follows_storage_is_unchanged(name, tmp_path):
     assert record.digest(on_disk.ORDERS[name](tmp_path)) == RECORDED["on disk"][name]
+
+
+def test_a_precomputed_folder_of_version_1_opens_and_passes_its_check():
+    folder = record.FILE.with_name("precomputed-1")
+    before, wanted = files_of(folder), expected(precomputed.records, precomputed.ROWS)
+    loaded = jb.datasets.load_precomputed(folder)
+    assert (loaded["ids"].values.dtype, loaded["pair"][1].dtype) == ("uint16", "bfloat16")
+    for result in loaded, jb.precompute(precomputed.records, precomputed.ROWS, folder):
+        assert rows_of(result) == jax.tree.map(lambda x: getattr(x, "tolist", lambda: x)(), wanted)
+    assert files_of(folder) == before
 
 
 @pytest.mark.parametrize("path", RECORDED["signatures"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.formats import example, framed
+from tests.formats import example, framed, from_text
 from tests.helpers import KEY, memmap
 
 WIDTH, CHUNK = 6, 4
@@ -192,6 +192,10 @@ MAPPED = {
     "windows of a map": lambda ids, path: jb.Windows(mapped(table(ids).ravel(), path), WIDTH),
     "lazy pack": lazy_pack,
     "token shards": lambda ids, path: jb.Windows(shards(table(ids).ravel(), path), WIDTH),
+    "precomputed": lambda ids, path: jb.precompute(None, table(ids), path),
+    "precomputed text": lambda ids, path: jb.Records(
+        jb.precompute(str, table(ids).tolist(), path), map=from_text
+    ),
     "JSONL": jsonl,
     "TFRecord": tfrecord,
     "records of a map": lambda ids, path: jb.Records({"tokens": mapped(table(ids), path)}),
