@@ -14,7 +14,8 @@ from benchmarks.report import Report
 
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
-    *("records", "remote", "chunks", "growth", "series", "tokens", "sequences", "poisson"),
+    *("records", "remote", "precompute", "chunks", "growth", "series", "tokens", "sequences"),
+    "poisson",
 ]
 
 
@@ -41,6 +42,7 @@ def main():
     parser.add_argument("--scratch", help="a folder on a real disk, with 25 GB free")
     parser.add_argument("--chart", help="where to save a chart of training")
     parser.add_argument("--fashion-mnist", help="the folder of its IDX files")
+    parser.add_argument("--tokenizer", help="a tokenizer.json, such as GPT-2's")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
