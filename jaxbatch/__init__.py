@@ -4,6 +4,7 @@ from jaxbatch import compat, datasets, images, samplers
 from jaxbatch._core.masked import Masked, masked_mean
 from jaxbatch._core.rng import permutation
 from jaxbatch._data.concat import concat
+from jaxbatch._data.pack import pack
 from jaxbatch._data.split import split, subset
 from jaxbatch._drivers.functions import (
     batch_at,
@@ -21,7 +22,6 @@ from jaxbatch._placement.layout import PerDevice
 from jaxbatch._placement.transfer import shard, unshard
 from jaxbatch._precompute.precompute import precompute
 from jaxbatch._sources.records.records import Records
-from jaxbatch._sources.sequences.pack import pack
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.sequences.windows import Windows
 from jaxbatch.compat import IterateData, create_input_iter, prepare_data

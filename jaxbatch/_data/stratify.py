@@ -53,8 +53,8 @@ def _order(rng: Rng, n: int) -> np.ndarray:
     return whole_order(rng, n)
 
 
-def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's label as a small number, in sorted order, and how often each occurs."""
+def labels_of(name: str, labels: Any, n: int) -> np.ndarray:
+    """The argument `name`, as a vector with a label of any type for each of `n` rows."""
     if isinstance(labels, list | tuple):  # NumPy would round wide integers, and pad strings
         labels = as_objects(labels)
     labels = checks.concrete(name, labels if is_traced(labels) else dtypes.to_numpy(labels, name))
@@ -74,6 +74,12 @@ def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
             f"{name} is {labels[missing.argmax()]} in row {missing.argmax()}. Give such rows a "
             "label of their own, or leave them out with subset."
         )
+    return labels
+
+
+def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's label as a small number, in sorted order, and how often each occurs."""
+    labels = labels_of(name, labels, n)
     if labels.dtype == object:
         distinct = sorted(set(labels), key=lambda x: (isinstance(x, str), isinstance(x, bytes), x))
         number_of = {label: number for number, label in enumerate(distinct)}

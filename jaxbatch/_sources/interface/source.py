@@ -166,7 +166,11 @@ class Source(abc.ABC):
         return self
 
     def select(self, index: Index, size: int) -> "Source | None":
-        """The source of `size` chosen rows, or `None` if a plain view serves."""
+        """The source of `size` chosen rows, which may be a copy; or else `view`."""
+        return self.view(index, size)
+
+    def view(self, index: Index, size: int) -> "Source | None":
+        """The same with no copy of the values, or `None` if a plain view serves."""
         return None
 
     def join(self, parts: Sequence["Source"], names: Sequence[str]) -> "Source | None":

@@ -48,7 +48,7 @@ class Collated(RecordSource):
     def owner(self, part: tuple[int, ...]) -> Owner:
         """The `Records` that `Fetched.part` leads to."""
 
-    def select(self, index: Index, size: int) -> Source:
+    def view(self, index: Index, size: int) -> Source:
         return RecordView([self], index, size)
 
     def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source:
@@ -58,13 +58,21 @@ class Collated(RecordSource):
         return []  # `map` may yet change them
 
     def combine(self, fetched: list[Fetched], request: Request) -> PyTree:
-        request = request._replace(lengths={**self.spec.padded, **request.lengths})
+        return self.batch_of(self.slots(fetched, request), request)
+
+    def slots(self, fetched: list[Fetched], request: Request) -> list[Slot]:
+        """The records after `map`, with a stand-in for each one that is masked."""
         slots = self._mapped(fetched, request)
+        for i, (_, item) in enumerate(slots if self.spec.masks_errors else ()):
+            if item.error:
+                slots[i] = self._next_readable(request.only([i]), item.error)
+        return slots
+
+    def batch_of(self, slots: list[Slot], request: Request) -> PyTree:
+        request = request._replace(lengths={**self.spec.padded, **request.lengths})
         if not self.spec.masks_errors:
             return self._batch(slots, request)
         real = np.array([slot.item.error is None for slot in slots], bool)
-        for i in np.flatnonzero(~real).tolist():
-            slots[i] = self._next_readable(request.only([i]), slots[i].item.error)
         try:
             batch = self._batch(slots, request)
         except Exception:

@@ -57,6 +57,8 @@ class Deferred(Ragged):
         count = functools.partial(Ragged.select, self, index, size)
         return Deferred(View([self.rows], index, size), count)
 
+    view = select
+
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> Ragged:
         count = functools.partial(Ragged.join, self, parts, names)
         if not all(isinstance(part, Deferred) for part in parts):

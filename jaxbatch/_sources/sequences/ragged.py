@@ -18,7 +18,7 @@ from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch._sources.sequences.padding import mask_of, value_type
 from jaxbatch._sources.sequences.values import as_values, list_as_array, refuse_dict
 from jaxbatch._sources.views.composite import TABLES_FIX, Composite
-from jaxbatch._sources.views.view import View, join_rows, select_rows
+from jaxbatch._sources.views.view import View, join_rows, select_rows, view_rows
 
 
 class Ragged(Composite):
@@ -165,6 +165,12 @@ class Ragged(Composite):
         return [self.store]
 
     def select(self, index: Index, size: int) -> "Ragged":
+        return self._chosen(index, size, select_rows)
+
+    def view(self, index: Index, size: int) -> "Ragged":
+        return self._chosen(index, size, view_rows)
+
+    def _chosen(self, index: Index, size: int, choose: Callable[..., Source]) -> "Ragged":
         if is_traced(self.offsets, index):
             raise ValueError(
                 "The sizes of a Ragged's parts depend on its rows. Cut it outside jit."
@@ -172,9 +178,7 @@ class Ragged(Composite):
         rows = jax.device_get(index)(np.arange(size))
         offsets = offsets_of(np.asarray(self.lengths)[rows])
         runs = Runs(np.asarray(self.offsets)[rows].astype(np.int64), offsets)
-        return _made_from(
-            [self], select_rows(self.store, runs, int(offsets[-1])).as_leaf(), offsets
-        )
+        return _made_from([self], choose(self.store, runs, int(offsets[-1])).as_leaf(), offsets)
 
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> "Ragged":
         values = join_rows([part.store for part in parts], names).as_leaf()

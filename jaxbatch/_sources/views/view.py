@@ -204,6 +204,12 @@ def select_rows(source: Source, index: Index, size: int) -> Source:
     return View([source], index, size) if own is None else own
 
 
+def view_rows(source: Source, index: Index, size: int) -> Source:
+    """Some rows, with no copy."""
+    own = source.view(index, size)
+    return View([source], index, size) if own is None else own
+
+
 def join_rows(parts: Sequence[Source], names: Sequence[str]) -> Source:
     """Sources whose rows are alike, end to end."""
     if (own := parts[0].join(parts, names)) is not None:
