@@ -3,6 +3,7 @@
 from jaxbatch import compat, datasets, images, samplers
 from jaxbatch._core.masked import Masked, masked_mean
 from jaxbatch._core.rng import permutation
+from jaxbatch._data.around import around
 from jaxbatch._data.concat import concat
 from jaxbatch._data.pack import pack
 from jaxbatch._data.split import split, subset
@@ -44,6 +45,7 @@ __all__ = [
     "Records",
     "Weighted",
     "Windows",
+    "around",
     "batch_at",
     "compat",
     "concat",

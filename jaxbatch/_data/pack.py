@@ -1,203 +1,135 @@
-"""Whole sequences packed into rows of one length."""
+"""Whole examples packed into rows: of one length, or of a budget for each kind of sequence."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core import checks
-from jaxbatch._core.arrays import aligned_empty, counting_within, first_difference, offsets_of
-from jaxbatch._core.rng import PACK, Rng, from_key, whole_order
-from jaxbatch._running.threads import wait_for
-from jaxbatch._sources.interface import Request, RowType, Source, Spec, read_all
-from jaxbatch._sources.interface.spans import spans_of
-from jaxbatch._sources.sequences.best_fit import best_fit
+from jaxbatch._core import checks, dtypes
+from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.masked import Masked, is_masked, restrict
+from jaxbatch._core.rng import PACK, from_key
+from jaxbatch._data.pack_entries import NUMBERS, Entries, is_source
+from jaxbatch._sources.interface import Request, Source, naming, read_all
+from jaxbatch._sources.sequences.pack_plan import PackPlan, plan_budgets, plan_length
+from jaxbatch._sources.sequences.packed import Indices, Numbers, Packing, Values
 from jaxbatch._sources.sequences.ragged import Ragged
-
-_NUMBERS = "segment_ids", "positions"
+from jaxbatch._sources.stencils.records import gathered
+from jaxbatch._sources.stencils.stencil import Table
 
 
 def pack(
-    ragged: Ragged | Mapping[str, Ragged],
-    length: int,
+    ragged: Ragged | Mapping[str, PyTree],
+    length: int | Mapping[str, int],
     *,
     too_long: Literal["error", "split", "truncate"] = "error",
     key: jax.Array | None = None,
     fill: Any = 0,
     max_segments: int | None = None,
+    shift: Mapping[str, str] | None = None,
     lazy: bool = False,
 ) -> dict[str, Any]:
-    """Pack sequences into as few rows as best-fit decreasing finds.
+    """Put whole examples side by side in rows of a fixed size.
+
+    With one length, rows are filled from the longest sequence down, which wastes least, and so a
+    row holds similar lengths. With budgets, examples are placed as they come, so a row is a fair
+    sample of sizes.
 
     Args:
-        ragged: The sequences, or a dict of `Ragged` with equal lengths, such as tokens and their
-            labels. Empty sequences take no room and get no segment.
-        length: The length of a row.
-        too_long: For a sequence longer than a row: raise an `"error"`, `"split"` it into pieces
-            that each count as a sequence, or `"truncate"` it.
-        key: Breaks ties between equal lengths at random, so that neighbours share no row.
-        fill: The value of the padding, or a dict of values by name; 0 for the names left out.
-        max_segments: The most sequences in one row.
-        lazy: Plan from the lengths alone, and read tokens, on the host, only for a batch.
+        ragged: The sequences; or a dict of `Ragged` with equal lengths, such as tokens and their
+            labels. Its other leaves have one value for each example.
+        length: The length of a row. Empty sequences then get no segment. Or a dict of budgets, each
+            the length for one entry of `ragged`: a `Ragged`, or a dict of them with equal lengths.
+        too_long: For a sequence longer than a plain `length`: raise an `"error"`, `"split"` it into
+            pieces that each count as a sequence, or `"truncate"` it.
+        key: Shuffles the examples, or with one length those of equal length, so that neighbours
+            share no row.
+        fill: The value of the sequences' padding, or a dict of values by name; 0 for the names left
+            out. A nested column is named like `"edges/weight"`.
+        max_segments: The most examples in one row.
+        shift: Columns of indices, each with the budget that it points into. They are moved by their
+            example's start there. Their padding points at that budget's last slot, kept free.
+        lazy: Plan from the lengths alone, and read values, on the host, only for a batch.
 
     Returns:
-        `"tokens"`, or the dict's names, beside `"segment_ids"` and `"positions"`. Each is
-        `(rows, length)`, with the tokens' feature axes behind. Segments count from 1 in each row,
-        and 0 is padding. Positions count from 0 in each segment. Unless lazy, they are arrays, on a
-        device if `ragged` is.
+        `"tokens"`, or the dict's names, beside `"segment_ids"` and `"positions"`; with budgets,
+        such a dict for each one. Each is `(rows, length)`, with the feature axes behind. Segments
+        count from 1 in each row, and 0 is padding. Positions count from 0 in each segment. Any
+        other leaf is a `Masked` of `(rows, max_segments, ...)`, with segment `s` at `s - 1`. Unless
+        lazy, they are arrays, on a device if any of the data is.
 
     Examples:
         >>> packed = jb.pack(jb.Ragged.from_list([[1, 2], [3, 4, 5], [6]]), 4)
         >>> packed["tokens"].tolist(), packed["segment_ids"].tolist()
         ([[3, 4, 5, 6], [1, 2, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
+        >>> atoms, bonds = jb.Ragged.from_list([[6, 8], [7, 7]]), jb.Ragged.from_list([[1], [0]])
+        >>> graphs = {"atoms": atoms, "to": bonds, "label": np.array([5, 9])}
+        >>> row = jb.take(jb.pack(graphs, {"atoms": 5, "to": 3}, shift={"to": "atoms"}), 0)
+        >>> row["atoms"]["tokens"], row["to"]["tokens"], row["label"].data
+        (array([6, 8, 7, 7, 0]), array([1, 2, 4]), array([5, 9]))
     """
-    columns = _columns(ragged)
-    length = checks.integer("length", length)
     checks.choice("too_long", too_long, ("error", "split", "truncate"))
-    most = length if max_segments is None else checks.integer("max_segments", max_segments)
-    fills = fill if isinstance(fill, Mapping) else dict.fromkeys(columns, fill)
-    if unknown := [name for name in fills if name not in columns]:
-        raise ValueError(f"fill names {unknown}, but the columns are {list(columns)}.")
-    fills = {
-        name: checks.scalar_of(f"fill for {name!r}", fills.get(name, 0), column.store.dtype)
-        for name, column in columns.items()
-    }
+    most = None if max_segments is None else checks.integer("max_segments", max_segments)
+    entries, rng = Entries(ragged, length, too_long, dict(shift or {})), from_key(key).fold(PACK)
+    stores, budgets, fills = entries.stores, entries.budgets, entries.fills(fill)
+    offsets = {name: entries.offsets(name) for name in budgets}
+    if None in budgets:
+        plan = plan_length(offsets[None], budgets[None], too_long, rng, most, bool(entries.others))
+    else:
+        plan = plan_budgets(offsets, budgets, set(entries.shift.values()), rng, most)
 
-    offsets = checks.concrete("ragged", next(iter(columns.values())).offsets)
-    rng = from_key(key).fold(PACK)
-    rows = _plan(offsets.astype(np.int64, copy=False), length, too_long, rng, most)
-    on_device = any(column.spec.place == "device" for column in columns.values())
-    packed: dict[str, Source] = {}
-    for name, column in columns.items():
-        on_host = jax.device_get(column) if column.spec.place == "device" else column
-        packed[name] = _Tokens(rows, on_host.store, fills[name])
-    packed |= {name: _Numbers(rows, name) for name in _NUMBERS}
-    if lazy:
-        return packed
-    place = jnp.asarray if on_device else np.asarray
-    return {name: place(read_all(x, len(x), np.asarray)) for name, x in packed.items()}
+    def column(name: str, rows: Packing) -> Any:
+        if (target := entries.shift.get(name)) is not None:
+            source: Source = Indices(rows, stores[name], plan.budgets[target], plan.examples)
+        elif stores[name].spec.is_array:
+            source = Values(rows, stores[name], fills[name])
+        else:
+            source = gathered(stores[name], _table(plan, rows))
+        return delivered(source, name)
 
+    def delivered(source: Source, name: str) -> Any:
+        return source if lazy else _loaded(source, name, entries.on_device)
 
-class _Packing(NamedTuple):
-    """Row `i` is the pieces `firsts[i]:firsts[i + 1]`, which are spans of the values."""
+    packed: dict[Any, Any] = {}
+    for name, group in entries.groups.items():
+        rows = plan.budgets[name]
+        entry = {key: column(x.name, rows) for key, x in group.items()}
+        entry |= {key: delivered(Numbers(rows, key), key) for key in NUMBERS}
+        packed |= entry if name is None else {name: entry}
+    if entries.others:
+        rows, names = plan.by_example(most), iter(entries.others)
+        mask = delivered(Numbers(rows, "mask"), "mask")
 
-    length: int
-    firsts: np.ndarray
-    starts: np.ndarray
-    sizes: np.ndarray
+        def by_example(node: Any) -> Masked:
+            """A `Masked` needs no other mask, since its own is padded with false."""
+            if is_masked(node):
+                return jax.tree.map(lambda _: column(next(names), rows), node, is_leaf=is_source)
+            values = column(next(names), rows)
+            values = values if lazy else restrict(values, mask)
+            return values if is_masked(values) else Masked(values, mask)
 
-    def pieces(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The pieces of some rows, and where each goes in the flat batch."""
-        counts = self.firsts[rows + 1] - self.firsts[rows]
-        segments = counting_within(counts)
-        pieces = np.repeat(self.firsts[rows], counts) + segments
-        before = offsets_of(self.sizes[pieces])[:-1]
-        columns = before - before[np.arange(len(pieces)) - segments]
-        return pieces, np.repeat(np.arange(len(rows)) * self.length, counts) + columns
-
-
-class _Tokens(Source):
-    def __init__(self, rows: _Packing, store: Source, fill: Any) -> None:
-        self._rows, self._store, self._fill = rows, store, fill
-
-    def __len__(self) -> int:
-        return len(self._rows.firsts) - 1
-
-    def describe(self) -> Spec:
-        store = self._store.spec
-        row = store.row.repeated(self._rows.length)
-        return Spec(
-            row, store.place, store.chunks and store.chunks._replace(edges=None, assumed_edges=None)
+        packed |= jax.tree.map(
+            by_example, entries.rest, is_leaf=lambda x: is_masked(x) or is_source(x)
         )
-
-    def read(self, request: Request) -> np.ndarray:
-        pieces, at = self._rows.pieces(request.rows)
-        out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
-        out[...] = self._fill
-        spans = spans_of(self._rows.starts[pieces], self._rows.sizes[pieces], at)
-        flat = out.reshape(len(out) * self._rows.length, *out.shape[2:])
-        wait_for(self._store.copy_spans(spans, flat, request.cache))
-        return out
-
-    def inner(self) -> Sequence[Source]:
-        return [self._store]
+    return packed
 
 
-class _Numbers(Source):
-    def __init__(self, rows: _Packing, name: str) -> None:
-        self._rows, self._name = rows, name
-
-    def __len__(self) -> int:
-        return len(self._rows.firsts) - 1
-
-    def describe(self) -> Spec:
-        return Spec(RowType((self._rows.length,), np.dtype(np.int32)), "memory")
-
-    def read(self, request: Request) -> np.ndarray:
-        pieces, at = self._rows.pieces(request.rows)
-        out = aligned_empty((len(request.rows), self._rows.length), np.dtype(np.int32))
-        length, sizes = self._rows.length, self._rows.sizes[pieces]
-        gaps = np.diff(at, append=out.size) - sizes  # the padding after each piece
-        runs = np.stack([sizes, gaps], axis=1).ravel()
-
-        def spread(for_each_piece: np.ndarray, for_padding: int) -> np.ndarray:
-            values = np.full(len(runs), for_padding, np.int32)
-            values[::2] = for_each_piece
-            return np.repeat(values, runs).reshape(out.shape)
-
-        if self._name == "segment_ids":
-            out[...] = spread(pieces - self._rows.firsts[request.rows[at // length]] + 1, 0)
-            return out
-        columns = np.arange(length, dtype=np.int32)
-        np.subtract(columns, spread(at % length, length), out=out)
-        return np.maximum(out, columns * 0, out=out)  # a scalar 0 takes twice as long
+def _table(plan: PackPlan, rows: Packing) -> Table:
+    """The examples of each row. Its empty slots repeat the last."""
+    pieces = rows.firsts[:-1, None] + np.arange(rows.length)
+    return Table(plan.examples[np.minimum(pieces, rows.firsts[1:, None] - 1)])
 
 
-def _columns(ragged: Any) -> dict[str, Ragged]:
-    columns = dict(ragged) if isinstance(ragged, Mapping) else {"tokens": ragged}
-    if not columns or set(columns) & set(_NUMBERS):
-        raise ValueError(
-            f"ragged needs columns with names other than {_NUMBERS}, got {list(columns)}."
-        )
-    first, *_ = columns
-    for name, column in columns.items():
-        if not isinstance(column, Ragged):
-            what = f"ragged[{name!r}]" if isinstance(ragged, Mapping) else "ragged"
-            raise TypeError(
-                f"{what} must be a Ragged, got {type(column).__name__}. Use Ragged.from_list."
-            )
-        at = None if name == first else first_difference(column.lengths, columns[first].lengths)
-        if at is not None:
-            raise ValueError(
-                f"{name!r} and {first!r} differ in length at sequence {at}. Columns that are "
-                "packed together need one value for each token."
-            )
-    return columns
+def _loaded(source: Source, name: str, on_device: bool) -> PyTree:
+    x64 = dtypes.x64_enabled()
 
+    def place(x: np.ndarray) -> Any:
+        fits = on_device and dtypes.is_numeric(x.dtype)
+        return jnp.asarray(dtypes.narrow(x, repr(name), x64)) if fits else x
 
-def _plan(offsets: np.ndarray, length: int, too_long: str, rng: Rng, most: int) -> _Packing:
-    starts, sizes = _pieces(offsets, length, too_long)
-    order = whole_order(rng, checks.integer("The number of sequences", len(sizes), low=0))
-    order = order[np.argsort(-sizes[order], kind="stable")]
-    rows = best_fit(sizes[order], length, most)
-    order = order[np.argsort(rows, kind="stable")]
-    return _Packing(length, offsets_of(np.bincount(rows)), starts[order], sizes[order])
-
-
-def _pieces(offsets: np.ndarray, length: int, too_long: str) -> tuple[np.ndarray, np.ndarray]:
-    """The start and size of everything to be packed."""
-    starts, sizes = offsets[:-1], np.diff(offsets)
-    if sizes.max(initial=0) > length and too_long == "error":
-        raise ValueError(
-            f"Sequence {sizes.argmax()} has length {sizes.max()}, longer than a row of {length}. "
-            'Raise length, or pass too_long="split" or too_long="truncate".'
-        )
-    if sizes.max(initial=0) > length and too_long == "split":
-        count = -(-sizes // length)
-        skipped = counting_within(count) * length
-        starts, sizes = np.repeat(starts, count) + skipped, np.repeat(sizes, count) - skipped
-    elif not sizes.all():
-        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
-    return starts, np.minimum(sizes, length, out=sizes).astype(np.int32)
+    with naming(repr(name)):
+        if source.spec.is_array:
+            return place(read_all(source, len(source), np.asarray))
+        return jax.tree.map(place, source.read(Request(np.arange(len(source)), x64=x64)))

@@ -44,9 +44,23 @@ PLACES = [
 DRIVERS = ["loader", "scan", "jit-scan", "batch_at", "jit-batch_at", "epoch_batches", "take"]
 
 
+def history(x):
+    return jb.around({"x": x}, {"x": [-1, 0, 2]}, groups=np.arange(N) // 5, edges="repeat")["x"]
+
+
+def packed(x, **options):
+    """Two examples fill a row, and the second one's index is moved past the first."""
+    nodes = jb.Ragged(x, np.arange(2 * N + 1) * 3)
+    edges = jb.Ragged(np.ones(2 * N, np.int32), np.arange(2 * N + 1))
+    graphs = {"nodes": nodes, "edges": edges}
+    rows = jb.pack(graphs, {"nodes": 7, "edges": 3}, shift={"edges": "nodes"}, **options)
+    return rows["nodes"]["tokens"], rows["edges"]["tokens"]
+
+
 def dataset(place, sharding, directory):
     ragged = jb.Ragged.from_list(SEQUENCES)
     data = {"x": X, "tokens": ragged, "window": jb.Windows(TOKENS, 3, 2)}
+    data |= {"history": history(X), "graph": packed(X.ravel())}
     on = getattr(sharding, "mesh", mesh("A"))
     if place == "disk":
         x, values, tokens = (
@@ -56,6 +70,8 @@ def dataset(place, sharding, directory):
             "x": x,
             "tokens": jb.Ragged(values, ragged.offsets),
             "window": jb.Windows(tokens, 3, 2),
+            "history": history(x),
+            "graph": packed(x.ravel(), lazy=True),
         }
     return {
         "views": lambda: reassembled(dataset("disk", sharding, directory)),
@@ -64,11 +80,15 @@ def dataset(place, sharding, directory):
             "x": reassembled(jb.Records(list(X))),
             "tokens": jb.Records(SEQUENCES, longest=LENGTHS.max()),
             "window": jb.Records(data["window"]),
+            "history": reassembled(history(jb.Records(list(X)))),
+            "graph": data["graph"],
         },
         "chunked": lambda: {
             "x": cases.zarr(X, directory / "x"),
             "tokens": cases.parquet(SEQUENCES, directory / "tokens", longest={"x": LENGTHS.max()}),
             "window": jb.Windows(cases.hdf5(TOKENS, directory / "window"), 3, 2),
+            "history": history(cases.hdf5(X, directory / "history")),
+            "graph": packed(cases.hdf5(X.ravel(), directory / "graph"), lazy=True),
         },
         "host": lambda: data,
         "device": lambda: jax.device_put(data),
@@ -102,6 +122,10 @@ def expected_batch(sampler, step, transform, per_device):
         "tokens": reference.pad(SEQUENCES, rows, length, True if mask is None else mask),
         "window": np.stack([TOKENS[2 * row : 2 * row + 3] for row in rows]),
     }
+    steps = rows[:, None] + np.array([-1, 0, 2])
+    near = steps.clip(rows[:, None] // 5 * 5, np.minimum(rows[:, None] // 5 * 5 + 4, N - 1))
+    batch["history"] = jb.Masked(X[near], (near == steps) & (mask is None or mask[:, None]))
+    batch["graph"] = np.pad(X[rows], [(0, 0), (0, 1)]), np.tile([1, 4, 6], (len(rows), 1))
     if transform:
         keys = [reference.words(KEY, 0xBA7C0002, step, slot) for slot in range(len(rows))]
         batch["key"] = np.array(keys, np.uint32)

@@ -18,12 +18,15 @@ from tests.precompute.reference import rows_of
 from tests.servers import serving
 from tests.sources.cases import SOURCES, VIEWS, ids_of, table
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:numpy.ndarray size changed", "ignore:.*windows that overlap"
+)
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_source_gives_its_rows_unpadded_or_in_batches(kind, tmp_path):
     def first(record):
+        record = record.data[record.mask] if isinstance(record, jb.Masked) else record
         row = np.asarray(record["tokens"] if isinstance(record, dict) else record)
         assert row.tolist() == table([row[0] // 10])[0, : len(row)].tolist()
         return row[0] // 10

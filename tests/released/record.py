@@ -136,6 +136,17 @@ def packed(count, length, too_long, **options):
     return jb.pack(ragged, length, too_long=too_long, **options)
 
 
+def packed_graphs(key):
+    sizes = {"nodes": numbers(70_000, 60), "edges": lengths(70_000) % 200}
+    graphs = {
+        k: jb.Ragged(np.zeros(x.sum(), np.int8), np.cumsum([0, *x])) for k, x in sizes.items()
+    }
+    graphs["row"] = np.arange(70_000)
+    return jb.pack(graphs, {"nodes": 256, "edges": 544}, key=key, max_segments=12, lazy=True)[
+        "row"
+    ].data[:]
+
+
 def orders():
     """Functions that give rows, by name."""
     cases = {}
@@ -163,6 +174,8 @@ def orders():
     cases["pack with a key"] = functools.partial(
         packed, 25_000, 2560, "error", key=KEY, max_segments=40
     )
+    for name, key in ("a key", KEY), ("no key", None):
+        cases[f"pack to budgets, with {name}"] = functools.partial(packed_graphs, key)
     draws = jb.Records(rows, map=lambda rng, _: rng.bit_generator.random_raw() >> 33)
     cases["map's draws"] = lambda: [jb.batch_at(KEY, {"x": draws}, 64, step) for step in STEPS]
     keys = {"typed": KEY, "legacy": jax.random.PRNGKey(5), "rbg": jax.random.key(5, impl="rbg")}

@@ -33,7 +33,9 @@ def ids_of(batch):
     ids = data[:, 0] // 10
     if isinstance(batch, jb.Masked):
         assert (mask.sum(1) == ids % WIDTH + 1).all()
-    np.testing.assert_array_equal(data, np.where(mask, table(ids)[:, : data.shape[1]], 0))
+    is_repeated = isinstance(batch, jb.Masked) and data[~mask].any()  # as `around` pads
+    padding = data.max(1, keepdims=True) if is_repeated else 0
+    np.testing.assert_array_equal(data, np.where(mask, table(ids)[:, : data.shape[1]], padding))
     return ids.tolist()
 
 
@@ -144,6 +146,29 @@ def lazy_pack(ids, path):
     return jb.pack(jb.Ragged(flat, np.arange(0, len(flat) + 1, WIDTH)), WIDTH, lazy=True)["tokens"]
 
 
+def stencil(ids, values=lambda flat: flat):
+    """Each row is a series, in which only one anchor fits."""
+    flat, labels = values(table(ids).ravel()), np.repeat(np.arange(len(ids)), WIDTH)
+    return jb.around({"x": flat}, {"x": range(-2, WIDTH - 2)}, groups=labels)["x"]
+
+
+def stencil_with_mask(ids, place=lambda data: data):
+    """The offsets reach past the end of each series, which has as many steps as `ragged` gives."""
+    series = ragged(ids)
+    labels = np.repeat(np.arange(len(ids)), series.lengths)
+    steps = jb.around(
+        place({"x": series.values}), {"x": range(WIDTH)}, groups=labels, edges="repeat"
+    )
+    return jb.subset(steps["x"], series.offsets[:-1])
+
+
+def budgets(ids, path):
+    """Each row is full with `WIDTH` examples, whose labels it holds."""
+    labels = table(ids).ravel()
+    nodes = jb.Ragged(np.zeros(len(labels)), np.arange(len(labels) + 1))
+    return jb.pack({"nodes": nodes, "label": labels}, {"nodes": WIDTH}, lazy=True)["label"].data
+
+
 def mapped(array, path):
     return memmap(path.parent, array, path.name)
 
@@ -181,6 +206,12 @@ IN_MEMORY = {
     "windows of series on a device": lambda ids, path: jb.Windows(
         jax.device_put(jb.Ragged.from_list(table(ids))), WIDTH, 1
     ),
+    "lazy pack to budgets": budgets,
+    "around": lambda ids, path: stencil(ids),
+    "around on a device": lambda ids, path: jax.device_put(stencil(ids)),
+    "around records": lambda ids, path: stencil(ids, lambda flat: jb.Records(flat.tolist())),
+    "around, masked": lambda ids, path: stencil_with_mask(ids),
+    "around, masked, on a device": lambda ids, path: stencil_with_mask(ids, jax.device_put),
     "windows across series": lambda ids, path: jb.Windows(
         jb.Ragged.from_list(table(ids)), WIDTH, cross=True
     ),
@@ -191,6 +222,7 @@ MAPPED = {
     "ragged map": lambda ids, path: ragged(ids, lambda flat: mapped(flat, path)),
     "windows of a map": lambda ids, path: jb.Windows(mapped(table(ids).ravel(), path), WIDTH),
     "lazy pack": lazy_pack,
+    "around a map": lambda ids, path: stencil(ids, lambda flat: mapped(flat, path)),
     "token shards": lambda ids, path: jb.Windows(shards(table(ids).ravel(), path), WIDTH),
     "precomputed": lambda ids, path: jb.precompute(None, table(ids), path),
     "precomputed text": lambda ids, path: jb.Records(
@@ -218,6 +250,7 @@ STORED = (
         "parquet lists": lambda ids, path: parquet(uneven(ids), path),
         "hugging face": lambda ids, path: hugging_face(uneven(ids), path),
         "ragged HDF5": lambda ids, path: ragged(ids, lambda flat: hdf5(flat, path)),
+        "around Zarr": lambda ids, path: stencil(ids, lambda flat: zarr(flat, path)),
         "windows of Zarr": lambda ids, path: jb.Windows(zarr(table(ids).ravel(), path), WIDTH),
     }
 )

@@ -1,7 +1,7 @@
 """The ways to say which rows a view has. Each maps the view's row numbers to its source's."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,7 @@ class Listed:
 
 
 Index: TypeAlias = Runs | Shuffled | Listed
+Tables = TypeVar("Tables")
 
 
 def consecutive(start: int, size: int) -> Runs:
@@ -90,7 +91,7 @@ def table_on_device(table: Any) -> jax.Array:
         return jnp.asarray(table.astype(np.int32))
 
 
-def index_on_device(index: Index) -> Index:
+def index_on_device(index: Tables) -> Tables:
     return jax.tree.map(
         lambda x: x if isinstance(x, jax.Array) or not x.ndim else table_on_device(x), index
     )
