@@ -44,6 +44,8 @@ nav:
       - guides/splits.md
       - guides/sequences.md
       - guides/language-models.md
+      - guides/episodes.md
+      - guides/graphs.md
       - guides/ramps.md
       - guides/weights.md
       - guides/private-training.md

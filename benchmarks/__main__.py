@@ -15,7 +15,7 @@ from benchmarks.report import Report
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
     *("records", "remote", "precompute", "chunks", "growth", "series", "tokens", "sequences"),
-    "poisson",
+    *("episodes", "poisson"),
 ]
 
 
@@ -42,6 +42,7 @@ def main():
     parser.add_argument("--scratch", help="a folder on a real disk, with 25 GB free")
     parser.add_argument("--chart", help="where to save a chart of training")
     parser.add_argument("--fashion-mnist", help="the folder of its IDX files")
+    parser.add_argument("--molecule-sizes", help="a text file of atoms and edges, a pair to a line")
     parser.add_argument("--tokenizer", help="a tokenizer.json, such as GPT-2's")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -149,6 +149,10 @@ def test_a_head_on_precomputed_features(tmp_path):
     assert figure(run("frozen_backbone", tmp_path), "accuracy") >= 0.95
 
 
+def test_a_graph_network_on_a_mesh(tmp_path):
+    assert figure(run("molecules", tmp_path, "--epochs", 3, devices=2), "accuracy") > 0.8
+
+
 def test_forecasting(tmp_path):
     output = run("forecasting", "--plot", tmp_path / "p.png")
     assert figure(output, "RMSE") < figure(output, "repeating the last value") / 4

@@ -121,7 +121,7 @@ def _warn_of_shared_values(dataset: Dataset) -> None:
                 f"{name} is made of windows that overlap, so the parts share values, and a test "
                 "set would be partly seen in training. Split the tokens with key=None, or split a "
                 "Ragged of whole series, and then make Windows of each part. For around, split the "
-                "steps first, with key=None or groups=.",
+                "steps first, with key=None, or choose whole episodes with subset.",
                 stacklevel=3,
             )
             return

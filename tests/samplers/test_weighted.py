@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 from scipy import stats
 
 import jaxbatch as jb
+from tests.helpers import KEY, compilations
 from tests.samplers.draws import draws
 
 
@@ -48,3 +50,17 @@ def test_needs_a_key_and_data_of_its_size():
         jb.indices_at(None, 2, jb.Weighted([1, 1], 2), 0)
     with pytest.raises(ValueError, match="built for 2 examples"):
         jb.indices_at(None, 3, jb.Weighted([1, 1], 2), 0)
+
+
+def test_new_weights_compile_nothing():
+    def total(weights):
+        return jb.scan(add, jax.device_put(np.int32(0)), KEY, data, jb.Weighted(weights, 10))[0]
+
+    def add(total, batch):
+        return total + batch.sum(), None
+
+    data = jax.device_put(np.arange(100, dtype=np.int32))
+    total(np.ones(100))
+    with compilations() as compiled:
+        only_seven = total(np.arange(100) == 7)
+    assert (int(only_seven), compiled) == (700, [])

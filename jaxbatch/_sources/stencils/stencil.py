@@ -38,22 +38,22 @@ class Offsets:
 
     def __call__(self, rows: Array) -> tuple[Array, Array | None]:
         """The steps of each row, as a matrix; and which of them fit, if some may not."""
-        xp, anchors = namespace(rows), self._anchors(rows)[:, None]
-        offsets = np.array([self.offsets], anchors.dtype)
+        anchors, offsets = self._anchors(rows), np.array(self.offsets, np.int32)
         if not self.repeats:
-            return anchors + offsets, None
+            return anchors[:, None] + offsets[None], None
         before, after = -anchors, self.total - 1 - anchors
         if self.bounds is not None:
-            room = pick(self.bounds, rows).astype(anchors.dtype) - anchors
-            before, after = room[:, :1], room[:, 1:]
-        possible = xp.minimum(xp.maximum(offsets, before), after)
-        return anchors + possible, possible == offsets
+            first, last = _rows_of(self.bounds, rows).astype(np.int32).T
+            before, after = first - anchors, last - anchors
+        # The rows are the last axis here, since NumPy is slow along a short one.
+        xp, offsets = namespace(rows), offsets[:, None]
+        possible = xp.minimum(xp.maximum(offsets, before[None]), after[None])
+        return (anchors[None] + possible).T, (possible == offsets).T.copy()
 
     def _anchors(self, rows: Array) -> Array:
-        dtype = np.int32 if isinstance(rows, jax.Array) else np.int64
         if self.anchors is None:
-            return rows.astype(dtype) + (0 if self.repeats else self.back)
-        return pick(self.anchors, rows).astype(dtype)
+            return rows.astype(np.int32) + (0 if self.repeats else self.back)
+        return _rows_of(self.anchors, rows).astype(np.int32)
 
     def keys(self, keys: np.ndarray) -> np.ndarray:
         """The steps of a row share its key, so that `map` treats all its frames alike."""
@@ -106,3 +106,8 @@ class Table:
 
 
 Stencil: TypeAlias = Offsets | Table
+
+
+def _rows_of(table: Array, rows: Array) -> Array:
+    """In NumPy, `take` is several times quicker than indexing."""
+    return table.take(rows, axis=0) if namespace(table, rows) is np else pick(table, rows)
