@@ -1,7 +1,6 @@
 """The spot check: a few rows are computed again, and held against what was stored for them."""
 
 import contextlib
-import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -34,7 +33,7 @@ from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.texts import ENCODING
 
 Item = TypeVar("Item")
-Stored: TypeAlias = Iterable[list[tuple[np.ndarray, tuple[int, ...]]]]
+Stored: TypeAlias = Iterator[list[tuple[np.ndarray, tuple[int, ...]]]]
 """For each stored record, the `flat` and the `sizes` of each value."""
 
 FEWEST, MOST = 3, 24
@@ -106,8 +105,8 @@ def check_results(
         for witness, schema, stored in witnesses:
             rows, count = range(witness.start, witness.stop), 0
             fresh = _records(results(f, reading.given(rows)), inputs.are_batches)
-            for (record, own), old in zip(fresh, itertools.chain(stored, itertools.repeat(None))):  # noqa: B905
-                count += 1
+            for record, own in fresh:
+                old, count = next(stored, None), count + 1
                 if old is not None and (difference := _compare(record, own, schema, old, floats)):
                     raise stale(folder, f"for {rows_named(own)}, {difference}")
             if count != witness.records:
