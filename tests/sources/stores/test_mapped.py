@@ -143,7 +143,7 @@ def test_readers_work_without_proc_preadv_and_fadvise(monkeypatch, tmp_path):
     for name in "preadv", "pread", "posix_fadvise", "RWF_NOWAIT":
         monkeypatch.delattr(os, name, raising=False)
     for kind in MAPPED:
-        data = jb.split(None, MAPPED[kind](np.arange(900), tmp_path / kind), [1, 899])[1]
+        data = jb.subset(MAPPED[kind](np.arange(900), tmp_path / kind), range(1, 900))
         for source in data, pickle.loads(pickle.dumps(data)):
             assert ids_of(jb.take(source, [898, 4])) == [899, 5]
         assert table([500]).tobytes()[:12] not in pickle.dumps(data)
