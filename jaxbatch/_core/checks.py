@@ -38,6 +38,15 @@ def integer(name: str, value: Any, low: int = 1, high: int = LIMIT) -> int:
     return number
 
 
+def workers(count: Any, processes: Any) -> int:
+    """How many workers there are, given the arguments `workers` and `processes`."""
+    if processes not in (False, True):
+        raise TypeError(
+            f"processes must be True or False. Pass workers={processes!r}, processes=True."
+        )
+    return 1 if count is None else integer("workers", count, 0, 1024) or 1
+
+
 def counter(name: str, value: Any) -> Array | int:
     """A step or an epoch: a checked `int`, or a traced scalar."""
     if not isinstance(value, jax.core.Tracer):

@@ -96,7 +96,7 @@ def check_integers(values: Any, array: np.ndarray, name: str, x64: bool | None) 
     while pending:
         if isinstance(value := pending.pop(), list | tuple | collections.deque):
             pending += (x for x in value if type(x) is not float)
-        elif _is_rounded(np.asarray(value), dtype):
+        elif is_rounded(np.asarray(value), dtype):
             raise ValueError(
                 f"{name} holds the integer {value} beside numbers that make it {dtype}, which "
                 "would round it. Keep integers in a field of their own, or write it as a float to "
@@ -127,7 +127,7 @@ def _merge_columns(frame: Any, name: str, x64: bool) -> np.ndarray:
     if array.dtype == object and columns:  # as with bool columns beside numbers
         array = np.stack([column for _, column in columns], axis=1)
     for label, column in columns:
-        if _is_rounded(column, device_dtype(array.dtype, x64)):
+        if is_rounded(column, device_dtype(array.dtype, x64)):
             raise ValueError(
                 f"{name} has floats beside the integer column {label!r}, which would be rounded. "
                 "Pass a dict of its columns, so that each keeps its dtype."
@@ -140,14 +140,14 @@ def check_joined(arrays: Sequence[Any], dtype: np.dtype, names: Sequence[str], x
     for name, array in zip(names, arrays, strict=True):
         if array.dtype.kind == dtype.kind or dtype.kind == "O" or not array.size:
             continue
-        if dtype.kind in "SU" or _is_rounded(array, device_dtype(dtype, x64)):
+        if dtype.kind in "SU" or is_rounded(array, device_dtype(dtype, x64)):
             raise ValueError(
                 f"{name} holds {array.dtype} values that would change beside the {dtype} of the "
                 "others. Give them all one dtype."
             )
 
 
-def _is_rounded(array: np.ndarray, dtype: np.dtype) -> bool:
+def is_rounded(array: np.ndarray, dtype: np.dtype) -> bool:
     if array.dtype.kind not in "iu" or dtype.kind not in "fc" or not array.size:
         return False
     exact = 2 ** (np.finfo(dtype).nmant + 1)  # every integer up to this one is held exactly

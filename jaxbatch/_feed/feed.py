@@ -27,12 +27,8 @@ class Feed:
         self, plan: Plan, pipeline: Pipeline, prefetch: int, workers: int | None, processes: bool
     ) -> None:
         self.plan, self.pipeline = plan, pipeline
-        if processes not in (False, True):
-            raise TypeError(
-                f"processes must be True or False. Pass workers={processes!r}, processes=True."
-            )
+        self._workers = checks.workers(workers, processes)
         self.prefetch = checks.integer("prefetch", prefetch, low=0)
-        self._workers = 1 if workers is None else checks.integer("workers", workers, 0, 1024) or 1
         if not self.prefetch and (self._workers > 1 or processes):
             wish = "processes=True" if processes else f"workers={workers}"
             raise ValueError(f"prefetch=0 starts no thread, so {wish} needs prefetch=1 or more.")

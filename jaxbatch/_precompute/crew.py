@@ -13,7 +13,6 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jaxbatch._precompute.folder import Overtaken
 from jaxbatch._precompute.job import Job, Round
 from jaxbatch._running.processes import ProcessPool, pickled
 from jaxbatch._running.threads import ThreadPool, in_background
@@ -99,11 +98,9 @@ def _task(parcel: "_Parcel", this: Round, own: Path, number: int) -> bool:
         (own / f"task-{this.number}.{number}").touch()
     except FileNotFoundError:
         return False
-    try:
-        parcel.opened().work(this)
-    except (Overtaken, OSError):
-        if own.exists() and not parcel.opened().folder.is_computed():
-            raise
+    job = parcel.opened()
+    with job.folder.unless(job.folder.needs_no_worker):
+        job.work(this)
     return True
 
 

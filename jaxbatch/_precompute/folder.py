@@ -53,6 +53,10 @@ class Folder:
         """Whether all the pieces have been made. From then on, they may be deleted."""
         return self._joining.exists() or self.is_finished()
 
+    def needs_no_worker(self) -> bool:
+        """Whether this caller's workers should stop: the pieces are made, or it has left."""
+        return self.is_computed() or not self.own.exists()
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         self._refuse_others_files()

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbatch._core.dtypes import is_rounded
 from jaxbatch._precompute.schema import Schema, Seen, require_structure
 from jaxbatch._precompute.values import (
     INT,
@@ -19,6 +20,7 @@ from jaxbatch._precompute.values import (
     values_of,
 )
 
+_FLOAT = np.dtype(np.float64)
 _OVERHEAD = 200  # bytes that Python spends on each value that is held
 
 
@@ -66,13 +68,11 @@ class _Growing:
     def _rounded(self) -> range | None:
         """The first rows with an integer that float64 cannot hold."""
         wide = [i for i, x in enumerate(self.flats) if x.itemsize == 8 and x.dtype.kind in "iu"]
-        if len(wide) > 64 and not _is_large(np.concatenate([self.flats[i] for i in wide], None)):
-            return None  # the usual case, in one step
-        for i in wide:
-            large = self.flats[i].ravel().tolist() if _is_large(self.flats[i]) else ()
-            if any(float(x) != x for x in large):
-                return self.rows[i]
-        return None
+        if len(wide) > 64 and len({self.flats[i].dtype for i in wide}) == 1:
+            together = np.concatenate([self.flats[i] for i in wide], None)
+            if not is_rounded(together, _FLOAT):
+                return None  # the usual case, in one step
+        return next((self.rows[i] for i in wide if is_rounded(self.flats[i], _FLOAT)), None)
 
     def column(self, name: str) -> Column:
         _, _, dtype, shape = Seen(self.forms, 0, 0).common(name)
@@ -85,10 +85,6 @@ class _Growing:
             np.array(self.lengths, INT),
             np.array(self.sizes, INT),
         )
-
-
-def _is_large(integers: np.ndarray) -> bool:
-    return max(-int(integers.min(initial=0)), int(integers.max(initial=0))) >= 2**53
 
 
 class Gatherer:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,12 +54,16 @@ class Job:
             "batch_size": inputs.batch_size,
             "ragged": ragged,
         }
-        self.edges = piece_edges(inputs)
         self.reports = False
         """Whether workers note in the folder how far they are."""
         self._x64 = dtypes.x64_enabled()
         self._schema = Schema()  # as far as this worker knows it, so that errors come early
         self._checked: set[int] | None = None  # the pieces held against `f`, once there is a plan
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """Those of the folder's plan take their place, if it has one."""
+        return piece_edges(self.inputs)
 
     def named_parts(self) -> list[tuple[str, Any]]:
         return [("f", self.f), *zip(self.inputs.names, self.inputs.sources, strict=True)]
@@ -185,7 +190,7 @@ class Job:
 
     def _stop_if_not_needed(self) -> None:
         check_stopped()
-        if self.folder.is_computed() or not self.folder.own.exists():
+        if self.folder.needs_no_worker():
             raise Overtaken
 
 

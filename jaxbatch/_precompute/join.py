@@ -66,14 +66,14 @@ def join(folder: Folder) -> None:
         fields, cuts = list(map(Field.from_json, manifest["fields"])), manifest.pop("pieces")
     parts = {part_name(i): range(*x) for i, x in enumerate(itertools.pairwise(cuts))}
     for is_polite in True, False:
-        for name, pieces in parts.items():
+        for name, pieces in list(parts.items()):
             part = folder.path / name
             if not part.exists() and (folder.claim(name) or not is_polite):
                 with folder.unless(part.exists):
                     _write_part(draft := folder.draft(), fields, list(map(folder.piece, pieces)))
                     folder.publish(draft, part)
             if part.exists():
-                folder.drop_joined(pieces)
+                folder.drop_joined(parts.pop(name))
     folder.finish(manifest)
 
 

@@ -68,7 +68,9 @@ def precompute(
     if f is not None:
         checks.function("f", f, "record" if batch_size is None else "batch")
     batch_size = None if batch_size is None else checks.integer("batch_size", batch_size)
-    count = _count_workers(workers, processes, executor)
+    count = checks.workers(workers, processes)
+    if executor is not None:
+        _check_executor(executor, workers, processes)
     if progress:
         bar_class()
     place = Folder(as_folder(folder))
@@ -128,19 +130,14 @@ def _compute(
         return folder.close(manifest)
 
 
-def _count_workers(workers: int | None, processes: bool, executor: Executor | None) -> int:
-    if processes not in (False, True):
-        raise TypeError(
-            f"processes must be True or False. Pass workers={processes!r}, processes=True."
-        )
-    if executor is not None and not isinstance(executor, Executor):
+def _check_executor(executor: Executor, workers: int | None, processes: bool) -> None:
+    if not isinstance(executor, Executor):
         raise TypeError(
             f"executor must be a concurrent.futures.Executor, got a {type(executor).__name__}. "
             "For Dask, pass client.get_executor()."
         )
-    if executor is not None and (workers is not None or processes):
+    if workers is not None or processes:
         raise ValueError("An executor has workers of its own. Leave out workers= and processes=.")
-    return 1 if workers is None else checks.integer("workers", workers, 0, 1024) or 1
 
 
 def _names(ragged: Iterable[str]) -> list[str]:

@@ -146,8 +146,6 @@ def blaming(folder: Path, file: Path | str = MANIFEST) -> Iterator[None]:
     except FileNotFoundError as error:
         raise damaged(folder, f"{error.filename} is missing") from error
     except (LookupError, TypeError, AttributeError, StopIteration, ValueError) as error:
-        if str(error).startswith(f"{folder} is damaged"):
-            raise
         is_plain = type(error) in (ValueError, BadFile)
         cause = str(error).split(". ")[0] if is_plain else f"{file} is not valid ({error!r})"
         raise damaged(folder, cause) from error

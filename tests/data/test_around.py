@@ -169,13 +169,10 @@ def test_nothing_is_copied_or_grows_with_the_offsets():
 
 @pytest.mark.parametrize("edges", ["drop", "repeat"])
 def test_a_run_of_offsets_is_one_span(edges):
-    class Logged(cases.Handle):
-        def __getitem__(self, index):
-            asked.append(index)
-            return self.array[index]
-
     asked = []
-    data = jb.around({"x": Logged(np.arange(99))}, {"x": [-9, -8, 0, 1, 2, 3]}, edges=edges)
+    data = jb.around(
+        {"x": cases.Logged(np.arange(99), asked)}, {"x": [-9, -8, 0, 1, 2, 3]}, edges=edges
+    )
     asked.clear()
     jb.take(data, [50, 86] if edges == "drop" else [59, 97])
     last = [slice(86, 88), slice(95, 99)] if edges == "drop" else [slice(88, 90), slice(97, 99)]

@@ -61,6 +61,18 @@ class Handle(OneAtATime):
     dtype = property(lambda self: self.array.dtype)
 
 
+class Logged(Handle):
+    """It adds each index that it is asked for to a list."""
+
+    def __init__(self, array, asked):
+        super().__init__(array)
+        self.asked = asked
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return self.array[index]
+
+
 def hdf5(array, path, **options):
     h5py = pytest.importorskip("h5py")
     chunks = (CHUNK, *array.shape[1:])

@@ -227,13 +227,8 @@ def test_a_batch_does_as_much_work_from_many_parts_as_from_few(kind, maker):
     "wrap", [lambda x: jb.Windows(x, 50), lambda x: jb.Ragged(x, [0, 50, 100, 200])]
 )
 def test_spans_pass_through_views_whole(wrap):
-    class Logged(cases.Handle):
-        def __getitem__(self, index):
-            asked.append(index)
-            return self.array[index]
-
     asked = []
-    joined = jb.concat([Logged(np.arange(70)), Logged(np.arange(70, 210))])
+    joined = jb.concat([cases.Logged(x, asked) for x in (np.arange(70), np.arange(70, 210))])
     source = wrap(jb.split(None, joined, [10, 200])[1])
     asked.clear()
     batch = jax.tree.leaves(source.read(Request(np.array([1]))))[0]

@@ -166,8 +166,8 @@ class Source(abc.ABC):
         return self
 
     def select(self, index: Index, size: int) -> "Source | None":
-        """The source of `size` chosen rows, which may be a copy; or else `view`."""
-        return self.view(index, size)
+        """The source of `size` chosen rows, which may be a copy; or `None` if a view serves."""
+        return None
 
     def view(self, index: Index, size: int) -> "Source | None":
         """The same with no copy of the values, or `None` if a plain view serves."""

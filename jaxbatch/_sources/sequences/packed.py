@@ -65,7 +65,9 @@ class Values(Source):
         )
 
     def read(self, request: Request) -> np.ndarray:
-        placed = self._rows.place(request.rows)
+        return self._values(self._rows.place(request.rows), request)
+
+    def _values(self, placed: Placed, request: Request) -> np.ndarray:
         out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
         out[...] = self._fill
         spans = spans_of(self._rows.starts[placed.pieces], placed.sizes, placed.at)
@@ -85,8 +87,8 @@ class Indices(Values):
         self._target, self._examples = target, examples
 
     def read(self, request: Request) -> np.ndarray:
-        out = super().read(request)
         placed, there = (x.place(request.rows) for x in (self._rows, self._target))
+        out = self._values(placed, request)
         limits = with_trailing_axes(placed.spread(there.sizes, self._target.length), out)
         if (wrong := (out < 0) | (out >= limits)).any():
             at = tuple(np.argwhere(wrong)[0])

@@ -201,7 +201,7 @@ class View(Composite):
 def select_rows(source: Source, index: Index, size: int) -> Source:
     """Some rows: a copy of what is in memory, and a view of all else."""
     own = source.select(index, size)
-    return View([source], index, size) if own is None else own
+    return view_rows(source, index, size) if own is None else own
 
 
 def view_rows(source: Source, index: Index, size: int) -> Source:
