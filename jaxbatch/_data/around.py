@@ -13,7 +13,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree, counting_within
 from jaxbatch._core.masked import is_masked
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._data.stratify import labels_of
+from jaxbatch._data.labels import labels_of
 from jaxbatch._sources.interface import RecordSource, Source
 from jaxbatch._sources.interface.index import Listed, consecutive, index_on_device
 from jaxbatch._sources.stencils.gathered import Role

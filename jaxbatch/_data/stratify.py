@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import as_objects, is_traced, offsets_of
+from jaxbatch._core.arrays import is_traced, offsets_of
 from jaxbatch._core.rng import Rng, whole_order
+from jaxbatch._data.labels import numbered
 
 
 def stratified(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
     """Each class deals its rows, as they come in the keyed order, to the parts in turn."""
     order = _order(rng, sum(counts))
-    classes, sizes = _numbered("stratify", labels, len(order))
+    classes, sizes = numbered("stratify", labels, len(order))
     shares = _round_together(sizes, np.array(counts), rng.fold(1))
     parts = np.empty(len(order), np.min_scalar_type(len(counts)))
     numbers = np.tile(np.arange(len(counts), dtype=parts.dtype), len(sizes))
@@ -23,7 +23,7 @@ def stratified(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
 def grouped(rng: Rng, labels: Any, counts: list[int]) -> list[np.ndarray]:
     """Groups are laid end to end in a keyed order, and cut at the edges nearest those asked for."""
     order = _order(rng, sum(counts))
-    groups, sizes = _numbered("groups", labels, len(order))
+    groups, sizes = numbered("groups", labels, len(order))
     wanted = np.array(counts)
     if len(sizes) < np.count_nonzero(wanted):
         raise ValueError(
@@ -51,45 +51,6 @@ def _order(rng: Rng, n: int) -> np.ndarray:
     if is_traced(rng):
         raise TypeError("stratify and groups need a concrete key. Split outside jit.")
     return whole_order(rng, n)
-
-
-def labels_of(name: str, labels: Any, n: int) -> np.ndarray:
-    """The argument `name`, as a vector with a label of any type for each of `n` rows."""
-    if isinstance(labels, list | tuple):  # NumPy would round wide integers, and pad strings
-        labels = as_objects(labels)
-    labels = checks.concrete(name, labels if is_traced(labels) else dtypes.to_numpy(labels, name))
-    if labels.shape != (n,):
-        raise ValueError(
-            f"{name} must have one label for each of the {n} rows, got shape {labels.shape}. Pass "
-            'the column itself, such as data["label"], or labels.argmax(1) for one-hot labels.'
-        )
-    if labels.dtype == object:
-        missing = np.array(
-            [x is None or ((x == x) is not True and (x == x) is not np.True_) for x in labels]
-        )
-    else:
-        missing = labels != labels
-    if missing.any():
-        raise ValueError(
-            f"{name} is {labels[missing.argmax()]} in row {missing.argmax()}. Give such rows a "
-            "label of their own, or leave them out with subset."
-        )
-    return labels
-
-
-def _numbered(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's label as a small number, in sorted order, and how often each occurs."""
-    labels = labels_of(name, labels, n)
-    if labels.dtype == object:
-        distinct = sorted(set(labels), key=lambda x: (isinstance(x, str), isinstance(x, bytes), x))
-        number_of = {label: number for number, label in enumerate(distinct)}
-        numbers = np.fromiter(map(number_of.__getitem__, labels), np.int64, n)
-    elif labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < n:
-        numbers = (np.cumsum(np.bincount(labels.astype(np.int64)) > 0) - 1)[labels]
-    else:
-        numbers = np.unique(labels, return_inverse=True)[1]
-    sizes = np.bincount(numbers)
-    return numbers.astype(np.min_scalar_type(len(sizes))), sizes
 
 
 def _round_together(classes: np.ndarray, parts: np.ndarray, rng: Rng) -> np.ndarray:

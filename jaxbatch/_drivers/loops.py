@@ -15,9 +15,9 @@ from jaxbatch._drivers.progress import Reporter
 from jaxbatch._feed import lengths
 from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._pipeline.finish import Finisher, finish, gather
-from jaxbatch._pipeline.plan import select
 from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch.samplers import Rng, Sampler
+from jaxbatch.samplers._protocol import select
 
 _SMALL_ROW, _GATHERED_BYTES = 128, 2**21  # a larger row is quicker gathered in its own step
 

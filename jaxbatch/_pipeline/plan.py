@@ -18,6 +18,7 @@ from jaxbatch._data.dataset import Dataset, count_examples, lookup
 from jaxbatch._pipeline.block import BatchShape, Block
 from jaxbatch._placement.transfer import our_launches
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
+from jaxbatch.samplers._protocol import select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
 ROWS_AT_ONCE = 2**15
@@ -139,10 +140,7 @@ class Plan:
     def _by_shape(self, first: int, count: int) -> list[Block]:
         """The steps as blocks, with a new one wherever the shape changes."""
         steps = np.arange(first, first + count, dtype=np.uint32)
-        with np.errstate(over="ignore"):
-            rows, mask, shapes = jax.tree.map(np.asarray, select(self.sampler, self.rng, steps))
-        name = f"The rows of {type(self.sampler).__name__}"
-        checks.indices(name, rows, self.sampler.num_examples)
+        rows, mask, shapes = select_on_host(self.sampler, self.rng, steps)
         numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), count]
         runs = []
@@ -151,23 +149,6 @@ class Plan:
             real = None if mask is None else mask[a:b, : shape.size]
             runs.append(Block(shape, steps[a:b], rows[a:b, : shape.size], real))
         return runs
-
-
-def select(sampler: Sampler, rng: Rng, steps: Array) -> Selection:
-    """Call a sampler on a vector of steps, and hold it to the protocol."""
-    rows, mask, shape = sampler.select(rng, steps[:, None])
-    table = (len(steps), max(shape.size for shape in sampler.shapes))
-    several = len(sampler.shapes) > 1
-    got = tuple(getattr(x, "shape", None) for x in (rows, mask, shape if several else None))
-    wanted = table, table if sampler.masked else None, table[:1] if several else None
-    if got != wanted or rows.dtype.kind not in "iu":
-        raise ValueError(
-            f"{type(sampler).__name__}.select must give integer rows, a mask and shape indices of "
-            f"shapes {wanted}, to match its `shapes` and `masked`; got {got}, with "
-            f"{rows.dtype} rows."
-        )
-    indices = shape.astype(np.int32) if several and shape is not None else None
-    return Selection(rows.astype(np.int32), mask, indices)
 
 
 @functools.partial(jax.jit, static_argnums=3)

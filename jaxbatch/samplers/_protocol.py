@@ -161,6 +161,31 @@ class Sampler(NotData, abc.ABC):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def select(sampler: Sampler, rng: Rng, steps: Array) -> Selection:
+    """Call a sampler on a vector of steps, and hold it to the protocol."""
+    rows, mask, shape = sampler.select(rng, steps[:, None])
+    table = (len(steps), max(shape.size for shape in sampler.shapes))
+    several = len(sampler.shapes) > 1
+    got = tuple(getattr(x, "shape", None) for x in (rows, mask, shape if several else None))
+    wanted = table, table if sampler.masked else None, table[:1] if several else None
+    if got != wanted or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"{type(sampler).__name__}.select must give integer rows, a mask and shape indices of "
+            f"shapes {wanted}, to match its `shapes` and `masked`; got {got}, with "
+            f"{rows.dtype} rows."
+        )
+    indices = shape.astype(np.int32) if several and shape is not None else None
+    return Selection(rows.astype(np.int32), mask, indices)
+
+
+def select_on_host(sampler: Sampler, rng: Rng, steps: np.ndarray) -> Selection:
+    """`select` in NumPy, where the rows can be checked too."""
+    with np.errstate(over="ignore"):
+        selection = jax.tree.map(np.asarray, select(sampler, rng, steps))
+    checks.indices(f"The rows of {type(sampler).__name__}", selection.rows, sampler.num_examples)
+    return selection
+
+
 def slots(steps: Array, width: int) -> Array:
     """`0 .. width - 1` as a row, to broadcast against the column `steps`."""
     return steps.__array_namespace__().arange(width, dtype=np.uint32)[None]
