@@ -15,7 +15,7 @@ from benchmarks.report import Report
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
     *("records", "remote", "precompute", "chunks", "growth", "series", "tokens", "sequences"),
-    *("episodes", "poisson"),
+    *("mixtures", "episodes", "poisson"),
 ]
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
@@ -144,14 +144,3 @@ def _source(leaf: Any, name: str) -> Source:
             "its number of examples where that is enough."
         )
     return as_source(leaf, name)
-
-
-def lookup(leaf: str, names: Sequence[str]) -> int:
-    """Which of `names` is the leaf's path, or else the longest ending of it."""
-    matches = [name for name in names if f"/{leaf}".endswith(f"/{name}")]
-    if not matches:
-        raise ValueError(
-            f"The sampler has lengths for {list(names)}, but none for the ragged leaf {leaf!r}. "
-            "Name them like the leaves, or pass one array of lengths for all."
-        )
-    return names.index(max(matches, key=len))

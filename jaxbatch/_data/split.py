@@ -1,18 +1,19 @@
 """Subsets of a dataset, and disjoint parts."""
 
+import functools
 import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree, is_traced
-from jaxbatch._core.rng import SPLIT, from_key
+from jaxbatch._core.arrays import PyTree, is_traced, namespace
+from jaxbatch._core.rng import SPLIT, from_key, whole_order
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.stratify import grouped, stratified
 from jaxbatch._sources.interface.index import Index, Listed, Shuffled, consecutive
@@ -59,6 +60,7 @@ def split(
     *,
     stratify: Any = None,
     groups: Any = None,
+    sort: bool = False,
 ) -> tuple[PyTree, ...]:
     """Cut `data` into disjoint parts that together cover it.
 
@@ -74,6 +76,8 @@ def split(
             of its share of every class, and keeps its size.
         groups: A label for each row, such as a patient's id. A group's rows stay in one part, and
             sizes are within the largest group of those asked for.
+        sort: Give the same parts, each in the data's own order. They then keep the chunks of their
+            storage, for `Chunks`, and the order of their time steps, for `around`.
 
     Examples:
         >>> train, test = jb.split(jax.random.key(0), {"x": np.arange(100)}, [0.29, 0.71])
@@ -98,15 +102,24 @@ def split(
         )
     if groups is None and sum(map(bool, counts)) > 1:
         _warn_of_shared_values(dataset)
+    starts = list(itertools.accumulate([0, *counts[:-1]]))
+    indices: Iterable[Index]
     if stratify is not None or groups is not None:
         choose, labels = (stratified, stratify) if groups is None else (grouped, groups)
         chosen = choose(rng, labels, counts)
-        return tuple(_select(dataset, Listed(rows), len(rows)) for rows in chosen)
-    parts = []
-    for start, size in zip(itertools.accumulate([0, *counts]), counts, strict=False):
-        index = Shuffled(rng, start, dataset.size) if rng.keyed else consecutive(start, size)
-        parts.append(_select(dataset, index, size))
-    return tuple(parts)
+        indices, counts = (
+            (Listed(np.sort(x) if sort else x) for x in chosen),
+            list(map(len, chosen)),
+        )
+    elif not rng.keyed:
+        indices = map(consecutive, starts, counts)
+    elif sort:
+        n, xp = dataset.size, namespace(rng)
+        order = whole_order(rng, n) if xp is np else rng.permute(n, xp.arange(n))
+        indices = (Listed(xp.sort(rows)) for rows in xp.split(order, starts[1:]))
+    else:
+        indices = (Shuffled(rng, start, dataset.size) for start in starts)
+    return tuple(map(functools.partial(_select, dataset), indices, counts))
 
 
 def _select(dataset: Dataset, index: Index, size: int) -> PyTree:
@@ -121,7 +134,7 @@ def _warn_of_shared_values(dataset: Dataset) -> None:
                 f"{name} is made of windows that overlap, so the parts share values, and a test "
                 "set would be partly seen in training. Split the tokens with key=None, or split a "
                 "Ragged of whole series, and then make Windows of each part. For around, split the "
-                "steps first, with key=None, or choose whole episodes with subset.",
+                "steps first, with key=None, or by whole episodes with groups= and sort=True.",
                 stacklevel=3,
             )
             return

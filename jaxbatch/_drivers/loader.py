@@ -206,7 +206,7 @@ class Loader:
 
         A state that is damaged, newer than this release, or saved with another key, size of data
         or sampler is refused, and the loader stays as it was. Stages from the saved step on may
-        differ.
+        differ, and a `Mixture` may have gained parts that had weight 0 before it.
         """
         self._jump(*saved.position(state, self._plan))
 

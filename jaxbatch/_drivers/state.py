@@ -14,24 +14,35 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._pipeline.plan import Plan, epoch_of
-from jaxbatch.samplers import Sampler
+from jaxbatch.samplers import Mixture, Sampler
+from jaxbatch.samplers._mixed_batches import OF_PARTS
 
 VERSION = 1
 _LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
-_POSITION = "version", "step", "empty_epochs"
+_ENTRIES = "version", "step", "empty_epochs", "key", "num_examples", "sampler"
 _CHUNKS_DIFFER = (
     " The chunks follow the files and how they are loaded. For one, adding or dropping longest= in "
     "load_parquet moves them where a row group has empty lists at its edge."
+)
+_JOINING = (
+    "To let a dataset join, keep the old parts as they were. Put the new one last, in the concat "
+    "and as a part of its own in the outermost Mixture, and give it weight 0 in every stage before "
+    "step {step}: weights={{0: [<as before>, 0], {step}: <new>}}."
+)
+_ONLY_MIXTURES_GROW = " A dataset can join only a run that began as a Mixture, even of one part."
+_STAGES_OF_PARTS = (
+    "Only Epochs, Chunks and Mixture can change course as parts, and their stages count their own "
+    "steps. Keep the earlier stages as they were, and add one at the step that the part has come "
+    "to: {own_steps}, in the order of the parts. The outer weights change at step {step}."
 )
 
 
 def identity(plan: Plan, step: int) -> dict[str, Any]:
     """Everything that decides the batches before `step`."""
-    settings = _settings(plan, step)
     return {
-        "key": digest(("key", *jax.tree.leaves(plan.key))),
+        "key": _key_digest(plan),
         "num_examples": plan.sampler.num_examples,
-        "sampler": {name: int(x) if _is_small(x) else digest(x) for name, x in settings.items()},
+        "sampler": {name: _stored(x) for name, x in plan.sampler._settings(step).items()},
     }
 
 
@@ -55,69 +66,96 @@ def position(state: Any, plan: Plan) -> tuple[int, int]:
     if not isinstance(saved := state.get("sampler"), Mapping):
         raise _damaged("sampler", saved)
 
-    expected, differences = identity(plan, step), {}
-    if _field(state, "key") != expected["key"]:
+    sampler, differences = plan.sampler, {}
+    if _field(state, "key") != _key_digest(plan):
         differences["key"] = "another key"
-    if (size := _field(state, "num_examples")) != expected["num_examples"]:
-        differences["size"] = (
-            f"another size of data ({size} examples, not {expected['num_examples']})"
-        )
-    differences |= _sampler_differences(saved, expected["sampler"], _settings(plan, step))
-    if differences:
+    size = _field(state, "num_examples")
+    of_sampler, has_joined = _nearest(saved, size, sampler, step)
+    if differences := differences | of_sampler:
+        has_grown = size < sampler.num_examples
         raise ValueError(
             f"The state was saved with {' and '.join(differences.values())}. "
-            + _advice(list(differences), saved, plan.sampler, step)
+            + _advice(list(differences), saved, sampler, step, has_grown)
         )
 
-    sampler = plan.sampler
+    empty_epochs *= not has_joined  # epochs are counted anew
     epoch = epoch_of(sampler, step) - empty_epochs
     if empty_epochs and (epoch < 0 or sampler.num_steps(epoch) != step):
         raise _damaged("empty_epochs", empty_epochs)
-    if added := [name for name in state if name not in (*_POSITION, *expected)]:
+    if added := [name for name in state if name not in _ENTRIES]:
         warnings.warn(f"The state has the entries {added}, which are not a Loader's.", stacklevel=3)
     return step, empty_epochs
 
 
-def _settings(plan: Plan, step: int) -> dict[str, Any]:
-    sampler = plan.sampler
-    staged = sampler._staged(step) if sampler._changes else {}
-    return {"kind": type(sampler).__name__} | sampler.fingerprint() | staged
+def _key_digest(plan: Plan) -> int:
+    return digest(("key", *jax.tree.leaves(plan.key)))
 
 
-def _sampler_differences(
-    saved: Mapping[str, Any], expected: dict[str, int], settings: dict[str, Any]
-) -> dict[str, str]:
+def _stored(setting: Any) -> int:
+    return int(setting) if _is_small(setting) else digest(setting)
+
+
+def _nearest(
+    saved: Mapping[str, Any], size: int, sampler: Sampler, step: int
+) -> tuple[dict[str, str], bool]:
+    """How a state differs from the sampler, or from what it was before datasets joined it."""
+    differences = {}
+    if size != sampler.num_examples:
+        differences["size"] = f"another size of data ({size} examples, not {sampler.num_examples})"
+    readings = [(differences | _sampler_differences(saved, sampler._settings(step)), False)]
+    for settings in sampler._before_joining(size, step):
+        differences = _sampler_differences(saved, settings)
+        if not step:  # the stage that the new parts join at has replaced the first
+            differences.pop("weights", None)
+        readings.append((differences, True))
+    return min(readings, key=lambda reading: len(reading[0]))
+
+
+def _sampler_differences(saved: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, str]:
     """By setting, and in both directions."""
     differences = {}
     for name, setting in settings.items():
+        shown = name.replace(OF_PARTS, "parts' ")
         if name != "kind" and name not in saved:
-            differences[name] = f"another sampler (it had no {name})"
-        elif (was := _field(saved, name)) != expected[name]:
+            differences[name] = f"another sampler (it had no {shown})"
+        elif (was := _field(saved, name)) != _stored(setting):
             if _is_small(setting) and was < _LIKELY_DIGEST:
                 detail = f"was {was}, not {setting}"
             else:
                 detail = f"was not {setting!r}" if isinstance(setting, str) else "differed"
-            differences[name] = f"another sampler (its {name} {detail})"
+            differences[name] = f"another sampler (its {shown} {detail})"
             if name == "kind":
                 return differences
-    if unknown := ", ".join(str(name) for name in saved if name not in expected):
+    if unknown := ", ".join(str(name) for name in saved if name not in settings):
         differences["unknown"] = f"sampler settings that this one lacks ({unknown})"
     return differences
 
 
-def _advice(differing: list[str], saved: Mapping[str, Any], sampler: Sampler, step: int) -> str:
+def _advice(
+    differing: list[str], saved: Mapping[str, Any], sampler: Sampler, step: int, has_grown: bool
+) -> str:
     if sampler._draws_independently and not {"key", "kind"} & set(differing):
         return (
             f"The steps of {type(sampler).__name__} do not depend on those before, so to go on "
             f"with these arguments, pass start={step} to the Loader in place of calling set_state."
         )
+    was_mixture = saved["kind"] == digest("Mixture")
+    may_join = has_grown and was_mixture and "key" not in differing
+    if may_join and step and {"size", "weights"} & set(differing):
+        return _JOINING.format(step=step)
     if not set(differing) <= set(staged := sampler._staged(step)):
+        of_chunks = {"chunks", "orders"} & {name.replace(OF_PARTS, "") for name in differing}
         return (
             "Build the Loader with the same arguments as then. With these it has to start afresh, "
             "from step 0 and best with a new key, and rows that the run has seen will come again."
-        ) + _CHUNKS_DIFFER * bool({"chunks", "orders"} & set(differing))
+            + _CHUNKS_DIFFER * bool(of_chunks)
+            + _ONLY_MIXTURES_GROW * (has_grown and not was_mixture)
+        )
     if not step:
         return "It was saved before the first batch, so there is nothing to restore: leave it out."
+    if isinstance(sampler, Mixture) and any(name.startswith(OF_PARTS) for name in differing):
+        own_steps = [max(1, own) for own in sampler._dealing.turns_of_all(step)]
+        return _STAGES_OF_PARTS.format(own_steps=own_steps, step=step)
     spellings = []
     for name in differing:
         was, now = _field(saved, name), staged[name]

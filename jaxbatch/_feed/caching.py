@@ -68,7 +68,9 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
             kept[i] = False
     if most_reread is not None:
         chunks = stored[most_reread]
-        rising = "" if chunks.edges is not None else ", on a view whose rows are in rising order"
+        rising = ", on rows in rising order, as split(..., sort=True) gives" * (
+            chunks.edges is None
+        )
         warnings.warn(
             f"{dataset.names[most_reread]} is stored in chunks, and its "
             f"{chunks.total_bytes / 2**30:,.1f} GiB are too many to cache, so a full shuffle "
@@ -77,7 +79,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
             stacklevel=4,
         )
     lanes = sum(stream.lanes or 0 for stream in laned)
-    lifetime = max((max(s.chunk_rows, 2) * (s.lanes or 0) / s.share for s in laned), default=0)
+    lifetime = max(map(_lifetime, laned), default=0)
     need = sum(lane_bytes(stream, chunkings, n) for stream in laned)
     cache = ChunkCache(lanes, lifetime, max(4 * need, KEPT_WHOLE))
     stored |= followed
@@ -88,6 +90,11 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
         for i, way in kept.items()
     }
     return Caching(cache, leaves, {i: stored[i] for i in kept})
+
+
+def _lifetime(stream: Stream) -> float:
+    """How many rows of the whole data are read while a lane goes through one chunk."""
+    return max(max(stream.chunk_rows, 2) * (stream.lanes or 0), stream.burst) / stream.share
 
 
 def _chunk_spans(streams: list[Stream]) -> Spans:

@@ -12,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, is_traced, short_name, uint32
+from jaxbatch._core.arrays import Array, PyTree, is_traced, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
-from jaxbatch._data.dataset import Dataset, count_examples, lookup
-from jaxbatch._pipeline.block import BatchShape, Block
+from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._pipeline.block import Block
+from jaxbatch._pipeline.shapes import batch_shapes
 from jaxbatch._placement.transfer import our_launches
-from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
+from jaxbatch.samplers import Epochs, Rng, Sampler, Selection
 from jaxbatch.samplers._protocol import select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
 ROWS_AT_ONCE = 2**15
+_MOST_TIMES_MORE = 64
 
 
 class Plan:
@@ -35,16 +37,14 @@ class Plan:
         sampler.check(self.key.keyed, dataset.ragged() if dataset else {})
         for parts in {source.spec.parts for source in dataset.sources} - {()} if dataset else ():
             sampler._check_parts(parts)
-        self.sampler = sampler if is_traced(sampler) else jax.tree.map(jax.device_get, sampler)
-
-        shapes = [_for_dataset(shape, dataset) for shape in sampler.shapes]
-        self.shapes = tuple(dict.fromkeys(shapes))
-        """The sampler's shapes that differ on this dataset, as a `Block` has them."""
-        self.shape_numbers = tuple(map(self.shapes.index, shapes))
-        self.width = max(shape.size for shape in shapes)
+        tables = [x for x in jax.tree.leaves(sampler) if not isinstance(x, np.ndarray)]
+        self._is_traced = is_traced(self.rng, tables)
+        is_on_device = tables and not is_traced(tables)
+        self.sampler = jax.tree.map(jax.device_get, sampler) if is_on_device else sampler
+        self.shapes, self.shape_numbers, self.width = batch_shapes(sampler.shapes, dataset)
 
     def is_traced(self) -> bool:
-        return is_traced(self.rng, self.sampler)
+        return self._is_traced
 
     def require_one_shape(self, what: str) -> None:
         if len(self.shapes) > 1:
@@ -135,7 +135,9 @@ class Plan:
 
     def _steps_at_once(self, length: int) -> int:
         """How many steps have their rows chosen together. It is a whole number of blocks."""
-        return max(1, ROWS_AT_ONCE // (self.width * length)) * length
+        # A mixture of batches makes a call for each part, so its steps have more calls to share.
+        rows = ROWS_AT_ONCE * min(max(1, self.sampler._selects // 3), _MOST_TIMES_MORE)
+        return max(1, rows // (self.width * length)) * length
 
     def _by_shape(self, first: int, count: int) -> list[Block]:
         """The steps as blocks, with a new one wherever the shape changes."""
@@ -200,18 +202,3 @@ def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
             "Build it from this data. The data of a Mixture is the concat of its parts."
         )
     return sampler
-
-
-def _for_dataset(shape: Shape, dataset: Dataset | None) -> BatchShape:
-    if dataset is None or shape.length is None:
-        return BatchShape(shape.size)
-    lengths = []
-    for path, source in zip(dataset.paths, dataset.sources, strict=True):
-        fields = []
-        for field in source.spec.padded:
-            if isinstance(length := shape.length, tuple):
-                name = "/".join(filter(None, [short_name(path), field]))
-                length = length[lookup(name, [name for name, _ in length])][1]
-            fields.append((field, length))
-        lengths.append(tuple(fields))
-    return BatchShape(shape.size, tuple(lengths) if any(lengths) else ())

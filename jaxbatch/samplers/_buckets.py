@@ -1,9 +1,8 @@
-"""Batches of sequences of similar length."""
+"""Batches of sequences of similar length, or of examples with the same label."""
 
 import numbers
 import warnings
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal
 
 import jax
@@ -12,38 +11,48 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, is_traced, namespace, short_name, uint32
 from jaxbatch._core.rng import Rng
-from jaxbatch._data.dataset import count_examples, lookup
+from jaxbatch._data.dataset import count_examples
+from jaxbatch._data.labels import numbered
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch.samplers._partition import best_ceilings
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, round_up, slots
-
-# The leaves that each sampler has accepted, so that repeated `batch_at` calls compare lengths once.
-_accepted: weakref.WeakKeyDictionary[Sampler, Any] = weakref.WeakKeyDictionary()
+from jaxbatch.samplers._protocol import (
+    Sampler,
+    Selection,
+    Shape,
+    name_for,
+    once_for_a_dataset,
+    round_up,
+    slots,
+)
 
 
 class Buckets(Sampler):
-    """Groups examples by length, and pads each group only to its own longest member.
+    """Puts examples in buckets by length, and pads each bucket only to its own longest member.
 
     Every epoch shuffles the examples within each bucket, and the batches across buckets.
 
     Args:
         lengths: One length per example. For several `Ragged` leaves, a dict of lengths named
-            like the leaves; an example's bucket is then decided by the greatest.
+            like the leaves; an example's bucket is then decided by the greatest. A leaf that the
+            dict leaves out is padded to its own longest. With `groups`, it may be `None`.
         batch_size: The size of every bucket's batches. Give this or `max_tokens`.
         max_tokens: Gives each bucket the largest batch whose rows × length is within this
-            budget, but no larger than the bucket needs.
+            budget, but no larger than the bucket needs. Each leaf is counted by itself.
         boundaries: The number of buckets, which are then chosen to minimise padding. Or rising
             lengths: a bucket includes its lower boundary and excludes its upper, and there is
             one more at each end.
         remainder: What becomes of each bucket's last batch: `"pad"`, `"drop"` or `"keep"`.
         multiple_of: Rounds batch sizes up, or down under `max_tokens`, to divide among devices.
         length_multiple_of: Rounds padded lengths up, for a sharded axis or a kernel's tiles.
+        groups: A label of any type for each example, such as its language. A batch never mixes
+            labels. All groups share the boundaries, the padded lengths and the batch sizes, and
+            each has a last batch of its own in every bucket.
 
     Attributes:
         boundaries: The boundaries, as given or as chosen.
         shapes: The distinct `Shape`s of the batches. Each costs one trace of your step.
         padding_share: The share of the tokens delivered that is padding, empty slots included.
-            Under `"drop"` it is the average over epochs.
+            It counts the leaves in `lengths`. Under `"drop"` it is the average over epochs.
 
     Examples:
         >>> sampler = jb.Buckets([1, 2, 2, 2, 7, 8], 2, boundaries=2)
@@ -51,13 +60,16 @@ class Buckets(Sampler):
         (Shape(size=2, length=2), Shape(size=2, length=8))
         >>> round(sampler.padding_share, 3)
         0.083
+        >>> sampler = jb.Buckets(None, 2, groups=["de", "fr", "de", "fr"], remainder="drop")
+        >>> jb.permutation_table(None, 4, sampler).tolist()
+        [[0, 2], [1, 3]]
     """
 
     tables = ("_lengths", "_members", "_buckets")
 
     def __init__(
         self,
-        lengths: Array | Sequence[int] | Mapping[str, Array],
+        lengths: Array | Sequence[int] | Mapping[str, Array] | None,
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
@@ -65,11 +77,15 @@ class Buckets(Sampler):
         remainder: Literal["pad", "drop", "keep"] = "pad",
         multiple_of: int = 1,
         length_multiple_of: int = 1,
+        groups: Any = None,
     ) -> None:
         checks.choice("remainder", remainder, ("pad", "drop", "keep"))
         self.remainder = remainder
         self.masked = remainder == "pad"
-        self._names, self._lengths = _read_lengths(lengths)
+        if lengths is None:
+            _refuse_options_for_lengths(groups, max_tokens, boundaries, length_multiple_of)
+        self._names, self._lengths = _read_lengths(lengths, groups)
+        self._has_groups = groups is not None
         greatest = self._lengths.max(axis=0)
         self._longest = tuple(self._lengths.max(axis=1).tolist())
         self.num_examples = len(greatest)
@@ -77,13 +93,19 @@ class Buckets(Sampler):
         self.boundaries = _choose_boundaries(boundaries, round_up(greatest.astype(np.int64), tile))
 
         bucket = np.searchsorted(self.boundaries, greatest, side="right")
-        self._members = np.argsort(bucket, kind="stable").astype(np.int32)
-        counts = np.bincount(bucket)
-        counts = counts[counts > 0]
-        starts = np.cumsum(counts) - counts
-        grouped = self._lengths[:, self._members].astype(np.int64)
-        padded = round_up(np.maximum.reduceat(grouped, starts, axis=1), tile)
-        sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), counts, remainder)
+        padded = np.zeros((len(self._lengths), len(self.boundaries) + 1), np.int32)
+        for longest, own in zip(padded, self._lengths, strict=True):
+            np.maximum.at(longest, bucket, own)
+
+        # From here on, the examples that one group has in a bucket are a bucket of their own.
+        label = 0 if groups is None else numbered("groups", groups, len(bucket))[0].astype(np.int64)
+        cell = label * padded.shape[1] + bucket
+        self._members = np.argsort(cell, kind="stable").astype(np.int32)
+        starts = np.flatnonzero(np.diff(cell[self._members], prepend=-1))
+        counts, bucket = np.diff(starts, append=len(cell)), bucket[self._members[starts]]
+        np.maximum.at(most := np.zeros(padded.shape[1], np.int64), bucket, counts)
+        padded, most = round_up(padded[:, bucket].astype(np.int64), tile), most[bucket]
+        sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), most, remainder)
         steps = counts // sizes if remainder == "drop" else -(-counts // sizes)
         _report_dropped(counts, sizes, steps)
         self.steps_per_epoch = int(steps.sum())
@@ -99,14 +121,15 @@ class Buckets(Sampler):
         self._buckets = np.concatenate([columns, shape_columns]).astype(np.uint32)
 
         rows = (steps - 1) * sizes + last_sizes
-        real = np.add.reduceat(grouped.sum(0), starts) @ np.minimum(rows / counts, 1)
+        tokens = self._lengths.sum(0, dtype=np.int64)[self._members]
+        real = np.add.reduceat(tokens, starts) @ np.minimum(rows / counts, 1)
         delivered = rows @ padded.sum(0)
         self.padding_share = float(1 - real / delivered) if delivered else 0.0
 
     def _shape(self, size: int, lengths: np.ndarray) -> Shape:
         if self._names is None:
             return Shape(int(size), int(lengths[0]))
-        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=True)))
+        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=False)) or None)
 
     def select(self, rng: Rng, steps: Array) -> Selection:
         xp = namespace(steps)
@@ -124,16 +147,21 @@ class Buckets(Sampler):
             xp.where(offset + size > count, last_shape, shape)[:, 0],
         )
 
+    @once_for_a_dataset
     def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
-        accepted = _accepted.setdefault(self, weakref.WeakValueDictionary())
         for name, leaf in ragged.items():
-            row = 0 if self._names is None else lookup(name, self._names)
+            if self._names is None:
+                row = 0
+            elif (own := name_for(name, self._names)) is not None:
+                row = self._names.index(own)
+            else:
+                continue
             if leaf.longest > self._longest[row] and is_traced(leaf.offsets, self._lengths):
                 raise ValueError(
                     f"The ragged leaf {name!r} has a sequence of length {leaf.longest}, longer "
                     f"than the {self._longest[row]} given to Buckets. Pass its own .lengths."
                 )
-            if is_traced(leaf.offsets, self._lengths) or accepted.get(name) is leaf:
+            if is_traced(leaf.offsets, self._lengths):
                 continue
             given = jax.device_get(self._lengths)[row]
             if (leaf.lengths > given).any():
@@ -142,7 +170,6 @@ class Buckets(Sampler):
                     f"Sequence {at} of the ragged leaf {name!r} has length {leaf.lengths[at]}, "
                     f"longer than the {given[at]} given to Buckets. Pass its own .lengths."
                 )
-            accepted[name] = leaf
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -150,12 +177,35 @@ class Buckets(Sampler):
             "boundaries": self._buckets[1],
             "batch_size": self._buckets[3],
             "remainder": self.remainder,
-        }
+        } | ({"groups": (self._members, self._buckets[1])} if self._has_groups else {})
 
 
-def _read_lengths(lengths: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
-    """The leaves' names, if any were given, and a row of lengths for each."""
-    if isinstance(lengths, Mapping):
+def _refuse_options_for_lengths(groups: Any, max_tokens: Any, boundaries: Any, tile: Any) -> None:
+    if groups is None:
+        raise TypeError(
+            "lengths is None. Pass each example's length, or groups= to batch by label."
+        )
+    is_given = {
+        "max_tokens": max_tokens is not None,
+        "boundaries": np.ndim(boundaries) > 0 and len(boundaries) > 0,
+        "length_multiple_of": tile != 1,
+    }
+    for option in filter(is_given.get, is_given):
+        raise ValueError(
+            f"{option} needs lengths, but lengths is None. Pass each example's length, or leave "
+            f"out {option} and give a batch_size."
+        )
+
+
+def _read_lengths(lengths: Any, groups: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
+    """The leaves' names, unless one row serves them all, and a row of lengths for each.
+
+    With no lengths, there is a row of ones that belongs to no leaf.
+    """
+    names: tuple[str, ...] | None
+    if lengths is None:
+        names, rows = (), [np.ones(len(groups) if isinstance(groups, Sized) else 1, np.int32)]
+    elif isinstance(lengths, Mapping):
         leaves = jax.tree.leaves_with_path(dict(lengths), lambda x: not isinstance(x, Mapping))
         names = tuple(short_name(path) for path, _ in leaves)
         rows = [_lengths(f"lengths[{short_name(path)!r}]", x) for path, x in leaves]

@@ -121,8 +121,7 @@ def _own_edges(stored: dict[str, Chunking]) -> np.ndarray:
     if chunks.edges is None or chunks.default_edges is None:
         raise ValueError(
             f"{name} is a view whose rows no longer follow its chunks. Choose its rows in rising "
-            "order: split(None, ...), or subset(data, np.sort(rows)) with rows from "
-            "split(key, np.arange(n), ...)."
+            "order: split(..., sort=True), or subset(data, np.sort(rows))."
         )
     if not np.isin(chunks.default_edges, chunks.edges).all():
         runs = [(size, len(list(run))) for size, run in itertools.groupby(np.diff(chunks.edges))]

@@ -5,8 +5,10 @@ has passed `round(count * share)` of them to its left child. So any turn can be 
 with no state, and each level adds an error of at most half a turn.
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -78,11 +80,16 @@ class Dealing:
             count = count.plus(self.drawn.at(stage * uint32(self.parts) + part))
         return part, count
 
-    def turns_before(self, steps: Array, parts: np.ndarray) -> np.ndarray:
+    def turns_before(self, steps: Array, parts: Array) -> np.ndarray:
         """How many turns each of `parts` has had before each step, in NumPy."""
         stage, count = self._since_stage(uint32(steps))
         before = self.drawn.at(stage * uint32(self.parts) + parts)
         return before.plus(self._dealt(stage, count, parts)).numpy()
+
+    def turns_of_all(self, step: int) -> list[int]:
+        """How many turns every part has had before one step."""
+        steps, parts = np.array([min(step, checks.LIMIT + 1)]), uint32(np.arange(self.parts))
+        return self.turns_before(steps, parts).tolist()
 
     def steps_of(self, parts: np.ndarray, turns: np.ndarray) -> np.ndarray:
         """The step at which each of `parts` has a turn of its own, or -1 if it never does."""
@@ -97,9 +104,19 @@ class Dealing:
         """Each part's share of the turns, with a row for each stage."""
         return self._of_each(np.full(len(self.firsts), 2**62)) / 2**62
 
-    def settings(self, step: int) -> Any:
-        """The weights, as a state that is saved at `step` holds them."""
-        trees = zip(*(x.reshape(len(self.firsts), -1) for x in self.left_shares), strict=True)
+    def settings(self, step: int, count: int) -> Any:
+        """The weights, as a mixture of the first `count` parts saves them at `step`.
+
+        Its tree is the leftmost subtree of this one. While the other parts have no weight, the
+        nodes above that subtree pass every turn down to it, so the two deal alike.
+        """
+        top = 2 ** (self.depth - _depth(count))  # the root of that subtree
+        levels = (range(top << level, (top + 1) << level) for level in range(_depth(count)))
+        nodes = [0, *itertools.chain(*levels)]
+        if self.shares()[: bisect.bisect_left(self.firsts, step), count:].any():
+            nodes = []  # no mixture of fewer parts has such weights
+        tables = (x.reshape(len(self.firsts), -1)[:, nodes] for x in self.left_shares)
+        trees = zip(*tables, strict=True)
         return _stages.before(tuple(zip(self.firsts, trees, strict=True)), step)
 
     def _since_stage(self, steps: Array) -> tuple[Array, Wide]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import Array, namespace, offsets_of, uint32
 from jaxbatch._core.rng import Rng, unpermute
+from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._dealing import Dealing
@@ -93,10 +94,19 @@ class MixedExamples:
             streams.append(own._replace(start=int(self.starts[i]), share=shares[shares > 0].min()))
         return streams
 
-    def settings(self) -> dict[str, Any]:
-        """Those that have no stages."""
-        orders = self.order and [(i, *self.order.part(i)) for i, _ in self.laned]
-        return ({"orders": orders} if orders else {}) | ({"shuffle": 1} if self.shuffle else {})
+    def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
+        """Any data will do, since the parts give only their orders."""
 
-    def staged(self, step: int) -> dict[str, Any]:
-        return {"batch_size": _stages.before(self.batch_sizes, step)}
+    def changes(self, dealing: Dealing) -> list[int]:
+        return [step for step, _ in self.batch_sizes]
+
+    def settings(self, dealing: Dealing, step: int, count: int) -> dict[str, Any]:
+        """Those of a mixture of the first `count` parts, at `step`."""
+        settings = {"batch_size": _stages.before(self.batch_sizes, step)}
+        if orders := self.order and [(i, *self.order.part(i)) for i, _ in self.laned if i < count]:
+            settings["orders"] = orders
+        return settings | ({"shuffle": 1} if self.shuffle else {})
+
+    def staged(self) -> set[str]:
+        """The names of the settings that can have stages."""
+        return {"batch_size"}

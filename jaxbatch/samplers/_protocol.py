@@ -1,8 +1,10 @@
 """What every driver asks of a sampler."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from jaxbatch._data.dataset import NotData
 from jaxbatch._sources.sequences.ragged import Ragged
 
 Size = TypeVar("Size", int, np.ndarray)
+Check = TypeVar("Check", bound=Callable[..., None])
 
 
 class Shape(NamedTuple):
@@ -23,7 +26,7 @@ class Shape(NamedTuple):
     Attributes:
         size: The number of slots.
         length: What `Ragged` leaves are padded to: one length for all, `(name, length)` pairs,
-            or `None` for each leaf's own longest sequence.
+            or `None`. A leaf that is given no length is padded to its own longest sequence.
     """
 
     size: int
@@ -59,6 +62,8 @@ class Stream(NamedTuple):
     """Whether the user has been told already if the lanes need much memory."""
     chunks: np.ndarray | None = None
     """The rows in each of the chunks that its lanes shuffle."""
+    burst: int = 0
+    """In a mixture of whole batches, the most rows that it reads together before a long wait."""
 
 
 class Sampler(NotData, abc.ABC):
@@ -82,6 +87,7 @@ class Sampler(NotData, abc.ABC):
     masked: bool = False
     tables: ClassVar[tuple[str, ...]] = ()
     _changes: tuple[int, ...] = ()  # the steps at which later stages begin
+    _selects: int = 1  # how many samplers choose its rows, each in a call of its own
     _draws_independently: ClassVar[bool] = False  # of the steps before, so any change is safe
 
     @abc.abstractmethod
@@ -114,6 +120,15 @@ class Sampler(NotData, abc.ABC):
         A saved state is refused if any differs. The default is every attribute.
         """
         return dict(vars(self))
+
+    def _settings(self, step: int) -> dict[str, Any]:
+        """All that a state which is saved at `step` says about the sampler."""
+        staged = self._staged(step) if self._changes else {}
+        return {"kind": type(self).__name__} | self.fingerprint() | staged
+
+    def _before_joining(self, num_examples: int, step: int) -> Iterator[dict[str, Any]]:
+        """The `_settings` of any samplers of fewer examples, from which this one can go on."""
+        return iter(())
 
     def _staged(self, step: int) -> dict[str, Any]:
         """The settings that can have stages, as far as they bear on the steps before `step`."""
@@ -184,6 +199,33 @@ def select_on_host(sampler: Sampler, rng: Rng, steps: np.ndarray) -> Selection:
         selection = jax.tree.map(np.asarray, select(sampler, rng, steps))
     checks.indices(f"The rows of {type(sampler).__name__}", selection.rows, sampler.num_examples)
     return selection
+
+
+def once_for_a_dataset(check: Check) -> Check:
+    """For a `check` that goes through all rows, so that calls of `batch_at` do not repeat it."""
+    accepted: weakref.WeakKeyDictionary[Sampler, Any] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(check)
+    def remembering(sampler: Sampler, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
+        call = keyed, {name: weakref.ref(leaf) for name, leaf in ragged.items()}
+        if accepted.get(sampler) != call:
+            check(sampler, keyed, ragged)
+            accepted[sampler] = call
+
+    return cast(Check, remembering)
+
+
+def name_for(leaf: str, names: Iterable[str]) -> str | None:
+    """Which of `names` is the leaf's path, or else the longest ending of it."""
+    return max((name for name in names if f"/{leaf}".endswith(f"/{name}")), key=len, default=None)
+
+
+def length_in(shape: Shape, leaf: str) -> int | None:
+    """What a shape pads a leaf to, or `None` if it leaves that to the leaf."""
+    if not isinstance(shape.length, tuple):
+        return shape.length
+    lengths = dict(shape.length)
+    return None if (name := name_for(leaf, lengths)) is None else lengths[name]
 
 
 def slots(steps: Array, width: int) -> Array:

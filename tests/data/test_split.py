@@ -156,3 +156,36 @@ def test_a_subset_keeps_kinds_and_its_own_copy_of_the_rows(tmp_path):
 def test_bad_rows_and_labels_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+@pytest.mark.parametrize("option", [None, "stratify", "groups"])
+def test_sorted_parts_have_the_same_rows_in_the_order_of_the_data(option, key, tmp_path):
+    rows, options = np.arange(90), {option: np.arange(90) * 7 % 11} if option else {}
+    data = {
+        "disk": memmap(tmp_path, rows),
+        "device": jnp.asarray(rows),
+        "records": jb.Records(rows),
+    }
+    data["ragged"] = jb.Ragged(rows, np.arange(91))
+    parts = jb.split(key, data, [50, 0, 40], sort=True, **options)
+    for part, unsorted in zip(parts, jb.split(key, rows, [50, 0, 40], **options), strict=True):
+        for leaf in part.values():
+            assert [np.ravel(leaf[i]).item() for i in range(len(leaf))] == sorted(unsorted)
+
+
+def test_sorted_parts_under_jit():
+    def parts(key, data):
+        return jb.split(key, data, [0.7, 0.3], sort=True)
+
+    assert_same(jax.jit(parts)(KEY, jnp.arange(50)), parts(KEY, np.arange(50)))
+
+
+def test_whole_episodes_that_are_sorted_keep_their_steps_in_order():
+    steps = {"t": np.arange(60), "next": np.arange(60), "episode": np.arange(60) // 6}
+    with pytest.warns(UserWarning, match="whole episodes with groups= and sort=True"):
+        jb.split(KEY, jb.around(steps, {"next": 1}, groups=steps["episode"]), [0.8, 0.2])
+    for part in jb.split(KEY, steps, [0.8, 0.2], groups=steps["episode"], sort=True):
+        pairs = jb.around(part, {"next": 1}, groups=part["episode"])
+        assert len(pairs["t"]) == len(part["t"]) // 6 * 5
+        assert (pairs["next"][:] == pairs["t"][:] + 1).all()

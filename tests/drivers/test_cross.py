@@ -12,7 +12,7 @@ import pytest
 import jaxbatch as jb
 from tests import reference
 from tests.helpers import KEY, assert_same, memmap, mesh, named, stack
-from tests.samplers.cases import LENGTHS, SAMPLERS, N
+from tests.samplers.cases import LENGTHS, SAMPLERS, N, buckets_of
 from tests.sources import cases
 
 SEQUENCES = [np.arange(n, dtype=np.int32) + 100 * i for i, n in enumerate(LENGTHS)]
@@ -114,9 +114,10 @@ def expected_batch(sampler, step, transform, per_device):
     indices = jax.device_get(jb.indices_at(KEY, N, sampler, step))
     rows, mask = indices if sampler.masked else (indices, None)
     length = LENGTHS.max()
-    if isinstance(sampler, jb.Buckets):
-        bucket = np.digitize(LENGTHS, sampler.boundaries)
-        length = LENGTHS[bucket == bucket[rows[0]]].max()
+    if (buckets := buckets_of(sampler)) and rows[0] < buckets.num_examples:
+        lengths = LENGTHS[: buckets.num_examples]
+        bucket = np.digitize(lengths, buckets.boundaries)
+        length = lengths[bucket == bucket[rows[0]]].max()
     batch = {
         "x": X[rows],
         "tokens": reference.pad(SEQUENCES, rows, length, True if mask is None else mask),
@@ -175,7 +176,7 @@ def combinations():
 @pytest.mark.parametrize(("name", "driver", "place", "layout", "transform"), combinations())
 def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transform, tmp_path):
     sampler, sharding = SAMPLERS[name], SHARDINGS[layout]()
-    if driver == "take" and isinstance(sampler, jb.Buckets):
+    if driver == "take" and buckets_of(sampler):
         driver = "batch_at"  # row numbers alone do not say how far to pad
     transform = tag if transform and driver != "take" else None
     on_mesh = place in ("replicated", "rows")

@@ -88,6 +88,23 @@ def test_parts_of_a_mixture_keep_their_lanes():
     assert [max(x.opened.values()) for x in stores] == [1, 1]
 
 
+@pytest.mark.parametrize(("chunk", "sizes"), [(25, (20, 4)), (30, (200, 100))])
+def test_parts_of_a_mixture_of_batches_keep_their_lanes_while_they_wait(chunk, sizes):
+    stores = [Store(n, chunk) for n in (24_000, 2400, 2400)]
+    common, *rare = (jb.Chunks(x, sizes[i > 0], lanes=2) for i, x in enumerate(stores))
+    sampler = jb.Mixture([common, jb.Mixture(rare, [1, 3])], [9, 1])
+    list(jb.Loader(KEY, jb.Records(jb.concat(stores)), sampler, sharding="host").stream(130))
+    assert [max(x.opened.values()) for x in stores] == [1, 1, 1]
+
+
+def test_a_mixture_of_chunks_does_not_count_the_lengths_of_its_lists(tmp_path):
+    lists = cases.parquet([[1, 2], [3]] * 20, tmp_path / "x", longest={"x": 2})
+    sampler = jb.Mixture([jb.Chunks(lists, 4)] * 2, [1, 1])
+    batches = list(jb.Loader(KEY, jb.concat([lists] * 2), sampler))
+    assert sum(batch.mask.sum() for batch in batches) == 120
+    assert "counted" not in vars(lists)
+
+
 def test_memory_is_flat_at_ten_times_the_data():
     def peak(n):
         store = Store(n, 50, 2048)
@@ -117,10 +134,10 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works():
     part, rows = jb.split(KEY, (store, np.arange(10**6)), [0.9, 0.1])[0]
     with pytest.warns(UserWarning, match="in rising order"):
         jb.Loader(None, part, 8)
-    with pytest.raises(ValueError, match=r"subset\(data, np.sort\(rows\)\)"):
+    with pytest.raises(ValueError, match=r"sort=True\), or subset\(data, np.sort\(rows\)\)"):
         jb.Chunks(part, 8)
-    part = jb.subset(store, np.sort(rows))
-    assert set(jb.Loader(KEY, part, jb.Chunks(part, 8)).peek()[:, 0].tolist()) < set(rows)
+    for part in jb.subset(store, np.sort(rows)), jb.split(KEY, store, [0.9, 0.1], sort=True)[0]:
+        assert set(jb.Loader(KEY, part, jb.Chunks(part, 8)).peek()[:, 0].tolist()) < set(rows)
 
     heavy = Store(10**7, 2**16, 1024)
     for call in (

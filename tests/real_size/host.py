@@ -89,6 +89,18 @@ def report(key, url, folder, tokens):
         sampler = jb.Chunks(data, 1024, lanes=8)
         with jb.Loader(key, data, sampler, sharding=rows, workers=2, **options) as loader:
             seen[name] = list(map(local_rows, loader))
+
+    # A run of one process was saved. It goes on here, on two, with a second dataset.
+    with open(f"{folder}/state.json") as file:
+        state = json.load(file)
+    halves = jb.split(None, table, [0.5, 0.5])
+    sampler = jb.Mixture(
+        [jb.Chunks(half, 1024, lanes=4) for half in halves],
+        {0: [1, 0], state["step"]: [3, 4]},
+    )
+    with jb.Loader(key, jb.concat(halves), sampler, sharding=rows) as loader:
+        loader.set_state(state)
+        seen["joined"] = list(map(local_rows, loader.stream(sampler.num_steps() - loader.step)))
     return seen
 
 

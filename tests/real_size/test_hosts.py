@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.servers import serving
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 
 N, GROUP, WINDOWS = 2**17, 2**10, 2**13
+FIRST_HALF = jb.Mixture([jb.Chunks(N // 2, 1024, lanes=4, chunk=GROUP)], [1])
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,8 @@ def hosts(tmp_path_factory, s3_server):
     (folder / "1/shifted/a").mkdir()
     for i, shard in enumerate(np.array_split(np.arange(WINDOWS * 1024 + 1, dtype=np.int32), 30)):
         shard.tofile(tokens / f"{i:02}.bin")
+    state = jb.Loader(KEY, np.arange(N // 2), FIRST_HALF, start=16).get_state()
+    (folder / "state.json").write_text(json.dumps(state))
     bucket = s3_server.upload(tokens)
     s3_server.set()
     with serving(path.parent) as server:
@@ -56,7 +61,10 @@ def test_two_hosts(hosts):
     table = jb.permutation_table(KEY, N, jb.Chunks(N, 1024, lanes=8, chunk=GROUP))
     for name in "arrays", "records":
         assert (np.hstack([report[name] for report in reports]) == table).all()
-    assert 0.99 < times_read / 2 < 1.1
+    before = jb.permutation_table(KEY, N // 2, FIRST_HALF)[:16]
+    joined = np.hstack([report["joined"] for report in reports])
+    assert (np.sort(np.concatenate([before, joined]), axis=None) == np.arange(N)).all()
+    assert 0.99 < times_read / (2 + joined.size / N) < 1.05
 
     table = jb.permutation_table(KEY, WINDOWS, jb.Chunks(WINDOWS, 64, lanes=8, chunk=64))
     assert (np.hstack([report["tokens"] for report in reports]) == table).all()

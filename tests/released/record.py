@@ -94,6 +94,14 @@ def samplers():
     add(jb.Chunks, 2**31 - 1, 512, lanes=2**16, chunk=2**18)
     for parts in 1, 2, 40:
         cases[f"Mixture of {parts} with lanes"] = functools.partial(mixture_of_lanes, parts)
+    for name, given in ("lengths", lengths(25_000)), ("None", None):
+        cases[f"Buckets({name}, 64, groups)"] = functools.partial(
+            jb.Buckets, given, 64, groups=numbers(25_000, 11)
+        )
+    cases["Mixture of batches"] = lambda: jb.Mixture(
+        [jb.Buckets(lengths(9000), 64), mixture_of_lanes(2), jb.Poisson(60_000, 256)],
+        {0: [3, 1, 0], 900: [1, 1, 1]},
+    )
     return cases
 
 

@@ -64,6 +64,8 @@ def test_a_precomputed_folder_of_version_1_opens_and_passes_its_check():
 @pytest.mark.parametrize("path", RECORDED["signatures"])
 def test_a_signature_has_gained_only_options(path):
     before, now = RECORDED["signatures"][path] or [], record.signature(path) or []
+    # A required parameter may gain a default.
+    now = [name if (name := parameter.split("=")[0]) in before else parameter for parameter in now]
     positional = [parameter for parameter in before if not parameter.startswith("*")]
     assert now[: len(positional)] == positional
     assert set(before) <= set(now)

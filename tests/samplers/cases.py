@@ -51,4 +51,27 @@ SAMPLERS = {
         shuffle=True,
     ),
     "custom": Backwards(N, 8),
+    "buckets-groups": jb.Buckets(LENGTHS, 4, boundaries=2, groups=np.arange(N) % 3),
+    "batches": jb.Mixture(
+        [
+            jb.Buckets(LENGTHS[:20], 8, boundaries=2),
+            jb.Chunks(9, 4, lanes=2, chunk=2),
+            Backwards(8, 4),
+        ],
+        [3, 1, 1],
+    ),
+    "batches-nested": jb.Mixture(
+        [
+            jb.Mixture([jb.Epochs(10, {0: 4, 2: 8}), jb.Poisson(7, 3, max_size=8)], [2, 1]),
+            jb.Mixture([12, 8], [1, 1], 4),
+        ],
+        {0: [1, 1], 5: [2, 1]},
+    ),
 }
+
+
+def buckets_of(sampler):
+    """The `Buckets` in a case, which covers its first rows; or `None`."""
+    if sampler is SAMPLERS["batches"]:
+        return jb.Buckets(LENGTHS[:20], 8, boundaries=2)
+    return sampler if isinstance(sampler, jb.Buckets) else None

@@ -134,3 +134,96 @@ def test_a_length_that_does_not_divide_a_sharded_axis_is_refused_at_the_call(rec
         [(8, 4), (4, 8), (4, 8)],
         88,
     )
+
+
+def test_a_leaf_that_is_left_out_is_padded_to_its_own_longest():
+    audio, text = ragged([10, 12, 90, 80]), [[1], [1, 2, 3], [1, 2], [1]]
+    sampler = jb.Buckets({"audio": audio.lengths}, max_tokens=180, boundaries=2)
+    for leaf in jb.Ragged.from_list(text), jb.Records(text, longest=3):
+        batches = [batch.data for batch in epoch({"audio": audio, "text": leaf}, sampler)]
+        shapes = {(batch["audio"].data.shape, batch["text"].data.shape) for batch in batches}
+        assert shapes == {((2, 12), (2, 3)), ((2, 90), (2, 3))}
+        assert sum(batch["text"].mask.sum() for batch in batches) == 7
+
+
+def test_a_name_that_matches_no_leaf_is_refused_only_beside_a_leaf_that_is_left_out():
+    x, sampler = ragged([1, 2]), jb.Buckets({"ids": [1, 2], "frames": [5, 6]}, 2, boundaries=1)
+    records = jb.Records([{"ids": [1], "frame": [1]}] * 2, longest={"ids": 2, "frame": 6})
+    for data in {"ids": x, "frame": x}, records:
+        with pytest.raises(ValueError, match=r"\['frames'\], which name no leaf.* leaf 'frame'"):
+            jb.Loader(KEY, data, sampler)
+    for data in {"ids": x}, {"ids": x, "frames": np.ones(2), "text": x}:
+        assert jb.Loader(KEY, data, sampler).peek().data["ids"].data.shape == (2, 2)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["de", "fr", 7])), min_size=1),
+    st.sampled_from([{"batch_size": 3}, {"max_tokens": 70}]),
+    st.sampled_from(["pad", "keep"]),
+)
+def test_a_batch_never_mixes_groups_and_they_share_the_buckets(examples, size, remainder):
+    lengths, labels = np.array([n for n, _ in examples]), [label for _, label in examples]
+    options = {"boundaries": 3, "remainder": remainder} | size
+    sampler, plain = jb.Buckets(lengths, groups=labels, **options), jb.Buckets(lengths, **options)
+    assert sampler.boundaries == plain.boundaries
+    assert {x.length for x in sampler.shapes} == {x.length for x in plain.shapes}
+    assert remainder == "keep" or len(sampler.shapes) <= 3
+    rows, real, delivered = [], 0, 0
+    for batch in epoch((np.arange(len(lengths)), ragged(lengths)), sampler):
+        (ids, tokens), mask = batch if remainder == "pad" else (batch, slice(None))
+        assert (
+            len({(labels[i], np.searchsorted(plain.boundaries, lengths[i], "right")) for i in ids})
+            == 1
+        )
+        assert tokens.data.size <= size.get("max_tokens", np.inf)
+        rows += ids[mask].tolist()
+        real, delivered = real + tokens.mask.sum(), delivered + tokens.mask.size
+    assert sorted(rows) == list(range(len(lengths))) and real == lengths.sum()
+    assert sampler.padding_share == pytest.approx(1 - real / delivered if delivered else 0)
+
+
+def test_groups_need_no_lengths_and_may_give_records_shapes_of_their_own():
+    sizes = [(4, 6), (6, 4), (5, 5)] * 5 + [(4, 6)]
+    images = jb.Records(range(16), map=lambda _, i: np.full(sizes[i], i, np.int32))
+    data, sampler = {"image": images, "text": ragged(range(16))}, jb.Buckets(None, 4, groups=sizes)
+    assert sampler.padding_share == pytest.approx(1 - 16 / 24)
+    seen = []
+    for batch, mask in jb.Loader(KEY, data, sampler, sharding=named(mesh("A"), "data")):
+        rows = np.asarray(batch["image"])[np.asarray(mask), 0, 0].tolist()
+        assert {sizes[row] for row in rows} == {batch["image"].shape[1:]}
+        assert batch["text"].data.shape == (4, 15)
+        seen += rows
+    assert sorted(seen) == list(range(16))
+
+    def total(carry, padded):
+        return carry + (padded.data["image"].max((1, 2)) * padded.mask).sum(), None
+
+    assert jb.scan(total, 0, KEY, data, sampler)[0] == sum(range(16))
+
+
+def test_groups_enter_the_saved_state():
+    def loader(groups):
+        return jb.Loader(KEY, np.arange(8), jb.Buckets([1] * 8, 2, groups=groups), start=3)
+
+    state = loader([0, 1] * 4).get_state()
+    loader(np.array(["a", "b"] * 4)).set_state(state)
+    for other in [0, 0, 1, 1] * 2, None:
+        with pytest.raises(ValueError, match="groups"):
+            loader(other).set_state(state)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "error", "message"),
+    [
+        (None, {"batch_size": 2}, TypeError, "or groups="),
+        (None, {"max_tokens": 9, "groups": [0, 1]}, ValueError, "max_tokens needs lengths"),
+        (None, {"batch_size": 2, "groups": [0], "boundaries": [3]}, ValueError, "needs lengths"),
+        (None, {"batch_size": 2, "groups": []}, ValueError, "empty"),
+        (None, {"batch_size": 2, "groups": "language"}, ValueError, "the column itself"),
+        ([1, 2], {"batch_size": 2, "groups": [0]}, ValueError, "each of the 2 rows"),
+        ([1, 2], {"batch_size": 2, "groups": [0.5, np.nan]}, ValueError, "nan in row 1"),
+    ],
+)
+def test_bad_groups_are_refused(lengths, options, error, message):
+    with pytest.raises(error, match=message):
+        jb.Buckets(lengths, **options)

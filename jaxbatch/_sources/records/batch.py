@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jaxbatch._core.masked import Masked, restrict
 from jaxbatch._sources.interface import Fetched, LeafError, RecordSource, Request, RowType, Source
 from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.spans import group_rows
-from jaxbatch._sources.records.uneven import Uneven, check_length
+from jaxbatch._sources.records.uneven import Uneven, check_length, truncated
 from jaxbatch._sources.sequences.padding import pad, value_type
 from jaxbatch._sources.views.view import View, with_rows
 
@@ -30,6 +30,7 @@ class Owner(Protocol):
 
     collate: Callable[[list[Any]], PyTree] | None
     longest: dict[str, int]
+    too_long: Literal["error", "truncate"]
 
     def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]: ...
 
@@ -43,6 +44,8 @@ class Slot(NamedTuple):
 
 class Collated(RecordSource):
     """What `Records` and the views of them share."""
+
+    too_long: Literal["error", "truncate"] = "error"
 
     @abc.abstractmethod
     def owner(self, part: tuple[int, ...]) -> Owner:
@@ -93,7 +96,12 @@ class Collated(RecordSource):
         if any(item.whole is not None for item in fetched):
             return self.examples(request)
         if not self.spec.masks_errors and not any(self.owner(x.part).collate for x in fetched):
-            return [slot.item.record for slot in self._mapped(fetched, request)]
+            return [
+                truncated(item.record, owner.longest)
+                if owner.too_long == "truncate"
+                else item.record
+                for owner, item in self._mapped(fetched, request)
+            ]
         batches = (self.combine([item], request.only([i])) for i, item in enumerate(fetched))
         return [jax.tree.map(lambda x: x[0], batch) for batch in batches]
 
@@ -103,9 +111,12 @@ class Collated(RecordSource):
                 return leaf
             width, names = request.lengths[leaf.field], [leaf.name(x.item.number) for x in slots]
             for i, (owner, item) in enumerate(slots):
-                if item.error:  # a stand-in may be longer than the bucket of the failed record
+                longest = owner.longest[leaf.field]
+                if owner.too_long == "truncate":
+                    leaf.sequences[i] = leaf.sequences[i][: min(longest, width)]
+                elif item.error:  # a stand-in may be longer than the bucket of the failed record
                     leaf.sequences[i] = leaf.sequences[i][:width]
-                check_length(len(leaf.sequences[i]), names[i], owner.longest[leaf.field], width)
+                check_length(len(leaf.sequences[i]), names[i], longest, width)
             value = self._type_further_on(leaf.field, request) if leaf.has_no_type() else None
             return pad(
                 leaf.sequences, width, value or value_type(leaf.sequences, names, request.x64)

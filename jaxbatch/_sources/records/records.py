@@ -48,6 +48,8 @@ class Records(Collated):
         errors: With `"mask"`, the leaf is a `Masked` that is false where reading or `map` raised.
             That slot holds the next readable row, or another of the batch if that one does not
             fit. A warning names the record. The fault of a whole file or a server is still raised.
+        too_long: With `"truncate"`, a field of `longest` keeps only its beginning, up to `longest`
+            or to the length of its bucket if that is less. Each field is cut by itself.
 
     Examples:
         >>> records = jb.Records([{"x": [i, i], "y": i % 2} for i in range(5)])
@@ -67,6 +69,7 @@ class Records(Collated):
         map: Callable[[np.random.Generator | None, Any], Any] | None = None,
         longest: Mapping[str, int] | int | None = None,
         errors: Literal["raise", "mask"] = "raise",
+        too_long: Literal["error", "truncate"] = "error",
     ) -> None:
         require_map_style(dataset)
         if collate is not None:
@@ -74,10 +77,17 @@ class Records(Collated):
         if map is not None:
             checks.function("map", map, "rng", "record")
         checks.choice("errors", errors, ("raise", "mask"))
+        checks.choice("too_long", too_long, ("error", "truncate"))
         if not isinstance(longest, Mapping):
             longest = {} if longest is None else {"": longest}
         self.dataset, self.collate, self.map, self.errors = dataset, collate, map, errors
         self.longest = {str(name): checks.integer("longest", n, 0) for name, n in longest.items()}
+        self.too_long = too_long
+        if too_long == "truncate" and not self.longest:
+            raise ValueError(
+                'too_long="truncate" cuts the fields of longest=, but there are none. Say how long '
+                'each may be, as in longest={"ids": 512}.'
+            )
         len(self._records)  # columns are checked now
 
     @functools.cached_property
@@ -147,7 +157,7 @@ class Records(Collated):
         return in_turns(self.dataset, lambda pair: self._map_one(*pair), pairs)
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
-        """Some of the `slots` may come from other `Records` with the same `collate`."""
+        # Some of the `slots` may come from other `Records` with the same `collate`.
         records, numbers = records_of(slots), [slot.item.number for slot in slots]
         with turn(self.dataset):
             if self.collate is None:

@@ -1,7 +1,7 @@
 """The fields of records that `longest=` names. They are padded once the whole batch is known."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -61,9 +61,24 @@ def _sequence(value: Any, name: str, x64: bool) -> np.ndarray:
     return array.astype(np.int64) if isinstance(value, list) and not value else array
 
 
+def truncated(record: PyTree, longest: Mapping[str, int]) -> PyTree:
+    """One record, with each field of `longest` cut to that length."""
+
+    def is_uneven(path: Any, _: Any) -> bool:
+        return short_name(path) in longest
+
+    def cut(path: Any, node: Any) -> Any:
+        return node[: longest[short_name(path)]] if is_uneven(path, node) else node
+
+    return jax.tree.map_with_path(cut, record, is_leaf=is_uneven, is_leaf_takes_path=True)
+
+
 def check_length(length: int, name: str, longest: int, width: int) -> None:
     if length > min(longest, width):
         limit = f"its bucket's {width}. Give Buckets the lengths that records have after map"
         if length > longest:
             limit = f"longest={longest}. Raise that"
-        raise ValueError(f"{name} has length {length}, more than {limit}, or cut it in map.")
+        raise ValueError(
+            f"{name} has length {length}, more than {limit}, or cut it: pass "
+            'too_long="truncate" to Records.'
+        )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbatch._core.masked import Masked
 from jaxbatch._sources.interface import Extents, Request, Source, Spec
-from jaxbatch._sources.interface.index import Index
+from jaxbatch._sources.interface.index import Index, consecutive
 from jaxbatch._sources.interface.spans import Spans
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.views.view import View
@@ -58,6 +58,9 @@ class Deferred(Ragged):
         return Deferred(View([self.rows], index, size), count)
 
     view = select
+
+    def _stretch(self, start: int, size: int, at_most: Callable[[], int]) -> Ragged:
+        return self.select(consecutive(start, size), size)
 
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> Ragged:
         count = functools.partial(Ragged.join, self, parts, names)

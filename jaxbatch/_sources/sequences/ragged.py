@@ -13,7 +13,7 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, is_traced, offsets_of, pick
 from jaxbatch._core.masked import Masked
 from jaxbatch._sources.interface import Extents, Request, Source, Spec
-from jaxbatch._sources.interface.index import Index, Runs, table_on_device
+from jaxbatch._sources.interface.index import Index, Runs, consecutive, table_on_device
 from jaxbatch._sources.interface.spans import Spans, spans_of
 from jaxbatch._sources.sequences.padding import mask_of, value_type
 from jaxbatch._sources.sequences.values import as_values, list_as_array, refuse_dict
@@ -169,6 +169,17 @@ class Ragged(Composite):
 
     def view(self, index: Index, size: int) -> "Ragged":
         return self._chosen(index, size, view_rows)
+
+    def _stretch(self, start: int, size: int, at_most: Callable[[], int]) -> "Ragged":
+        """A view of consecutive rows. If their lengths are traced, `at_most` gives a bound."""
+        if is_traced(self.offsets):
+            offsets = self.offsets[start : start + size + 1]
+            return Ragged(self.values, offsets, longest=min(self.longest, at_most()))
+        offsets = np.asarray(self.offsets)[start : start + size + 1]
+        total = int(offsets[-1] - offsets[0])
+        return Ragged(
+            View([self.store], consecutive(offsets[0], total), total), offsets - offsets[0]
+        )
 
     def _chosen(self, index: Index, size: int, choose: Callable[..., Source]) -> "Ragged":
         if is_traced(self.offsets, index):

@@ -172,7 +172,7 @@ class Windows(Composite):
         return [self.store]
 
     def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
-        """On a device, it is one table of starts in one store, so that a batch is one gather."""
+        # On a device, it is one table of starts in one store, so that a batch is one gather.
         if any(part.spec.place != "device" for part in parts) or len(parts := with_rows(parts)) < 2:
             return None
         stores: dict[int, tuple[Source, int]] = {}  # by identity, each with where it begins

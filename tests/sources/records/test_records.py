@@ -277,3 +277,48 @@ def test_a_stand_in_is_cut_to_the_bucket_of_the_record_that_failed():
         (data, mask), real = jb.batch_at(None, records, buckets, 0)
     assert (data.tolist(), real.tolist()) == ([[1, 1], [1, 0]], [False, True])
     assert mask.tolist() == [[False, False], [True, False]]
+
+
+def columns(records):
+    return {name: [record[name] for record in records] for name in records[0]}
+
+
+PAIRS = [{"a": list(range(1, n + 1)), "b": np.ones((6 - n, 2), np.float32)} for n in range(6)]
+
+
+@pytest.mark.parametrize("collate", [None, columns])
+def test_each_field_is_truncated_by_itself_as_the_message_advises(collate):
+    def records(**options):
+        return jb.Records(PAIRS, collate, longest={"a": 3, "b": 4}, **options)
+
+    with pytest.raises(ValueError, match='pass too_long="truncate" to Records'):
+        jb.take(records(), np.arange(6))
+    cut = [{"a": pair["a"][:3], "b": pair["b"][:4]} for pair in PAIRS]
+    expected = jb.take(jb.Records(cut, longest={"a": 3, "b": 4}), np.arange(6))
+    assert_same(jb.take(records(too_long="truncate"), np.arange(6)), expected)
+    assert len(PAIRS[5]["a"]) == 5
+
+
+def test_a_field_is_truncated_to_its_bucket_and_never_beyond_its_own_longest():
+    records = jb.Records([[1, 2, 3, 4, 5]] * 2, longest=4, too_long="truncate")
+    for given, row in (2, [1, 2]), (6, [1, 2, 3, 4, 0, 0]):
+        assert jb.batch_at(KEY, records, jb.Buckets([given] * 2, 2), 0).data.data[0].tolist() == row
+
+
+def test_truncation_belongs_to_each_part_and_holds_through_around_and_precompute(tmp_path):
+    cut = jb.Records([{"x": [1, 2, 3]}] * 2, longest={"x": 2}, too_long="truncate")
+    both = jb.concat([cut, jb.Records([{"x": [4, 5, 6]}, {"x": [7] * 4}], longest={"x": 3})])
+    assert jb.take(both, [0, 2])["x"].data.tolist() == [[1, 2, 0], [4, 5, 6]]
+    with pytest.raises(ValueError, match="length 4, more than longest=3"):
+        jb.take(both, [0, 3])
+    assert jb.around({"r": cut}, {"r": [0, 1]})["r"][0]["x"].data.tolist() == [[1, 2]] * 2
+    assert jb.precompute(None, cut, tmp_path)["x"][:].tolist() == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"too_long": "truncate"}, "there are none"), ({"too_long": "split", "longest": 2}, "one of")],
+)
+def test_too_long_is_checked_at_the_call(options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Records([[1]], **options)

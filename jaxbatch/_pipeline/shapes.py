@@ -1,0 +1,63 @@
+"""What a sampler's shapes mean for the leaves of one dataset."""
+
+import functools
+from typing import NamedTuple, TypeAlias
+
+from jaxbatch._core.arrays import short_name
+from jaxbatch._data.dataset import Dataset
+from jaxbatch._pipeline.block import BatchShape
+from jaxbatch.samplers import Shape
+from jaxbatch.samplers._protocol import length_in, name_for
+
+Leaves: TypeAlias = tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
+"""The name of each leaf, with the name and the greatest length of each field that it pads."""
+
+
+class Shapes(NamedTuple):
+    distinct: tuple[BatchShape, ...]
+    """The sampler's shapes that differ on this dataset, as a `Block` has them."""
+    numbers: tuple[int, ...]
+    """Which of those each of the sampler's shapes is."""
+    width: int
+
+
+def batch_shapes(shapes: tuple[Shape, ...], dataset: Dataset | None) -> Shapes:
+    pairs = zip(dataset.paths, dataset.sources, strict=True) if dataset else ()
+    leaves = tuple((short_name(path), tuple(x.spec.padded.items())) for path, x in pairs)
+    return _for_leaves(tuple(shapes), leaves if any(fields for _, fields in leaves) else ())
+
+
+@functools.lru_cache(maxsize=64)  # a mixture may have hundreds, and `batch_at` asks at every call
+def _for_leaves(shapes: tuple[Shape, ...], leaves: Leaves) -> Shapes:
+    number_of: dict[BatchShape, int] = {}
+    numbers = [number_of.setdefault(_one(shape, leaves), len(number_of)) for shape in shapes]
+    return Shapes(tuple(number_of), tuple(numbers), max(shape.size for shape in shapes))
+
+
+def _one(shape: Shape, leaves: Leaves) -> BatchShape:
+    def padded_to(leaf: str, field: str, longest: int) -> tuple[str, int]:
+        length = length_in(shape, _joined(leaf, field))
+        return field, longest if length is None else length
+
+    if isinstance(shape.length, tuple):
+        _refuse_misspelling([name for name, _ in shape.length], leaves)
+    lengths = (tuple(padded_to(leaf, *field) for field in fields) for leaf, fields in leaves)
+    return BatchShape(shape.size, tuple(lengths))
+
+
+def _refuse_misspelling(names: list[str], leaves: Leaves) -> None:
+    """A leaf may be left out of the lengths, but not beside a name that was likely meant for it."""
+    padded = [_joined(leaf, field) for leaf, fields in leaves for field, _ in fields]
+    others = [leaf for leaf, fields in leaves if not fields]
+    left_out = [leaf for leaf in padded if name_for(leaf, names) is None]
+    unused = [x for x in names if all(name_for(leaf, [x]) is None for leaf in padded + others)]
+    if left_out and unused:
+        raise ValueError(
+            f"The sampler has lengths for {unused}, which name no leaf, and none for the ragged "
+            f"leaf {left_out[0]!r}. Name them like the leaves, which are {padded}, or pass one "
+            "array of lengths for all."
+        )
+
+
+def _joined(leaf: str, field: str) -> str:
+    return "/".join(filter(None, [leaf, field]))
