@@ -60,6 +60,7 @@ def check(folder):
         jb.Poisson(n, size, multiple_of=size),
         jb.Weighted(rng.random(n), size),
         jb.Mixture([n - 99, 99], {0: [1, 1], 1001: [1, 3]}, size, shuffle=True),
+        jb.Mixture([jb.Chunks(n - 999, size, lanes=4, chunk=50), jb.Epochs(999, size)], [2, 1]),
     ]
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), "data"), jax.P("data"))
     datasets = places(data, folder)

@@ -41,14 +41,13 @@ def main():
     key = jax.random.key(0)
     columns = jb.datasets.load_parquet(args.folder, ["pixels", "label"])
     data = {"image": columns["pixels"], "label": columns["label"]}
-    # Rows in rising order keep their row groups, which a shuffled split would mix.
-    parts = jb.split(key, np.arange(len(data["label"])), [0.8, 0.2])
-    train, test = (jb.subset(data, np.sort(rows)) for rows in parts)
+    # Sorted parts keep their row groups, which a shuffled split would mix.
+    train, test = jb.split(key, data, [0.8, 0.2], sort=True)
 
     state = digits.new_state(key, optax.adam(3e-3))
     sampler = jb.Chunks(train, 64, lanes=32)
     state, _ = jb.scan(digits.train_step, state, key, train, sampler, epochs=20)
-    test = jb.take(test, np.arange(len(parts[1])))
+    test = jb.take(test, np.arange(len(test["label"])))
     print(f"accuracy: {digits.accuracy(state.params, test):.4f}")
 
 

@@ -107,10 +107,8 @@ def split(
     if stratify is not None or groups is not None:
         choose, labels = (stratified, stratify) if groups is None else (grouped, groups)
         chosen = choose(rng, labels, counts)
-        indices, counts = (
-            (Listed(np.sort(x) if sort else x) for x in chosen),
-            list(map(len, chosen)),
-        )
+        counts = [len(rows) for rows in chosen]
+        indices = (Listed(np.sort(rows) if sort else rows) for rows in chosen)
     elif not rng.keyed:
         indices = map(consecutive, starts, counts)
     elif sort:

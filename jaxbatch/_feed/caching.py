@@ -17,6 +17,7 @@ from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 
 _SMALL_LEAF = 2**27
+_RISING = ", on a view whose rows are in rising order, as split(..., sort=True) gives"
 
 
 def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
@@ -68,9 +69,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
             kept[i] = False
     if most_reread is not None:
         chunks = stored[most_reread]
-        rising = ", on rows in rising order, as split(..., sort=True) gives" * (
-            chunks.edges is None
-        )
+        rising = _RISING if chunks.edges is None else ""
         warnings.warn(
             f"{dataset.names[most_reread]} is stored in chunks, and its "
             f"{chunks.total_bytes / 2**30:,.1f} GiB are too many to cache, so a full shuffle "

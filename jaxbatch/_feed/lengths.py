@@ -14,7 +14,7 @@ _BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before the
 _HOST_BLOCK_BYTES = 2**22  # there is no dispatch to share, and a batch that is kept keeps its block
 _MOST_ARRAYS = 128  # that one program returns, since each takes milliseconds to compile
 _FEWEST_REPORTS = 25  # to a progress bar, which can move only between blocks
-_MOST_PARTS = 4  # of a mixture of batches, that each get as many steps of a block as one sampler
+_MOST_TIMES_LONGER = 4  # for a mixture of batches, where each part has only some of a block's steps
 _LONG_RUN = 2**10  # steps
 
 
@@ -62,7 +62,7 @@ def for_stream(plan: Plan, pipeline: Pipeline, steps: int, most: int = 128) -> i
 
 def for_compiled_loop(plan: Plan, steps: int, progress: bool) -> int:
     """How many steps have their rows chosen together, inside the program."""
-    longest = most_in_compiled_loop(plan.width) * min(plan.sampler._selects, _MOST_PARTS)
+    longest = most_in_compiled_loop(plan.width) * min(plan.sampler._selects, _MOST_TIMES_LONGER)
     longest = max(1, min(longest, steps // _FEWEST_REPORTS if progress else steps))
     return _dividing(steps, longest, longest // 16)
 

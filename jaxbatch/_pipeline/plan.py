@@ -51,7 +51,8 @@ class Plan:
             raise ValueError(
                 f"{what} needs batches of one shape, but {self.sampler!r} gives {len(self.shapes)} "
                 "shapes. Use scan or Loader, or batch_at with a concrete step. Or ask for one "
-                'shape, with remainder="pad", Buckets(boundaries=1) or Ramp(shapes=1).'
+                'shape, with remainder="pad", Buckets(boundaries=1) or Ramp(shapes=1). In a '
+                "Mixture, all the parts need the same one."
             )
 
     def epoch_range(self, epoch: Any, epochs: int = 1) -> tuple[Array | int, int]:

@@ -93,9 +93,7 @@ class Buckets(Sampler):
         self.boundaries = _choose_boundaries(boundaries, round_up(greatest.astype(np.int64), tile))
 
         bucket = np.searchsorted(self.boundaries, greatest, side="right")
-        padded = np.zeros((len(self._lengths), len(self.boundaries) + 1), np.int32)
-        for longest, own in zip(padded, self._lengths, strict=True):
-            np.maximum.at(longest, bucket, own)
+        padded = np.array([_greatest_in_each(bucket, own) for own in self._lengths], np.int64)
 
         # From here on, the examples that one group has in a bucket are a bucket of their own.
         label = 0 if groups is None else numbered("groups", groups, len(bucket))[0].astype(np.int64)
@@ -103,8 +101,7 @@ class Buckets(Sampler):
         self._members = np.argsort(cell, kind="stable").astype(np.int32)
         starts = np.flatnonzero(np.diff(cell[self._members], prepend=-1))
         counts, bucket = np.diff(starts, append=len(cell)), bucket[self._members[starts]]
-        np.maximum.at(most := np.zeros(padded.shape[1], np.int64), bucket, counts)
-        padded, most = round_up(padded[:, bucket].astype(np.int64), tile), most[bucket]
+        padded, most = round_up(padded[:, bucket], tile), _greatest_in_each(bucket, counts)[bucket]
         sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), most, remainder)
         steps = counts // sizes if remainder == "drop" else -(-counts // sizes)
         _report_dropped(counts, sizes, steps)
@@ -129,7 +126,9 @@ class Buckets(Sampler):
     def _shape(self, size: int, lengths: np.ndarray) -> Shape:
         if self._names is None:
             return Shape(int(size), int(lengths[0]))
-        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=False)) or None)
+        if not self._names:
+            return Shape(int(size))
+        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=True)))
 
     def select(self, rng: Rng, steps: Array) -> Selection:
         xp = namespace(steps)
@@ -190,7 +189,7 @@ def _refuse_options_for_lengths(groups: Any, max_tokens: Any, boundaries: Any, t
         "boundaries": np.ndim(boundaries) > 0 and len(boundaries) > 0,
         "length_multiple_of": tile != 1,
     }
-    for option in filter(is_given.get, is_given):
+    if option := next(filter(is_given.get, is_given), None):
         raise ValueError(
             f"{option} needs lengths, but lengths is None. Pass each example's length, or leave "
             f"out {option} and give a batch_size."
@@ -222,6 +221,12 @@ def _lengths(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Ragged):
         raise TypeError(f"{name} must be integers, got a Ragged. Pass its .lengths.")
     return checks.counts(name, value)
+
+
+def _greatest_in_each(buckets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    greatest = np.zeros(buckets.max() + 1, values.dtype)
+    np.maximum.at(greatest, buckets, values)
+    return greatest
 
 
 def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:

@@ -90,6 +90,7 @@ class MixedBatches:
             write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
             return at + tile, jax.tree.map(write, chosen, piece)
 
+        # Under `shard_map`, the state of a loop has to vary over the axes that its inputs do.
         inputs = map(jnp.ravel, jax.tree.leaves((rng, steps, self.samplers)))
         zero = varying_like(np.zeros((), np.int32), *(x[:0].sum() for x in inputs))
         numbers = jnp.zeros(count + tile, np.int32) + zero
@@ -117,25 +118,32 @@ class MixedBatches:
 
     def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
         """Run every part's check on its own rows."""
-
-        def own_rows(part: Sampler, start: int, name: str, leaf: Ragged) -> Ragged:
-            # Traced lengths are unknown. All that can be checked is that some part has room for
-            # the longest; if none has, the parts are told of it, and refuse.
-            def room(shapes: tuple[Shape, ...]) -> int:
-                lengths = (length_in(shape, name) for shape in shapes)
-                return max(leaf.longest if length is None else length for length in lengths)
-
-            def at_most() -> int:
-                return room(part.shapes) if leaf.longest <= room(self.shapes) else leaf.longest
-
-            return leaf._stretch(start, part.num_examples, at_most)
-
+        bounds = {name: self._bounds(name, leaf.longest) for name, leaf in ragged.items()}
         for number, (part, start) in enumerate(zip(self.samplers, self.starts, strict=False)):
+            own = {
+                name: leaf._stretch(start, part.num_examples, bounds[name][number])
+                for name, leaf in ragged.items()
+            }
             try:
-                part.check(keyed, {k: own_rows(part, start, k, x) for k, x in ragged.items()})
+                part.check(keyed, own)
             except ValueError as error:
-                rows = f"rows {start} to {start + part.num_examples - 1} of the data"
-                raise ValueError(f"In part {number} of the Mixture, {rows}: {error}") from error
+                raise ValueError(
+                    f"{error} That is in part {number} of the Mixture, whose rows begin at row "
+                    f"{start} of the concat."
+                ) from error
+
+    def _bounds(self, leaf: str, longest: int) -> list[int]:
+        """How long each part's sequences may be, for when their lengths are traced.
+
+        The longest of all is taken to be in a part that has room for it. If none has, every part
+        is told of it, and refuses.
+        """
+
+        def room(shape: Shape) -> int:
+            return longest if (length := length_in(shape, leaf)) is None else min(length, longest)
+
+        rooms = [max(map(room, part.shapes)) for part in self.samplers]
+        return rooms if longest in rooms else [longest] * len(rooms)
 
     def turns_of(self, rng: Rng, epoch: int, parts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The turn at which each part gives a row of its own, or else one that never comes."""
@@ -146,6 +154,7 @@ class MixedBatches:
         return np.where(turns < 0, checks.LIMIT + 1, turns).astype(np.uint64)
 
     def streams(self, dealing: Dealing, keyed: bool) -> list[Stream]:
+        """Those of the parts. The cache counts time in rows, so their shares are of the rows."""
         sizes = [[shape.size for shape in part.shapes] for part in self.samplers]
         of_steps = dealing.shares()
         of_rows = of_steps * list(map(min, sizes)) / (of_steps @ list(map(max, sizes)))[:, None]
@@ -153,6 +162,7 @@ class MixedBatches:
         for part, start, shares, own in zip(
             self.samplers, self.starts, of_rows.T, sizes, strict=False
         ):
+            # The dealing is off by at most `depth` turns, either way.
             burst = max(own) * (2 * dealing.depth + 1)
             for stream in part._streams(keyed) if shares.any() else ():
                 share = stream.share * shares[shares > 0].min()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import jaxbatch as jb
 from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch.samplers import Selection
-from tests.helpers import KEY, compilations
+from tests.helpers import KEY, compilations, mesh, named
 from tests.reference import real_rows
 from tests.samplers.cases import LENGTHS, SAMPLERS, Backwards, N
 from tests.samplers.draws import draws
@@ -49,8 +49,8 @@ def ragged(lengths):
         st.tuples(st.sampled_from(sorted(SAMPLERS)), st.integers(0, 9)), min_size=1, max_size=6
     ).filter(lambda parts: any(weight for _, weight in parts))
 )
-def test_each_step_is_the_next_batch_of_one_part_and_counts_follow_the_weights(named):
-    parts, weights = [SAMPLERS[name] for name, _ in named], np.array([w for _, w in named])
+def test_each_step_is_the_next_batch_of_one_part_and_counts_follow_the_weights(chosen):
+    parts, weights = [SAMPLERS[name] for name, _ in chosen], np.array([w for _, w in chosen])
     sampler = jb.Mixture(parts, weights)
     assert sampler.masked == any(part.masked for part in parts)
     assert sampler.num_steps(3) == 3 * sum(part.num_steps() for part in parts)
@@ -111,9 +111,9 @@ def test_new_weights_compile_nothing():
 def test_it_works_under_vmap_and_shard_map():
     sampler = jb.Mixture([SAMPLERS["drop"], SAMPLERS["weighted"]], [2, 1])
     assert draws(sampler, 9).tolist() == [rows for _, rows in batches(sampler, 9)]
-    keys, mesh = jax.random.split(KEY, 2), jax.sharding.Mesh(jax.devices()[:2], ("seeds",))
+    keys, two = jax.random.split(KEY, 2), jax.sharding.Mesh(jax.devices()[:2], ("seeds",))
     table = jax.vmap(lambda key: jb.permutation_table(key, 2 * N, sampler))
-    each = jax.shard_map(table, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
+    each = jax.shard_map(table, mesh=two, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
     expected = [[rows for _, rows in batches(sampler, 9, key=key)] for key in keys]
     assert jax.jit(each)(keys).tolist() == expected
 
@@ -139,7 +139,7 @@ def test_buckets_check_their_own_rows_at_any_depth(place):
     inner = jb.Mixture([jb.Buckets(short, 3), jb.Buckets(long, 3)], [1, 1])
     sampler = jb.Mixture([jb.Epochs(2, 2), inner], [1, 2])
     jb.Loader(KEY, {"x": place(ragged([30, 1, *short, *long]))}, sampler)
-    with pytest.raises(ValueError, match="part 1.*part 0.*Sequence 0 .* 'x' has length 7"):
+    with pytest.raises(ValueError, match="Sequence 0 .* 'x' has length 7.*part 0.*part 1"):
         jb.Loader(KEY, {"x": place(ragged([30, 1, *long, *short]))}, sampler)
 
 
@@ -237,6 +237,18 @@ def test_a_state_with_another_part_is_refused_by_name(part, message):
         loader(SAMPLERS["custom"], part).set_state(state)
 
 
+def test_a_part_whose_batches_do_not_divide_among_the_devices_is_refused_with_the_fix():
+    def build(remainder, multiple_of):
+        buckets = jb.Buckets([1] * 6, 3, multiple_of=multiple_of)
+        sampler = jb.Mixture([jb.Epochs(9, 4, remainder=remainder), buckets], [3, 2])
+        return jb.Loader(KEY, np.arange(15), sampler, sharding=named(mesh("A"), "data"))
+
+    for options in ("keep", 4), ("pad", 1):
+        with pytest.raises(ValueError, match='multiple_of=.*remainder="pad"'):
+            build(*options)
+    assert sorted(row for batch in build("pad", 4) for row in real_rows(batch)) == list(range(15))
+
+
 class Outside(Backwards):
     def select(self, rng, steps):
         return Selection(super().select(rng, steps).rows + 4)
@@ -256,7 +268,7 @@ class Outside(Backwards):
         (
             lambda: jb.indices_at(None, 5, jb.Mixture([jb.Epochs(5, 2)], [1]), 0),
             ValueError,
-            "part 0.*skip the same last 1",
+            "skip the same last 1.*part 0",
         ),
         (
             lambda: loader(Outside(4, 2), jb.Epochs(9, 1)).peek(),

@@ -59,7 +59,7 @@ class Deferred(Ragged):
 
     view = select
 
-    def _stretch(self, start: int, size: int, at_most: Callable[[], int]) -> Ragged:
+    def _stretch(self, start: int, size: int, at_most: int) -> Ragged:
         return self.select(consecutive(start, size), size)
 
     def join(self, parts: Sequence[Any], names: Sequence[str]) -> Ragged:

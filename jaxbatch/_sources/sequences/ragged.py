@@ -170,11 +170,11 @@ class Ragged(Composite):
     def view(self, index: Index, size: int) -> "Ragged":
         return self._chosen(index, size, view_rows)
 
-    def _stretch(self, start: int, size: int, at_most: Callable[[], int]) -> "Ragged":
-        """A view of consecutive rows. If their lengths are traced, `at_most` gives a bound."""
+    def _stretch(self, start: int, size: int, at_most: int) -> "Ragged":
+        """A view of consecutive rows. If their lengths are traced, `at_most` is its longest."""
         if is_traced(self.offsets):
             offsets = self.offsets[start : start + size + 1]
-            return Ragged(self.values, offsets, longest=min(self.longest, at_most()))
+            return Ragged(self.values, offsets, longest=at_most)
         offsets = np.asarray(self.offsets)[start : start + size + 1]
         total = int(offsets[-1] - offsets[0])
         return Ragged(
