@@ -196,7 +196,7 @@ def test_groups_need_no_lengths_and_may_give_records_shapes_of_their_own():
     assert sorted(seen) == list(range(16))
 
     def total(carry, padded):
-        return carry + (padded.data["image"].max((1, 2)) * padded.mask).sum(), None
+        return carry + padded.data["image"].max((1, 2)).sum(where=padded.mask), None
 
     assert jb.scan(total, 0, KEY, data, sampler)[0] == sum(range(16))
 
