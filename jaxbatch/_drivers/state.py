@@ -16,6 +16,7 @@ from jaxbatch._core import checks
 from jaxbatch._pipeline.plan import Plan, epoch_of
 from jaxbatch.samplers import Mixture, Sampler
 from jaxbatch.samplers._mixed_batches import OF_PARTS
+from jaxbatch.samplers._protocol import settings_at
 
 VERSION = 1
 _LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
@@ -42,7 +43,7 @@ def identity(plan: Plan, step: int) -> dict[str, Any]:
     return {
         "key": _key_digest(plan),
         "num_examples": plan.sampler.num_examples,
-        "sampler": {name: _stored(x) for name, x in plan.sampler._settings(step).items()},
+        "sampler": {name: _stored(x) for name, x in settings_at(plan.sampler, step).items()},
     }
 
 
@@ -102,7 +103,7 @@ def _nearest(
     differences = {}
     if size != sampler.num_examples:
         differences["size"] = f"another size of data ({size} examples, not {sampler.num_examples})"
-    readings = [(differences | _sampler_differences(saved, sampler._settings(step)), False)]
+    readings = [(differences | _sampler_differences(saved, settings_at(sampler, step)), False)]
     for settings in sampler._before_joining(size, step):
         differences = _sampler_differences(saved, settings)
         if not step:  # the stage that the new parts join at has replaced the first

@@ -31,18 +31,18 @@ def batch_shapes(shapes: tuple[Shape, ...], dataset: Dataset | None) -> Shapes:
 def _for_leaves(shapes: tuple[Shape, ...], leaves: Leaves) -> Shapes:
     number_of: dict[BatchShape, int] = {}
     numbers = [number_of.setdefault(_one(shape, leaves), len(number_of)) for shape in shapes]
-    return Shapes(tuple(number_of), tuple(numbers), max(shape.size for shape in shapes))
+    return Shapes(tuple(number_of), tuple(numbers), max(shape.size for shape in number_of))
 
 
 def _one(shape: Shape, leaves: Leaves) -> BatchShape:
     def padded_to(leaf: str, field: str, longest: int) -> tuple[str, int]:
         length = length_in(shape, _joined(leaf, field))
-        return field, longest if length is None else length
+        return field, longest if length is None else int(length)
 
     if isinstance(shape.length, tuple):
         _refuse_misspelling([name for name, _ in shape.length], leaves)
     lengths = (tuple(padded_to(leaf, *field) for field in fields) for leaf, fields in leaves)
-    return BatchShape(shape.size, tuple(lengths))
+    return BatchShape(int(shape.size), tuple(lengths))
 
 
 def _refuse_misspelling(names: list[str], leaves: Leaves) -> None:

@@ -23,6 +23,7 @@ from jaxbatch.samplers._protocol import (
     length_in,
     select,
     select_on_host,
+    settings_at,
 )
 
 _STATIC = {"static": True}
@@ -180,7 +181,7 @@ class MixedBatches:
         """Those of the first `count` parts, at `step`. Settings of one name are listed together."""
         merged, own_steps = collections.defaultdict(list), dealing.turns_of_all(step)
         for number, part in enumerate(self.samplers[:count]):
-            for name, value in part._settings(own_steps[number]).items():
+            for name, value in settings_at(part, own_steps[number]).items():
                 merged[OF_PARTS + name].append((number, value))
         return dict(merged)
 

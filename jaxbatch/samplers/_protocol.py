@@ -121,13 +121,8 @@ class Sampler(NotData, abc.ABC):
         """
         return dict(vars(self))
 
-    def _settings(self, step: int) -> dict[str, Any]:
-        """All that a state which is saved at `step` says about the sampler."""
-        staged = self._staged(step) if self._changes else {}
-        return {"kind": type(self).__name__} | self.fingerprint() | staged
-
     def _before_joining(self, num_examples: int, step: int) -> Iterator[dict[str, Any]]:
-        """The `_settings` of any samplers of fewer examples, from which this one can go on."""
+        """The `settings_at` of any samplers of fewer examples, from which this one can go on."""
         return iter(())
 
     def _staged(self, step: int) -> dict[str, Any]:
@@ -199,6 +194,12 @@ def select_on_host(sampler: Sampler, rng: Rng, steps: np.ndarray) -> Selection:
         selection = jax.tree.map(np.asarray, select(sampler, rng, steps))
     checks.indices(f"The rows of {type(sampler).__name__}", selection.rows, sampler.num_examples)
     return selection
+
+
+def settings_at(sampler: Sampler, step: int) -> dict[str, Any]:
+    """All that a state which is saved at `step` says about the sampler."""
+    staged = sampler._staged(step) if sampler._changes else {}
+    return {"kind": type(sampler).__name__} | sampler.fingerprint() | staged
 
 
 def once_for_a_dataset(check: Check) -> Check:
