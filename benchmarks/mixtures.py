@@ -10,21 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.sequences import BATCH, VOCABULARY, delivered, embedding_step
+from benchmarks.sequences import BATCH, VOCABULARY, delivered, embedding_step, random_tokens
 from benchmarks.timing import compare, timed
 from benchmarks.workloads import new_model, sgd_step, workload
 
 KEY = jax.random.key(0)
 
 
-def ragged(lengths):
-    values = np.random.default_rng(0).integers(VOCABULARY, size=lengths.sum(), dtype=np.int32)
-    return jb.Ragged(values, np.cumsum([0, *lengths]))
-
-
 def padding(lengths, report):
     """Three datasets, of the lengths as they are and of a half and a quarter of them."""
-    parts = [ragged(-(-x // 2**i)) for i, x in enumerate(np.array_split(lengths, 3))]
+    parts = [random_tokens(-(-x // 2**i)) for i, x in enumerate(np.array_split(lengths, 3))]
     data, samplers = jb.concat(parts), [jb.Buckets(part.lengths, BATCH) for part in parts]
 
     def epoch(data, sampler):
@@ -99,6 +94,6 @@ def run(options, report):
     lengths = np.loadtxt(options.lengths, np.int64, encoding="utf-8-sig")
     padding(lengths, report)
     choosing(lengths, options, report)
-    part, model = ragged(lengths[::3]), jnp.zeros((VOCABULARY, 16))
+    part, model = random_tokens(lengths[::3]), jnp.zeros((VOCABULARY, 16))
     sampler = jb.Buckets(part.lengths, BATCH)
     scanning("buckets", embedding_step, model, part, sampler, options, report)

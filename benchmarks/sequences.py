@@ -15,6 +15,11 @@ from benchmarks.timing import available, compare, per_batch, timed
 KEY, BATCH, VOCABULARY = jax.random.key(0), 64, 5000
 
 
+def random_tokens(lengths):
+    values = np.random.default_rng(0).integers(VOCABULARY, size=lengths.sum(), dtype=np.int32)
+    return jb.Ragged(values, np.cumsum([0, *lengths]))
+
+
 def delivered(batches):
     """The real share of the tokens in an epoch, in percent, and the number of shapes."""
     masks = [jax.device_get(mask) for mask in batches]
@@ -128,8 +133,7 @@ def run(options, report):
         print("sequences is left out: it needs --lengths", file=sys.stderr)
         return
     lengths = np.loadtxt(options.lengths, np.int64, encoding="utf-8-sig")
-    values = np.random.default_rng(0).integers(VOCABULARY, size=lengths.sum(), dtype=np.int32)
-    tokens = jb.Ragged(values, np.cumsum([0, *lengths]))
+    tokens = random_tokens(lengths)
     padding(tokens, report)
     speed(tokens, options, report)
     growth(lengths, options, report)

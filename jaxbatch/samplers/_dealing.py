@@ -62,14 +62,16 @@ class Dealing:
     def depth(self) -> int:
         return _depth(self.parts)
 
-    def size(self, steps: Array) -> Array:
-        """The number of turns in each of the steps."""
-        return _stages.examples_before(steps, 1, self.per_step)[1]
+    def place(self, steps: Array) -> tuple[Array, Wide, Array]:
+        """Each step's stage, the turns of that stage before the step, and the turns in the step."""
+        start, size = _stages.examples_before(steps, 1, self.per_step)
+        if len(self.firsts) == 1:
+            return uint32(0), start, size
+        stage = uint32(_stages.in_force(list(self.firsts), steps))
+        return stage, start.minus(Wide.of(self.origins).at(stage)), size
 
-    def turns(self, steps: Array, slots: Array) -> tuple[Array, Wide]:
-        """The part that gets each slot of each step, and how many turns that part had before."""
-        stage, count = self._since_stage(steps)
-        count = count.plus(slots)
+    def turns(self, stage: Array, count: Wide) -> tuple[Array, Wide]:
+        """The part that gets turn `count` of a stage, and how many turns that part had before."""
         node = count.low * 0 + 1
         for _ in range(self.depth):
             went_left, goes_left = self._deal(stage, node, count)
@@ -82,7 +84,7 @@ class Dealing:
 
     def turns_before(self, steps: Array, parts: Array) -> np.ndarray:
         """How many turns each of `parts` has had before each step, in NumPy."""
-        stage, count = self._since_stage(uint32(steps))
+        stage, count, _ = self.place(uint32(steps))
         before = self.drawn.at(stage * uint32(self.parts) + parts)
         return before.plus(self._dealt(stage, count, parts)).numpy()
 
@@ -113,19 +115,12 @@ class Dealing:
         top = 2 ** (self.depth - _depth(count))  # the root of that subtree
         levels = (range(top << level, (top + 1) << level) for level in range(_depth(count)))
         nodes = [0, *itertools.chain(*levels)]
-        if self.shares()[: bisect.bisect_left(self.firsts, step), count:].any():
+        begun = bisect.bisect_left(self.firsts, step)
+        if count < self.parts and self.shares()[:begun, count:].any():
             nodes = []  # no mixture of fewer parts has such weights
         tables = (x.reshape(len(self.firsts), -1)[:, nodes] for x in self.left_shares)
         trees = zip(*tables, strict=True)
         return _stages.before(tuple(zip(self.firsts, trees, strict=True)), step)
-
-    def _since_stage(self, steps: Array) -> tuple[Array, Wide]:
-        """The stage of each step, and how many turns of that stage come before the step."""
-        start, _ = _stages.examples_before(steps, 1, self.per_step)
-        if len(self.firsts) == 1:
-            return uint32(0), start
-        stage = uint32(_stages.in_force(list(self.firsts), steps))
-        return stage, start.minus(Wide.of(self.origins).at(stage))
 
     def _deal(self, stage: Array, node: Array, count: Wide) -> tuple[Wide, Array]:
         """Of `count` turns at a node, how many went left; and whether the next one does."""

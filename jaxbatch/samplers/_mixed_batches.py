@@ -60,7 +60,8 @@ class MixedBatches:
     def select(self, dealing: Dealing, rng: Rng, steps: Array) -> Selection:
         """Sort the steps by part, let each part choose the rows of its own, and sort them back."""
         xp = namespace(steps)
-        parts, own_steps = dealing.turns(steps[:, 0], uint32(0))
+        stage, count, _ = dealing.place(steps[:, 0])
+        parts, own_steps = dealing.turns(stage, count)
         order = xp.argsort(parts, stable=True)
         in_order = self._in_numpy if xp is np else self._in_jax
         chosen = in_order(rng, pick(parts, order), pick(own_steps.low, order))

@@ -59,10 +59,11 @@ class MixedExamples:
         return tuple(dict.fromkeys(Shape(size) for _, size in self.batch_sizes))
 
     def select(self, dealing: Dealing, rng: Rng, steps: Array) -> Selection:
-        size, slot = dealing.size(steps), slots(steps, max(shape.size for shape in self.shapes))
+        stage, start, size = dealing.place(steps)
+        slot = slots(steps, max(shape.size for shape in self.shapes))
         if self.shuffle:
             slot = uint32(rng.fold(_SLOTS).fold(steps).permute(size, slot % size))
-        part, count = dealing.turns(steps, slot)
+        part, count = dealing.turns(stage, start.plus(slot))
         epochs, positions = count.divmod(self.sizes[part])
         rows = self.starts[part] + rng.fold(part).fold(epochs).permute(self.sizes[part], positions)
         if self.order and rng.keyed:

@@ -25,6 +25,11 @@ class Backwards(Sampler):
         return Selection(self.rows[rng.fold(epoch).permute(self.num_examples, positions)])
 
 
+def ragged(lengths):
+    return jb.Ragged.from_list([np.ones(n, np.int32) for n in lengths])
+
+
+FIRST_PART = jb.Buckets(LENGTHS[:20], 8, boundaries=2)
 SAMPLERS = {
     "drop": jb.Epochs(N, 8, remainder="drop"),
     "pad": jb.Epochs(N, 8, remainder="pad"),
@@ -54,7 +59,7 @@ SAMPLERS = {
     "buckets-groups": jb.Buckets(LENGTHS, 4, boundaries=2, groups=np.arange(N) % 3),
     "batches": jb.Mixture(
         [
-            jb.Buckets(LENGTHS[:20], 8, boundaries=2),
+            FIRST_PART,
             jb.Chunks(9, 4, lanes=2, chunk=2),
             Backwards(8, 4),
         ],
@@ -73,5 +78,5 @@ SAMPLERS = {
 def buckets_of(sampler):
     """The `Buckets` in a case, which covers its first rows; or `None`."""
     if sampler is SAMPLERS["batches"]:
-        return jb.Buckets(LENGTHS[:20], 8, boundaries=2)
+        return FIRST_PART
     return sampler if isinstance(sampler, jb.Buckets) else None

@@ -10,12 +10,9 @@ from hypothesis import strategies as st
 import jaxbatch as jb
 from tests.helpers import KEY, mesh, named
 from tests.reference import real_rows
+from tests.samplers.cases import ragged
 
 some_lengths = st.lists(st.integers(0, 30), min_size=1, max_size=40)
-
-
-def ragged(lengths):
-    return jb.Ragged.from_list([np.ones(n, np.int32) for n in lengths])
 
 
 def epoch(data, sampler, number=0):

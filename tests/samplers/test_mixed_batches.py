@@ -17,7 +17,7 @@ from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch.samplers import Selection
 from tests.helpers import KEY, compilations, mesh, named
 from tests.reference import real_rows
-from tests.samplers.cases import LENGTHS, SAMPLERS, Backwards, N
+from tests.samplers.cases import LENGTHS, SAMPLERS, Backwards, N, ragged
 from tests.samplers.draws import draws
 
 
@@ -37,10 +37,6 @@ def alone(part, number, steps):
         size = part.shapes[shapes[step] if len(part.shapes) > 1 else 0].size
         own = rows[step, :size] + N * number
         yield size, (own if mask is None else own[mask[step, :size]]).tolist()
-
-
-def ragged(lengths):
-    return jb.Ragged(np.ones(sum(lengths), np.int32), np.cumsum([0, *lengths]))
 
 
 @settings(max_examples=25)

@@ -1,7 +1,7 @@
 """The fields of records that `longest=` names. They are padded once the whole batch is known."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,19 +32,14 @@ def mark_uneven(batch: PyTree, numbers: Sequence[Any], request: Request) -> PyTr
     if not (missing := set(request.lengths)):
         return batch
 
-    def is_uneven(path: Any, _: Any) -> bool:
-        return short_name(path) in request.lengths
-
-    def visit(path: Any, node: Any) -> PyTree:
-        if not is_uneven(path, node):
-            return node
-        uneven = Uneven(short_name(path), [])
-        missing.discard(uneven.field)
+    def marked(field: str, node: Any) -> Uneven:
+        uneven = Uneven(field, [])
+        missing.discard(field)
         for number, value in zip(numbers, node, strict=True):
             uneven.sequences.append(_sequence(value, uneven.name(number), request.x64))
         return uneven
 
-    batch = jax.tree.map_with_path(visit, batch, is_leaf=is_uneven, is_leaf_takes_path=True)
+    batch = _map_fields(marked, batch, request.lengths)
     if missing:
         fields = [short_name(path) for path, _ in jax.tree.leaves_with_path(batch)]
         raise ValueError(f"longest names {sorted(missing)}, but the records' fields are {fields}.")
@@ -63,14 +58,19 @@ def _sequence(value: Any, name: str, x64: bool) -> np.ndarray:
 
 def truncated(record: PyTree, longest: Mapping[str, int]) -> PyTree:
     """One record, with each field of `longest` cut to that length."""
+    return _map_fields(lambda field, node: node[: longest[field]], record, longest)
 
-    def is_uneven(path: Any, _: Any) -> bool:
-        return short_name(path) in longest
 
-    def cut(path: Any, node: Any) -> Any:
-        return node[: longest[short_name(path)]] if is_uneven(path, node) else node
+def _map_fields(f: Callable[[str, Any], Any], tree: PyTree, fields: Container[str]) -> PyTree:
+    """`tree`, with `f(field, node)` in place of each of the `fields`, even one that is a list."""
 
-    return jax.tree.map_with_path(cut, record, is_leaf=is_uneven, is_leaf_takes_path=True)
+    def is_field(path: Any, _: Any) -> bool:
+        return short_name(path) in fields
+
+    def visit(path: Any, node: Any) -> Any:
+        return f(short_name(path), node) if is_field(path, node) else node
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=is_field, is_leaf_takes_path=True)
 
 
 def check_length(length: int, name: str, longest: int, width: int) -> None:
