@@ -36,7 +36,6 @@ from jaxbatch._placement.layout import (
 from jaxbatch._placement.transfer import mesh_of, our_launches, send
 from jaxbatch._running.programs import user_function
 from jaxbatch._sources.interface import Source
-from jaxbatch.samplers import Mixture
 
 
 class Pipeline:
@@ -108,9 +107,10 @@ class Pipeline:
             if i and getattr(plan.sampler, "remainder", None) == "keep":
                 fix = 'It is a short batch of remainder="keep": pass remainder="pad".'
             elif len(plan.shapes) > 1 or plan.sampler.masked:
-                fix = "Buckets, Ramp and Poisson round their sizes with multiple_of=."
-                if isinstance(plan.sampler, Mixture) and plan.sampler.batch_size is None:
-                    fix += ' A part with remainder="keep" needs remainder="pad".'
+                fix = (
+                    "Buckets, Ramp and Poisson round their sizes with multiple_of=. A sampler "
+                    'with remainder="keep" needs remainder="pad".'
+                )
             else:
                 fix = ""
             self.layout.check_size(shape.size, fix)

@@ -145,6 +145,11 @@ class Dealing:
         return self._dealt(stages, Wide.of(counts[stages]), parts).numpy()
 
 
+def rarest(shares: np.ndarray) -> dict[int, float]:
+    """For each part that ever has a share, its least in any stage where it has one."""
+    return {part: own[own > 0].min() for part, own in enumerate(shares.T) if own.any()}
+
+
 def _depth(parts: int) -> int:
     return (parts - 1).bit_length()
 

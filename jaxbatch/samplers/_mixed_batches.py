@@ -14,7 +14,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, namespace, offsets_of, pick, uint32, varying_like
 from jaxbatch._core.rng import Rng
 from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch.samplers._dealing import Dealing
+from jaxbatch.samplers._dealing import Dealing, rarest
 from jaxbatch.samplers._protocol import (
     Sampler,
     Selection,
@@ -161,15 +161,12 @@ class MixedBatches:
         of_steps = dealing.shares()
         of_rows = of_steps * list(map(min, sizes)) / (of_steps @ list(map(max, sizes)))[:, None]
         streams = []
-        for part, start, shares, own in zip(
-            self.samplers, self.starts, of_rows.T, sizes, strict=False
-        ):
+        for i, share in rarest(of_rows).items():
             # The dealing is off by at most `depth` turns, either way.
-            burst = max(own) * (2 * dealing.depth + 1)
-            for stream in part._streams(keyed) if shares.any() else ():
-                share = stream.share * shares[shares > 0].min()
-                moved = stream._replace(start=start + stream.start, share=share)
-                streams.append(moved._replace(burst=max(stream.burst, burst)))
+            burst = max(sizes[i]) * (2 * dealing.depth + 1)
+            for own in self.samplers[i]._streams(keyed):
+                moved = own._replace(start=self.starts[i] + own.start, share=own.share * share)
+                streams.append(moved._replace(burst=max(own.burst, burst)))
         return streams
 
     def changes(self, dealing: Dealing) -> list[int]:

@@ -12,7 +12,7 @@ from jaxbatch._core.rng import Rng, unpermute
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
-from jaxbatch.samplers._dealing import Dealing
+from jaxbatch.samplers._dealing import Dealing, rarest
 from jaxbatch.samplers._lanes import Lanes
 from jaxbatch.samplers._protocol import Selection, Shape, Stream, slots
 
@@ -84,15 +84,13 @@ class MixedExamples:
 
     def streams(self, dealing: Dealing, keyed: bool) -> list[Stream]:
         streams, laned = [], dict(self.laned)
-        for i, shares in enumerate(dealing.shares().T):
-            if not shares.any():
-                continue
+        for i, share in rarest(dealing.shares()).items():
             own = laned.get(i, Stream(0, int(self.sizes[i])))
             if not keyed:
                 own = own._replace(lanes=1)
             elif self.order and i in laned:
                 own = own._replace(chunks=self.order.part(i)[1])
-            streams.append(own._replace(start=int(self.starts[i]), share=shares[shares > 0].min()))
+            streams.append(own._replace(start=int(self.starts[i]), share=share))
         return streams
 
     def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
