@@ -9,6 +9,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxbatch._files.file import File
@@ -39,6 +40,18 @@ def as_list(paths: Paths) -> list[str]:
     if not given:
         raise ValueError("paths is empty. Pass a path, a folder, a glob or a list of paths.")
     return [os.fspath(path) for path in given]
+
+
+def local_folder(name: str, folder: PathLike) -> Path:
+    """The argument `name`, which is a folder that jaxbatch writes to."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got a {type(folder).__name__}.")
+    if "://" in os.fspath(folder):
+        raise ValueError(
+            f"{name} must be a path on a disk, got the URL {folder}. Use a local or a mounted "
+            "folder. A finished one can be copied anywhere."
+        )
+    return Path(folder).expanduser().absolute()
 
 
 def find(paths: Paths, wanted: Wanted, filesystem: Any = None) -> list[File]:

@@ -71,11 +71,14 @@ class Job:
     def rows(self, number: int) -> range:
         return range(self.edges[number], self.edges[number + 1])
 
-    def examine(self, *, has_begun: bool) -> None:
-        """Check the pieces that others have made since the last look, and raise if they differ."""
+    def examine(self, *, has_begun: bool) -> list[piece.Summary]:
+        """Check the pieces that others have made since the last look, and raise if they differ.
+
+        It gives the summaries of all the pieces that are there, in order.
+        """
         folder = self.folder
         if (plan := folder.plan()) is None:
-            return
+            return []
         with blaming(folder.path, "Its plan"):
             settings, edges = {name: plan[name] for name in self.settings}, plan["edges"]
         check.check_settings(folder.path, settings, self.settings)
@@ -85,7 +88,8 @@ class Job:
                 "chunks. Call precompute again, which then follows its pieces."
             )
         self.edges, checked = edges, self._checked or set()
-        new = {i: piece.read_summary(folder.piece(i)) for i in sorted(folder.pieces() - checked)}
+        summaries = {i: piece.read_summary(folder.piece(i)) for i in sorted(folder.pieces())}
+        new = {i: summary for i, summary in summaries.items() if i not in checked}
         others = {x: i for i in new if new[i].caller != folder.caller for x in new[i].witnesses}
         count = check.how_many(self.inputs, sum(len(self.rows(i)) for i in set(others.values())))
         witnesses = (
@@ -96,6 +100,7 @@ class Job:
         for summary in new.values():
             self._schema = self._schema.beside(summary.schema)
         self._checked = checked | set(new)
+        return list(summaries.values())
 
     def work(self, this: Round, look: Callable[[], None] | None = None) -> None:
         for number, inputs in self.claimed(this):

@@ -27,11 +27,10 @@ PART_BYTES = 2**32
 _MOST_PARTS = 64
 
 
-def manifest_of(job: Job) -> dict[str, Any] | None:
-    """The manifest, once all the pieces are there; `None` if they hold no record."""
+def manifest_of(job: Job, summaries: list[piece.Summary]) -> dict[str, Any] | None:
+    """The manifest, from the summaries of all the pieces; `None` if they hold no record."""
     schema, records, sizes, witnesses = Schema(), [0], list[int](), list[piece.Witness]()
-    for number in range(len(job.edges) - 1):
-        summary = piece.read_summary(job.folder.piece(number))
+    for summary in summaries:
         schema = schema.beside(summary.schema)
         witnesses += (x._replace(first=x.first + records[-1]) for x in summary.witnesses)
         records.append(records[-1] + summary.records)

@@ -9,18 +9,18 @@ from typing import Any
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.progress import bar_class
-from jaxbatch._files.find import PathLike
+from jaxbatch._files.find import PathLike, local_folder
 from jaxbatch._precompute import check
 from jaxbatch._precompute.crew import hired
 from jaxbatch._precompute.cuts import stretches
-from jaxbatch._precompute.folder import Folder
+from jaxbatch._precompute.folder import Folder, Overtaken
 from jaxbatch._precompute.inputs import Inputs
 from jaxbatch._precompute.job import Job, Manner, Round
 from jaxbatch._precompute.join import join, manifest_of
 from jaxbatch._precompute.piece import Witness
 from jaxbatch._precompute.progress import Progress
 from jaxbatch._precompute.schema import Schema
-from jaxbatch.datasets._precomputed import as_folder, assemble, blaming, open_fields, read_manifest
+from jaxbatch.datasets._precomputed import assemble, blaming, open_fields, read_manifest
 
 _FEWEST_TASKS = 8
 
@@ -73,7 +73,7 @@ def precompute(
         _check_executor(executor, workers, processes)
     if progress:
         bar_class()
-    place = Folder(as_folder(folder))
+    place = Folder(local_folder("folder", folder))
     job = Job(f, Inputs(data, batch_size, is_copy=f is None), place, _names(ragged))
 
     is_checked = False
@@ -120,8 +120,9 @@ def _compute(
             if not missing or folder.is_computed():
                 break
             crew(Round(number, manner, missing))
-        job.examine(has_begun=True)
-        if (manifest := manifest_of(job)) is None:
+        if len(summaries := job.examine(has_begun=True)) != len(job.edges) - 1:
+            raise Overtaken  # another caller has begun to join the pieces, which deletes them
+        if (manifest := manifest_of(job, summaries)) is None:
             folder.tidy()
             raise ValueError(
                 f"f dropped every row of the {job.inputs.size:,}, so there is no dataset. Check "

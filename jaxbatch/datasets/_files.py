@@ -7,6 +7,7 @@ from jaxbatch._files.find import opened
 from jaxbatch._files.places import DISK
 
 GZIP = b"\x1f\x8b"
+COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run: git lfs pull",

@@ -12,10 +12,9 @@ from jaxbatch._files.find import PathLike, Paths, Wanted, find
 from jaxbatch._sources.shards import framing
 from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
-from jaxbatch.datasets._files import refuse_impostor
+from jaxbatch.datasets._files import COMPRESSED, refuse_impostor
 
-_COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
-_WANTED = Wanted("JSONL", rf"\.(jsonl|ndjson)({_COMPRESSED})?$|\.json{_COMPRESSED}$")
+_WANTED = Wanted("JSONL", rf"\.(jsonl|ndjson)({COMPRESSED})?$|\.json{COMPRESSED}$")
 _parse = json.JSONDecoder().raw_decode
 
 

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.masked import Masked
 from jaxbatch._files.file import BadFile
-from jaxbatch._files.find import PathLike
+from jaxbatch._files.find import PathLike, local_folder
 from jaxbatch._files.local import LocalFile
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged
@@ -39,7 +38,7 @@ def load_precomputed(folder: PathLike) -> PyTree:
     It needs neither the function nor its input, and so cannot tell whether the results are stale.
     The values stay on disk; only the lengths of sequences are read.
     """
-    folder = as_folder(folder)
+    folder = local_folder("folder", folder)
     manifest = read_manifest(folder)
     with blaming(folder):
         return assemble(manifest["structure"], iter(open_fields(folder, manifest)))
@@ -89,17 +88,6 @@ def part_name(number: int) -> str:
 
 def file_name(field: int, array: str) -> str:
     return f"{field}.{array}.npy"
-
-
-def as_folder(folder: PathLike) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder must be a path, got a {type(folder).__name__}.")
-    if "://" in os.fspath(folder):
-        raise ValueError(
-            f"folder must be a path on a disk, got the URL {folder}. Use a local or a mounted "
-            "folder. A finished one can be copied anywhere."
-        )
-    return Path(folder).expanduser().absolute()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -20,11 +20,10 @@ from jaxbatch._sources.shards.framing import compression_of
 from jaxbatch._sources.stores.mapped import MappedArray
 from jaxbatch._sources.stores.remote_array import RemoteArray
 from jaxbatch._sources.views.view import View
-from jaxbatch.datasets._files import first_bytes, truncated
+from jaxbatch.datasets._files import COMPRESSED, first_bytes, truncated
 from jaxbatch.datasets._npy import read_header
 
-_COMPRESSED = r"\.(gz|gzip|zst|zstd|xz|bz2)$"
-_WANTED = Wanted(".bin or .npy", r"\.(bin|npy)$", rf"\.(bin|npy){_COMPRESSED}")
+_WANTED = Wanted(".bin or .npy", r"\.(bin|npy)$", rf"\.(bin|npy){COMPRESSED}$")
 _NOT_TOKENS = r"\.(jsonl?|txt|md|ya?ml|toml|[ct]sv|log|py|pkl|pickle|idx|parquet|model)$"
 _LLM_C = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: the version and dtype
 _LLM_C_HEADER = 1024
@@ -133,7 +132,7 @@ def _shard(file: File, dtype: np.dtype | None, takes_text: bool) -> Source:
         dtype, offset = np.dtype(_LLM_C[magic][1]), _LLM_C_HEADER
         if size != offset + count * dtype.itemsize:
             raise truncated(path, (count,), offset + count * dtype.itemsize, size)
-    elif compression_of(head) and re.search(_COMPRESSED, path):  # tokens may begin with any bytes
+    elif compression_of(head) and re.search(COMPRESSED + "$", path):  # tokens may be any bytes
         raise ValueError(f"{path} is compressed, so it cannot be read by offset. Unpack it.")
     elif re.search(_NOT_TOKENS, path.lower()) and not takes_text:
         raise ValueError(
