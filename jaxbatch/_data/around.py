@@ -21,6 +21,8 @@ from jaxbatch._sources.stencils.records import gathered
 from jaxbatch._sources.stencils.stencil import Offsets
 from jaxbatch._sources.views.view import view_rows
 
+_FEW_ALONE = 32  # up to this many, series of one step are taken to be meant
+
 
 def around(
     data: Mapping[Any, PyTree],
@@ -38,6 +40,7 @@ def around(
         offsets: For some of its entries, an integer, which gives the entry at `t + offset`; or a
             sequence of them, which adds an axis after the first. The other entries come at `t`.
         groups: A label for each step. A run of equal labels is a series, which no offset leaves.
+            For flags that mark each episode's last step, pass `np.cumsum(done) - done`.
         edges: With `"drop"`, the anchors are the steps whose offsets all fit. With `"repeat"`,
             every step is one, and an offset that does not fit gives its series' nearest step. Each
             leaf with offsets is then a `Masked` that says which fit.
@@ -92,15 +95,18 @@ def _checked(offsets: Any, data: Mapping[Any, Any]) -> dict[Any, tuple[tuple[int
             f"[-1, 0]}}; got {offsets!r:.60}."
         )
     if unknown := [key for key in offsets if key not in data]:
-        raise ValueError(f"offsets names {unknown}, but the entries of data are {list(data)}.")
+        raise ValueError(
+            f"offsets names {unknown}, but the entries of data are {list(data)}. An offset applies "
+            "to a whole entry. To see one array in two ways, put it in data under two names."
+        )
     checked = {}
     for key, given in offsets.items():
         is_one = not isinstance(given, Iterable) or getattr(given, "shape", None) == ()
-        if isinstance(given, set | Mapping | str) or not len(
-            each := [given] if is_one else list(given)
-        ):
+        each = [given] if is_one else list(given)
+        if isinstance(given, set | Mapping | str | slice) or not each:
             raise ValueError(
-                f"offsets[{key!r}] must be an integer or a list of some, got {given!r}."
+                f"offsets[{key!r}] must be an integer or a list of some, such as range(4); got "
+                f"{given!r}."
             )
         name = f"offsets[{key!r}]" if is_one else f"Each of offsets[{key!r}]"
         numbers = tuple(checks.integer(name, x, -checks.LIMIT) for x in each)
@@ -113,7 +119,18 @@ def _series(groups: Any, total: int) -> np.ndarray:
     if groups is None:
         return np.array([0, total])
     labels = labels_of("groups", groups, total)
-    return np.r_[0, np.flatnonzero(labels[1:] != labels[:-1]) + 1, total]
+    starts = np.r_[0, np.flatnonzero(labels[1:] != labels[:-1]) + 1, total]
+    alone, count = labels[starts[:-1][np.diff(starts) == 1]], len(starts) - 1
+    if len(alone) > max(count // 3, _FEW_ALONE) and len(set(alone.tolist())) < len(alone):
+        warnings.warn(
+            f"groups makes {count:,} series, of which {len(alone):,} are single steps whose labels "
+            "recur, so it does not seem to label whole episodes. For flags, pass "
+            "np.cumsum(done) - done, or np.cumsum(is_first). If split shuffled the steps, give it "
+            "sort=True. If episodes are interleaved, first take "
+            'subset(data, np.argsort(episode, kind="stable")).',
+            stacklevel=3,
+        )
+    return starts
 
 
 def _anchors(starts: np.ndarray, back: int, ahead: int) -> tuple[np.ndarray | None, int]:
@@ -122,8 +139,8 @@ def _anchors(starts: np.ndarray, back: int, ahead: int) -> tuple[np.ndarray | No
     if not counts.any():
         raise ValueError(
             f"Offsets from {-back} to {ahead} need {back + ahead + 1:,} steps, but the longest "
-            f"series has {np.diff(starts).max():,}, so there is no anchor. Use smaller offsets, or "
-            'pass edges="repeat".'
+            f"series has {np.diff(starts).max():,}, so there is no anchor. Give all the steps of "
+            'an episode one label in groups, use smaller offsets, or pass edges="repeat".'
         )
     if len(counts) == 1 or not back + ahead:
         return None, int(counts.sum())

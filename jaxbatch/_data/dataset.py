@@ -47,7 +47,8 @@ class Dataset:
             if len(source) != self.size:
                 raise ValueError(
                     f"{name} has {len(source)} rows, but {self.names[0]} has {self.size}. All "
-                    "leaves must have the same length; for uneven sequences use Ragged.from_list."
+                    "leaves must have the same length; for uneven sequences use Ragged.from_list, "
+                    "and to put datasets end to end use concat."
                 )
         check_side_by_side(
             {x: source.spec for x, source in zip(self.names, self.sources, strict=True)}

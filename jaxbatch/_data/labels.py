@@ -7,6 +7,14 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import as_objects, is_traced
 
+_FIXES = {  # for labels of the wrong shape, by their number of axes
+    0: 'Pass the column itself, such as data["label"].',
+    1: "Take them from these very rows, after any split or subset. For the lengths of runs, such "
+    "as episodes, pass np.repeat(np.arange(len(lengths)), lengths).",
+    2: "Pass labels.argmax(1) for one-hot labels. For several columns, such as heights and widths, "
+    "pass np.unique(labels, axis=0, return_inverse=True)[1].",
+}
+
 
 def labels_of(name: str, labels: Any, n: int) -> np.ndarray:
     """The argument `name`, as a vector with a label of any type for each of `n` rows."""
@@ -14,9 +22,9 @@ def labels_of(name: str, labels: Any, n: int) -> np.ndarray:
         labels = as_objects(labels)
     labels = checks.concrete(name, labels if is_traced(labels) else dtypes.to_numpy(labels, name))
     if labels.shape != (n,):
+        fix = _FIXES[min(labels.ndim, 2)]
         raise ValueError(
-            f"{name} must have one label for each of the {n} rows, got shape {labels.shape}. Pass "
-            'the column itself, such as data["label"], or labels.argmax(1) for one-hot labels.'
+            f"{name} must have one label for each of the {n} rows, got shape {labels.shape}. {fix}"
         )
     if labels.dtype == object:
         missing = np.array(

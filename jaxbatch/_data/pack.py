@@ -72,7 +72,7 @@ def pack(
     """
     checks.choice("too_long", too_long, ("error", "split", "truncate"))
     most = None if max_segments is None else checks.integer("max_segments", max_segments)
-    entries, rng = Entries(ragged, length, too_long, dict(shift or {})), from_key(key).fold(PACK)
+    entries, rng = Entries(ragged, length, too_long, shift or {}), from_key(key).fold(PACK)
     stores, budgets, fills = entries.stores, entries.budgets, entries.fills(fill)
     offsets = {name: entries.offsets(name) for name in budgets}
     if None in budgets:

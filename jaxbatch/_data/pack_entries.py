@@ -1,6 +1,6 @@
 """What `pack` is given, sorted into budgets and other leaves, and checked."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,12 @@ class _Column(NamedTuple):
 class Entries:
     """A plain length counts as one budget, whose name is `None`."""
 
-    def __init__(self, data: Any, length: Any, too_long: str, shift: dict[str, str]) -> None:
+    def __init__(self, data: Any, length: Any, too_long: str, shift: Any) -> None:
+        if isinstance(data, list | tuple):
+            raise TypeError(
+                f"ragged must be a Ragged, or a dict with one in it; got a {type(data).__name__}. "
+                "Use Ragged.from_list, once for each field if the examples are dicts."
+            )
         self.rest = dict(data) if isinstance(data, Mapping) else {"tokens": data}
         """What is left of the data once the sequences are taken out."""
         if isinstance(length, Mapping):
@@ -117,7 +122,8 @@ def _checked(columns: dict[str, _Column]) -> dict[str, _Column]:
         if not isinstance(column, Ragged):
             raise TypeError(
                 f"{name!r} is under a budget, so it must be a Ragged; got {type(column).__name__}. "
-                "Use Ragged.from_list; or, for one value an example, make it an entry of its own."
+                "Use Ragged.from_list; or, for one value an example, make it an entry of its own, "
+                "with no budget."
             )
         at = (
             None
@@ -154,7 +160,12 @@ def _others(data: dict[str, Any], groups: dict[Any, dict[str, _Column]]) -> dict
     return others
 
 
-def _check_shift(shift: dict[str, str], stores: dict[str, Source], budgets: dict[Any, int]) -> None:
+def _check_shift(shift: Any, stores: dict[str, Source], budgets: dict[Any, int]) -> None:
+    if not isinstance(shift, Mapping) or not all(isinstance(x, Hashable) for x in shift.values()):
+        raise TypeError(
+            "shift must be a flat dict from each column of indices to the budget that it points "
+            f"into, such as {{'edges/senders': 'nodes'}}; got {shift!r:.80}."
+        )
     if shift and None in budgets:
         raise ValueError(
             "shift needs budgets to point into, as in pack(data, {'nodes': 256, ...})."
@@ -168,7 +179,8 @@ def _check_shift(shift: dict[str, str], stores: dict[str, Source], budgets: dict
         if dtype.kind not in "iu" or np.iinfo(dtype).max < budgets[target] - 1:
             raise ValueError(
                 f"{name!r} holds {dtype}, which cannot count to the {budgets[target]} slots of "
-                f"{target!r}. Cast it to int32."
+                f"{target!r}. Cast it to int32, with Ragged(x.values.astype(np.int32), x.offsets) "
+                "if it is a Ragged."
             )
 
 

@@ -84,6 +84,11 @@ def split(
         >>> len(train["x"]), len(test["x"])
         (29, 71)
     """
+    if not isinstance(sort, bool | np.bool_):
+        raise TypeError(
+            f"sort must be True or False, got {sort!r:.40}. To order the parts by a column, split "
+            "subset(data, np.argsort(column)) with sort=True."
+        )
     rng = from_key(key).fold(SPLIT)
     dataset = Dataset(data, numeric=False)
     if is_traced(rng):

@@ -202,6 +202,11 @@ class Source(abc.ABC):
             index = np.arange(*index.indices(len(self)))
         elif isinstance(index, int | np.integer):
             index = range(len(self))[index]
+        elif isinstance(index, tuple) and any(x is ... or isinstance(x, slice) for x in index):
+            raise TypeError(
+                f"{self!r} is indexed by rows alone, got {index}. Read the rows first, as in "
+                "x[:100][:, 0]."
+            )
         rows = checks.indices("indices", index, len(self))
         rows = jax.numpy.asarray(rows) if self.spec.place == "device" else rows
         with naming(repr(self)):
@@ -226,6 +231,12 @@ class Source(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} rows>"
+
+    def __str__(self) -> str:
+        """JAX prints this when it refuses a source that is no pytree, so it gives the way round."""
+        if jax.tree_util.all_leaves([self]) and self.spec.is_array:
+            return f"{self!r}, which jaxbatch.shard_data(data, device) puts on a device"
+        return repr(self)
 
 
 def read_all(source: Source, size: int, index: Callable[[Array], Array]) -> np.ndarray:

@@ -1,0 +1,95 @@
+"""Doing what a message about `around`, `pack` or `split` says gives the right rows."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import KEY, memmap
+
+EPISODE = np.repeat(np.arange(60), 4)
+STEPS = {"t": np.arange(240), "episode": EPISODE}
+PAIRS = [[t, t + 1] for t in range(240) if t % 4 < 3]
+NODES = jb.Ragged.from_list([[1, 2], [3, 4, 5]])
+
+
+def pairs(steps, groups):
+    return jb.around(steps, {"t": [0, 1]}, groups=groups)["t"][:].tolist()
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_flags_in_place_of_episodes(dtype):
+    done, is_first = ((STEPS["t"] % 4 == at).astype(dtype) for at in (3, 0))
+    for flags in done, is_first:
+        with pytest.warns(UserWarning, match=r"np.cumsum\(done\) - done, or np.cumsum\(is_first"):
+            pairs(STEPS, flags)
+    assert pairs(STEPS, np.cumsum(done) - done) == pairs(STEPS, np.cumsum(is_first)) == PAIRS
+
+
+def test_steps_that_split_has_shuffled():
+    part, _ = jb.split(KEY, STEPS, [160, 80], groups=EPISODE)
+    with pytest.warns(UserWarning, match="sort=True"):
+        jb.around(part, {"t": 1}, groups=part["episode"], edges="repeat")
+    with pytest.raises(TypeError, match="sort must be True or False"):
+        jb.split(KEY, STEPS, [160, 80], groups=EPISODE, sort="t")
+    part, _ = jb.split(KEY, STEPS, [160, 80], groups=EPISODE, sort=True)
+    with pytest.raises(ValueError, match="after any split"):
+        pairs(part, EPISODE)
+    assert pairs(part, part["episode"]) == [x for x in PAIRS if x[0] in part["t"]]
+
+
+def test_interleaved_episodes():
+    steps = jb.subset(STEPS, STEPS["t"].reshape(60, 4).T.ravel())
+    with pytest.warns(UserWarning, match='kind="stable"'):
+        jb.around(steps, {"t": 1}, groups=steps["episode"], edges="repeat")
+    steps = jb.subset(steps, np.argsort(steps["episode"], kind="stable"))
+    assert pairs(steps, steps["episode"]) == PAIRS
+
+
+def test_labels_may_recur_and_episodes_may_be_single_steps():
+    assert pairs(STEPS, EPISODE % 2) == PAIRS
+    assert pairs(STEPS, np.maximum(STEPS["t"], 1)) == [[0, 1]]
+
+
+def test_lengths_or_several_columns_in_place_of_labels():
+    lengths, columns = [4] * 60, np.c_[EPISODE // 2, EPISODE % 2]
+    with pytest.raises(ValueError, match=r"np.repeat\(np.arange\(len\(lengths\)\), lengths\)"):
+        pairs(STEPS, lengths)
+    assert pairs(STEPS, np.repeat(np.arange(len(lengths)), lengths)) == PAIRS
+    with pytest.raises(ValueError, match="axis=0, return_inverse=True"):
+        pairs(STEPS, columns)
+    assert pairs(STEPS, np.unique(columns, axis=0, return_inverse=True)[1].ravel()) == PAIRS
+
+
+def test_a_lazy_result_is_indexed_by_rows_alone():
+    lazy = jb.around(STEPS, {"t": [0, 1]})["t"]
+    with pytest.raises(TypeError, match="Read the rows first"):
+        lazy[:, 0]
+    assert lazy[:100][:, 0].tolist() == list(range(100))
+
+
+def test_device_put_of_a_lazy_result_leads_to_shard_data(tmp_path):
+    file = memmap(tmp_path, STEPS["t"])
+    for lazy, rows in [
+        (jb.subset(file, [5, 2]), [5, 2]),
+        (jb.around({"t": file}, {"t": [0, 1]}, groups=EPISODE)["t"], PAIRS),
+        (jb.pack(NODES, {"tokens": 6}, lazy=True)["tokens"]["tokens"], [[1, 2, 3, 4, 5, 0]]),
+    ]:
+        with pytest.raises(Exception, match=r"jaxbatch.shard_data\(data, device\)"):
+            jax.device_put(lazy)
+        assert jb.shard_data(lazy, jax.devices()[0])[:].tolist() == rows
+
+
+def test_graphs_as_a_list_with_float_indices_and_a_shift_of_another_form():
+    graphs = [{"nodes": [1, 2], "to": [1.0]}, {"nodes": [3, 4, 5], "to": [2.0]}]
+    budgets = {"nodes": 6, "to": 3}
+    with pytest.raises(TypeError, match="once for each field"):
+        jb.pack(graphs, budgets)
+    data = {name: jb.Ragged.from_list([graph[name] for graph in graphs]) for name in budgets}
+    for shift in "to", ["to"], True, {"nodes": ["to"]}:
+        with pytest.raises(TypeError, match="shift must be a flat dict"):
+            jb.pack(data, budgets, shift=shift)
+    with pytest.raises(ValueError, match=r"Ragged\(x.values.astype\(np.int32\), x.offsets\)"):
+        jb.pack(data, budgets, shift={"to": "nodes"})
+    data["to"] = jb.Ragged(data["to"].values.astype(np.int32), data["to"].offsets)
+    assert jb.pack(data, budgets, shift={"to": "nodes"})["to"]["tokens"].tolist() == [[1, 4, 5]]
