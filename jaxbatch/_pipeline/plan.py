@@ -200,6 +200,7 @@ def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
     if sampler.num_examples != size:
         raise ValueError(
             f"The sampler was built for {sampler.num_examples} examples, but the data has {size}. "
-            "Build it from this data. The data of a Mixture is the concat of its parts."
+            "Build it from this data. The data of a Mixture is the concat of its parts, and each "
+            "sampler in it is built from its own part."
         )
     return sampler

@@ -25,6 +25,8 @@ from jaxbatch.samplers._protocol import (
     slots,
 )
 
+_FEW_GROUPS = 32  # up to this many, small groups are taken to be meant
+
 
 class Buckets(Sampler):
     """Puts examples in buckets by length, and pads each bucket only to its own longest member.
@@ -96,7 +98,7 @@ class Buckets(Sampler):
         padded = np.array([_greatest_in_each(bucket, own) for own in self._lengths], np.int64)
 
         # From here on, the examples that one group has in a bucket are a bucket of their own.
-        label = 0 if groups is None else numbered("groups", groups, len(bucket))[0].astype(np.int64)
+        label = 0 if groups is None else _read_groups(groups, len(bucket))
         cell = label * padded.shape[1] + bucket
         self._members = np.argsort(cell, kind="stable").astype(np.int32)
         starts = np.flatnonzero(np.diff(cell[self._members], prepend=-1))
@@ -155,10 +157,14 @@ class Buckets(Sampler):
                 row = self._names.index(own)
             else:
                 continue
+            shown = f"the ragged leaf {name!r}" if name else "the data"
+            fix = "Pass its own .lengths"
+            if self._names is None and len(ragged) > 1:
+                fix += f", in a dict that names the leaves to bucket by, among {list(ragged)}"
             if leaf.longest > self._longest[row] and is_traced(leaf.offsets, self._lengths):
                 raise ValueError(
-                    f"The ragged leaf {name!r} has a sequence of length {leaf.longest}, longer "
-                    f"than the {self._longest[row]} given to Buckets. Pass its own .lengths."
+                    f"A sequence of {shown} has length {leaf.longest}, longer than the "
+                    f"{self._longest[row]} given to Buckets. {fix}."
                 )
             if is_traced(leaf.offsets, self._lengths):
                 continue
@@ -166,8 +172,8 @@ class Buckets(Sampler):
             if (leaf.lengths > given).any():
                 at = (leaf.lengths > given).argmax()
                 raise ValueError(
-                    f"Sequence {at} of the ragged leaf {name!r} has length {leaf.lengths[at]}, "
-                    f"longer than the {given[at]} given to Buckets. Pass its own .lengths."
+                    f"Sequence {at} of {shown} has length {leaf.lengths[at]}, longer than the "
+                    f"{given[at]} given to Buckets. {fix}."
                 )
 
     def fingerprint(self) -> dict[str, Any]:
@@ -220,7 +226,23 @@ def _read_lengths(lengths: Any, groups: Any) -> tuple[tuple[str, ...] | None, np
 def _lengths(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Ragged):
         raise TypeError(f"{name} must be integers, got a Ragged. Pass its .lengths.")
-    return checks.counts(name, value)
+    if value is None:
+        raise TypeError(f"{name} is None. To pad a leaf to its own longest, leave its name out.")
+    if (array := checks.concrete(name, value)).dtype.kind in "SU":
+        raise TypeError(f"{name} holds strings. Pass labels as groups=, with lengths=None.")
+    return checks.counts(name, array)
+
+
+def _read_groups(groups: Any, n: int) -> np.ndarray:
+    labels, sizes = numbered("groups", groups, n)
+    if len(sizes) > max(n // 2, _FEW_GROUPS):
+        warnings.warn(
+            f"groups has {len(sizes):,} labels for {n:,} examples, and a batch never mixes labels, "
+            "so most batches hold one or two. Round measurements, such as aspect ratios, to a few "
+            "labels: np.digitize(ratios, [0.8, 1.25]).",
+            stacklevel=3,
+        )
+    return labels.astype(np.int64)
 
 
 def _greatest_in_each(buckets: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -159,7 +159,7 @@ def _tree(sizes: np.ndarray, weights: Any) -> list[int]:
     if len(sizes) != len(shares):
         raise ValueError(
             f"sizes has {len(sizes)} entries and weights has {len(shares)}. Their lengths "
-            "must match: give one weight per part."
+            "must match: give one weight per part in every stage, and 0 until a part joins."
         )
     if (empty := (sizes == 0) & (shares > 0)).any():
         raise ValueError(f"Part {empty.argmax()} is empty, so its weight must be 0.")

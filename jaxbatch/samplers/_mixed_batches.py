@@ -131,7 +131,7 @@ class MixedBatches:
             except ValueError as error:
                 raise ValueError(
                     f"{error} That is in part {number} of the Mixture, whose rows begin at row "
-                    f"{start} of the concat."
+                    f"{start} of the concat. The parts have to be in the order of the concat."
                 ) from error
 
     def _bounds(self, leaf: str, longest: int) -> list[int]:

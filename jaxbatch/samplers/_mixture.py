@@ -1,7 +1,7 @@
 """Several datasets in fixed proportions."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,18 +148,19 @@ def _read_samplers(sizes: Any, shuffle: bool) -> Sequence[Sampler]:
             "shuffle=True mixes the slots of a batch among parts, but with no batch_size every "
             "batch is from one part. Leave it out, or pass batch_size= to mix examples."
         )
-    if isinstance(sizes, Sampler | Mapping):
+    if isinstance(sizes, Mapping) or not isinstance(sizes, Iterable):
         raise TypeError(
-            f"sizes must be a list with one entry a part, got a {type(sizes).__name__}."
+            f"sizes must be a list with one entry a part, got {type(sizes).__name__}. Pass "
+            "Mixture([sampler, ...], [weight, ...]), in the order of the concat."
         )
-    for i, part in enumerate(sizes):
+    for i, part in enumerate(samplers := list(sizes)):
         if not isinstance(part, Sampler):
             raise TypeError(
                 f"With no batch_size, a Mixture mixes the batches of samplers, but sizes[{i}] is "
                 f"{part!r:.40}. Pass a sampler for each part, such as Epochs(part, 32). Or pass "
                 "each part's length and a batch_size, to mix examples."
             )
-    return sizes
+    return samplers
 
 
 def _read_sizes(sizes: Any) -> tuple[np.ndarray, dict[int, Chunks]]:

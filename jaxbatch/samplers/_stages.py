@@ -22,11 +22,16 @@ def read_stages(
     """Each first step with its value. A stage that repeats the value before it is no stage."""
     if not isinstance(given, Mapping):
         return ((0, check(given)),)
+    if names := [step for step in given if isinstance(step, str)]:
+        raise TypeError(
+            f"A dict of {name} gives stages, so its keys must be integer steps; got {names}. With "
+            "no stages, pass the value itself: for weights, a list in the order of the parts."
+        )
     steps = {checks.integer(f"A step of {name}", step, low=0): x for step, x in given.items()}
     if 0 not in steps:
         raise ValueError(
             f"The stages of {name} must begin at step 0, got steps {sorted(steps)}. Add the value "
-            "that the run began with, as in {0: 256, 2000: 1024}."
+            f"that the run began with, as in {{0: <that value>, {min(steps, default=2000)}: ...}}."
         )
     stages = [(step, check(steps[step])) for step in sorted(steps)]
     return tuple(next(run) for _, run in itertools.groupby(stages, lambda stage: stage[1]))
