@@ -80,8 +80,8 @@ def put_back(prefix: PyTree, whole: PyTree, rest: PyTree, name: str = "the batch
     if _outline(rest) != _outline(expected):
         raise ValueError(
             f'Without its "host" entries, sharding has {_outline(expected)} where {name} has '
-            f"{_outline(rest)}, so it is not a prefix. Give each entry a sharding or None. A "
-            "transform neither gets nor returns the entries for the host."
+            f"{_outline(rest)}, so it is not a prefix. Give each entry a sharding or None, "
+            "those that a transform adds too. It neither gets nor returns the entries for the host."
         )
     left = [key for key in wanted if key not in gone or not _can_shrink(prefix)]
     others = dict(zip(left, _entries(rest).values(), strict=True))

@@ -41,6 +41,8 @@ def stack(
                     f"Record {number}{where} has {what} {value}, but record {numbers[0]}{where} "
                     f"has {values[0]}. Make them alike with Records(..., map=), or name a field "
                     "whose length varies in Records(..., longest=)."
+                    + f" It names only {list(uneven)}."
+                    * bool(uneven)
                 )
         return values[0]
 

@@ -50,7 +50,8 @@ def _sequence(value: Any, name: str, x64: bool) -> np.ndarray:
     array = dtypes.to_numpy(value, name, x64)
     if not array.ndim:
         raise ValueError(
-            f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there."
+            f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there. Name the "
+            'fields that are sequences, as in longest={"ids": 512}, or tokenise text with map=.'
         )
     # An empty list is float64 to NumPy, but token ids are the likelier.
     return array.astype(np.int64) if isinstance(value, list) and not value else array

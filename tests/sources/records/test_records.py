@@ -322,3 +322,16 @@ def test_truncation_belongs_to_each_part_and_holds_through_around_and_precompute
 def test_too_long_is_checked_at_the_call(options, message):
     with pytest.raises(ValueError, match=message):
         jb.Records([[1]], **options)
+
+
+def test_a_longest_that_misses_the_field_says_how_to_name_it():
+    def first_two(longest):
+        records = jb.Records(
+            [{"ids": [1, 2, 3]}, {"ids": [4]}], longest=longest, too_long="truncate"
+        )
+        return jb.take(records, [0, 1])
+
+    for longest, fix in ({"id": 2}, r"names only \['id'\]"), (2, 'longest={"ids": 512}'):
+        with pytest.raises(ValueError, match=fix):
+            first_two(longest)
+    assert first_two({"ids": 2})["ids"].data.tolist() == [[1, 2], [4, 0]]
