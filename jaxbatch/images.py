@@ -60,14 +60,17 @@ def random_crop(
             the upright picture.
     """
     if not isinstance(rng, np.random.Generator):
-        raise TypeError(
-            f"rng must be a NumPy Generator, got {rng!r:.40}. map is given None under key=None and "
-            "in take: pass a key, or use center_crop when rng is None."
+        fix = (
+            "map is given None under key=None and in take: pass a key, or use center_crop when rng "
+            "is None."
+            if rng is None
+            else "It comes first. Pass the one that map is given, or np.random.default_rng(seed)."
         )
-    for name, (low, high), most in ("scale", scale, 1), ("ratio", ratio, math.inf):
-        if not 0 < low <= high <= most:
+        raise TypeError(f"rng must be a NumPy Generator, got a {type(rng).__name__}. {fix}")
+    for name, pair, most in ("scale", scale, 1), ("ratio", ratio, math.inf):
+        if not (hasattr(pair, "__len__") and len(pair) == 2 and 0 < pair[0] <= pair[1] <= most):
             raise ValueError(
-                f"{name} must be (low, high) with 0 < low <= high <= {most}, got {(low, high)}."
+                f"{name} must be (low, high) with 0 < low <= high <= {most}, got {pair}."
             )
     (down, across), *tries = rng.random((1 + _ATTEMPTS, 2)).tolist()
 

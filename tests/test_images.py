@@ -3,6 +3,7 @@
 import io
 import struct
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -220,3 +221,24 @@ def test_pixels_keep_their_dtype_and_channels(dtype, channels):
 def test_wrong_channels_and_shapes_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_what_is_no_image_gets_its_own_advice(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(encoded := encode(SMALL, "PNG"))
+    for given, advice, follow in [
+        (path, "read_bytes", lambda x: x.read_bytes()),
+        (io.BytesIO(encoded), "file.read", lambda x: x.read()),
+        ({"png": encoded}, r"one of \['png'\]", lambda x: x["png"]),
+        ([encoded], "pass the first", lambda x: x[0]),
+        (SMALL, "np.asarray", np.asarray),
+        (jnp.asarray(np.asarray(SMALL)), "np.asarray", np.asarray),
+    ]:
+        with pytest.raises(TypeError, match=advice):
+            images.decode(given)
+        assert distance(images.decode(follow(given)), SMALL) == 0
+    with pytest.raises(TypeError, match="not in jit"):
+        jax.jit(images.decode)(np.asarray(SMALL))
+    with pytest.raises(TypeError, match="default_rng"):
+        images.random_crop(jax.random.key(0), encoded, 8)
+    with pytest.raises(ValueError, match=r"scale must be \(low, high\)"):
+        images.random_crop(np.random.default_rng(0), encoded, 8, scale=0.5)

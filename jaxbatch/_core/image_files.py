@@ -1,6 +1,7 @@
 """The bytes of a JPEG, PNG or WebP file, and their decoding by OpenCV."""
 
 import contextlib
+import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch._core.arrays import is_traced
 from jaxbatch._core.extras import require
 
 _MOST_PIXELS = 2**28
@@ -31,9 +33,8 @@ class Encoded:
         )
         if not (is_buffer or isinstance(encoded, bytes | bytearray | memoryview)):
             raise TypeError(
-                "encoded must be the bytes of an image file or an array of pixels, got a "
-                f"{type(encoded).__name__}. Read a path with Path.read_bytes, and a Hugging Face "
-                "dataset with datasets.from_arrow. Of a TFRecord's list of bytes, pass the first."
+                "encoded must be the bytes of an image file or a NumPy array of pixels, got a "
+                f"{type(encoded).__name__}. {_advice(encoded)}"
             )
         self.content, self.name = bytes(encoded), path or "The image"
         self.is_jpeg = self.content.startswith(b"\xff\xd8")
@@ -84,6 +85,24 @@ class Encoded:
             f"{self.name} is truncated, damaged, or not JPEG, PNG or WebP. Replace it, or pass "
             'errors="mask" to Records.'
         )
+
+
+def _advice(given: Any) -> str:
+    """How to get an image from what was given in place of one."""
+    if isinstance(given, str | os.PathLike):
+        return "Pass Path(path).read_bytes()."
+    if hasattr(given, "read"):
+        return "Pass file.read()."
+    if isinstance(given, Mapping):
+        return f"Pass the entry that holds the image, which is one of {list(given)}."
+    if isinstance(given, list | np.ndarray):
+        return "Pass one image at a time. Of a TFRecord's list of bytes, pass the first."
+    if is_traced(given):
+        return "It runs on the host, so call it in Records(..., map=), not in jit or transform=."
+    return (
+        "Pass np.asarray(image) for one of Pillow or JAX. A Hugging Face dataset gives bytes "
+        "through datasets.from_arrow."
+    )
 
 
 def _stated_size(content: bytes) -> tuple[int, int]:
