@@ -149,6 +149,8 @@ def indices(name: str, value: Any, size: int) -> Array:
     array = jnp.asarray(value) if is_traced(value) else concrete(name, value)
     if array.size and array.dtype.kind not in "iu":
         fix = "np.flatnonzero(mask)" if array.dtype == bool else f"{name}.astype(int)"
+        if isinstance(value, str):
+            fix = f"a row's number, and then the field's name, as in data[0][{value!r}]"
         raise TypeError(f"{name} must be integers, got {array.dtype}; use {fix}.")
     if is_traced(array):
         return jnp.clip(array, 0, min(size - 1, jnp.iinfo(array.dtype).max)).astype(np.int32)

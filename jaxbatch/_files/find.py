@@ -2,13 +2,14 @@
 
 import fnmatch
 import functools
+import io
 import itertools
 import os
 import posixpath
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,22 +37,36 @@ class Wanted(NamedTuple):
 
 
 def as_list(paths: Paths) -> list[str]:
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    is_one = isinstance(paths, str | bytes | os.PathLike | Mapping | io.IOBase)
+    given = list(paths) if isinstance(paths, Iterable) and not is_one else [paths]
     if not given:
         raise ValueError("paths is empty. Pass a path, a folder, a glob or a list of paths.")
-    return [os.fspath(path) for path in given]
+    fix = "Pass the name of a file or a folder, a glob, or a list of those, for one dataset"
+    return [one_path("paths", path, fix) for path in given]
+
+
+def one_path(name: str, path: Any, fix: str) -> str:
+    """The argument `name` as text. `fix` is the advice if it is no path."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got a {type(path).__name__}. {fix}.")
+    if not isinstance(path, str) and re.match(r"\w{2,}:/", text := os.fspath(path)):
+        raise ValueError(
+            f"{name} is {path!r}, a URL that has lost a slash to pathlib. Pass it as a string: "
+            f"{text.replace(':/', '://', 1)!r}."
+        )
+    return os.fspath(path)
 
 
 def local_folder(name: str, folder: PathLike) -> Path:
     """The argument `name`, which is a folder that jaxbatch writes to."""
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, got a {type(folder).__name__}.")
-    if "://" in os.fspath(folder):
+    if "://" in one_path(name, folder, "Pass the name of a folder"):
         raise ValueError(
             f"{name} must be a path on a disk, got the URL {folder}. Use a local or a mounted "
             "folder. A finished one can be copied anywhere."
         )
-    return Path(folder).expanduser().absolute()
+    if (path := Path(folder).expanduser().absolute()).is_file():
+        raise NotADirectoryError(f"{name} has to be a folder, but {path} is a file. Pass a folder.")
+    return path
 
 
 def find(paths: Paths, wanted: Wanted, filesystem: Any = None) -> list[File]:
@@ -155,9 +170,13 @@ class _Search:
                 elif not is_folder and re.search(doubtful, base):
                     doubted.append(path)
         if not paths and not doubted:
-            folder = pattern if status else posixpath.dirname(pattern) or place.here
+            folder = pattern if status else posixpath.dirname(pattern.partition("*")[0])
+            glob = posixpath.join(place.shown(pattern), "*")
             raise FileNotFoundError(
-                f"{place.shown(pattern)} matches no {title} file. {place.describe(folder)}"
+                f"{place.shown(pattern)} matches no {title} file. "
+                + place.describe(folder or place.here)
+                + f' For files that are named otherwise, pass a glob such as "{glob}".'
+                * bool(status)
             )
         if paths and (left_out := set(doubted) - set(paths)):
             self._notes.append(

@@ -55,8 +55,10 @@ class Place(abc.ABC):
         """A sentence on what a folder holds, for an error about what it lacks."""
         try:
             names = sorted(entry.name for entry in self.entries(folder))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return f"There is no folder {self.shown(folder)}."
+        except NotADirectoryError:
+            return f"{self.shown(folder)} is not a folder."
         except OSError:
             return "Its folder cannot be listed."
         listing = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

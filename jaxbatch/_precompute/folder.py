@@ -92,8 +92,6 @@ class Folder:
                 return {x for x in os.listdir(folder) if x[0] != "." and x != "lost+found"}
             return set()
 
-        if self.path.is_file():
-            raise NotADirectoryError(f"{self.path} is a file. Pass a new or an empty folder.")
         found, within = names(self.path), names(self._work)
         is_ours = found <= {UNFINISHED} and within <= _OURS
         if is_ours or (self._pieces / _PLAN).exists() or self.is_computed():

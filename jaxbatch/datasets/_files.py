@@ -1,5 +1,6 @@
 """What can be wrong with any file, whatever its format."""
 
+import re
 from pathlib import Path
 
 from jaxbatch._files.file import BadFile, File
@@ -14,6 +15,16 @@ _IMPOSTORS = {
     b"<!doctype html": "is a web page, not the data. Download it again.",
     b"<html": "is a web page, not the data. Download it again.",
     b"pk\x03\x04": "is a zip archive, such as a .zip, .npz or .xlsx file. Extract or export it.",
+}
+# By the ending of a file's name: its format, and what reads that.
+_FORMATS = {
+    r"\.(jsonl|ndjson)": ("JSONL", "load_jsonl"),
+    r"\.(parquet|parq|pq)": ("Parquet", "load_parquet"),
+    r"\.(tar|tgz)": ("a tar archive", "load_tar"),
+    r"\.tfrec(ords?)?(-\d+-of-\d+)?": ("TFRecord", "load_tfrecord"),
+    r"\.array_record-\d+-of-\d+": ("ArrayRecord", "load_tfds, given its folder"),
+    r"\.npy": ("a NumPy array", "np.load"),
+    r"\.[ct]sv": ("a table as text", "pandas.read_csv, and then from_arrow"),
 }
 
 
@@ -34,6 +45,16 @@ def refuse_impostor(head: bytes, name: str) -> None:
     for start, problem in _IMPOSTORS.items():
         if head.lstrip().lower().startswith(start):
             raise BadFile(f"{name} {problem}")
+
+
+def refuse_other_format(name: str, own: str) -> None:
+    """For a file that the reader `own` cannot read. Its name may tell which reader can."""
+    for ending, (title, reader) in _FORMATS.items():
+        if reader != own and re.search(f"{ending}({COMPRESSED})?$", name.lower()):
+            raise BadFile(
+                f"{name} is {title} by its name, and {own} cannot read it. Use {reader}; or, if it "
+                "is not part of the data, pass a glob that leaves it out."
+            )
 
 
 def describe_folder(folder: Path) -> str:

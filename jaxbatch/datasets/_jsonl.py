@@ -3,6 +3,7 @@
 import array
 import codecs
 import json
+import re
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxbatch._files.find import PathLike, Paths, Wanted, find
 from jaxbatch._sources.shards import framing
 from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
-from jaxbatch.datasets._files import COMPRESSED, refuse_impostor
+from jaxbatch.datasets._files import COMPRESSED, refuse_impostor, refuse_other_format
 
 _WANTED = Wanted("JSONL", rf"\.(jsonl|ndjson)({COMPRESSED})?$|\.json{COMPRESSED}$")
 _parse = json.JSONDecoder().raw_decode
@@ -36,9 +37,12 @@ def load_jsonl(paths: Paths, *, cache: PathLike | None = None, filesystem: Any =
 class Lines(Framing):
     def examine(self, head: bytes, name: str) -> None:
         refuse_impostor(head, name)
+        text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if text[:1] not in (b"", b"{", b"[") or b"\0" in text:
+            refuse_other_format(name, "load_jsonl")
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
             raise BadFile(f"{name} is UTF-16, or is not text. JSONL is UTF-8: save it as that.")
-        if head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0].strip() in (b"[", b"{"):
+        if text.partition(b"\n")[0].strip() in (b"[", b"{"):
             raise BadFile(
                 f"{name} is JSON that runs over several lines, but JSONL has a whole value on "
                 "each. If it is one list, pass Records(json.load(file))."
@@ -46,8 +50,9 @@ class Lines(Framing):
 
     def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
         blanks = array.array("q")  # for each blank line, how many records come before it
-        at = records = 0
+        at, records, opening = 0, 0, b""
         while block := stream.read(PIECE):
+            opening = opening or block[:2]
             codes = np.frombuffer(block, np.uint8)
             starts = np.r_[0, np.flatnonzero(codes[:-1] == ord("\n")) + 1]
             is_record, size, tail = np.ones(len(starts), bool), len(block), block
@@ -64,7 +69,13 @@ class Lines(Framing):
                 blanks.extend((records + np.cumsum(is_record))[~is_record].tolist())
             found(at + starts[is_record])
             at, records = at + size, records + int(is_record.sum())
-        return at, {"blanks": np.asarray(blanks)}
+        tables = {"blanks": np.asarray(blanks)}
+        if records == 1 and opening == b"[{" and not re.search(r"\.(jsonl|ndjson)", name):
+            tables["warning"] = np.array(
+                f"{name} is a list on one line, so it is one record. For a record of each item, "
+                "pass Records(json.load(file))."
+            )
+        return at, tables
 
     def place(self, shard: Any, row: int) -> str:
         return f"line {row + 1 + np.searchsorted(shard.index.tables['blanks'], row, 'right')}"

@@ -15,7 +15,7 @@ from jaxbatch._files.places import in_threads
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow
 from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile, counted
-from jaxbatch.datasets._files import first_bytes
+from jaxbatch.datasets._files import first_bytes, refuse_other_format
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
 # Hive names its files like `000000_0`, and pandas' manual like `df.parquet.gzip`.
@@ -79,6 +79,7 @@ def _with_metadata(file: File) -> TableFile:
             return TableFile(file, opened.metadata)
     except BadFile:
         first_bytes(file)  # which may have a better name for it
+        refuse_other_format(file.name, "load_parquet")
         raise
 
 

@@ -99,8 +99,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             "precompute on it again, which goes on from the pieces that were saved."
         )
     raise FileNotFoundError(
-        f"{folder} has no {MANIFEST}, so it is no finished result of precompute. "
-        + describe_folder(folder)
+        f"{folder} has no {MANIFEST}, so it is no finished result of precompute. Pass the folder "
+        f"that precompute was given. {describe_folder(folder)}"
     )
 
 

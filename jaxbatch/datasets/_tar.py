@@ -13,7 +13,7 @@ from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import PathLike, Paths, Wanted, find
 from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables, compression_of
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
-from jaxbatch.datasets._files import refuse_empty, refuse_impostor
+from jaxbatch.datasets._files import refuse_empty, refuse_impostor, refuse_other_format
 
 _WANTED = Wanted(".tar", r"\.(tar|tgz|tar\.gz)$", r"\.tar\.(zst|xz|bz2|lz4)$")
 _UNPACKERS = {"gzip": "gunzip", "bz2": "bunzip2", "lzma": "unxz", "zstd": "unzstd"}
@@ -42,6 +42,7 @@ class Samples(Framing):
 
     def compression(self, head: bytes, name: str) -> None:
         if compression := compression_of(head):
+            refuse_other_format(name, "load_tar")
             raise BadFile(
                 f"{name} is compressed, so it cannot be read by offset. Unpack it with "
                 f"{_UNPACKERS[compression]}, to a plain .tar."
@@ -157,6 +158,7 @@ def _headers(stream: IO[bytes], name: str) -> Iterator[tarfile.TarInfo]:
             if not _pass_end_marker(stream, archive.offset):
                 return
     except tarfile.TarError as error:
+        refuse_other_format(name, "load_tar")
         raise BadFile(
             f"{name} is truncated, damaged or not a tar archive ({error}). Copy it again."
         ) from error

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import posixpath
 import re
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from jaxbatch._files.file import File
 from jaxbatch._files.filesystems import place_of
-from jaxbatch._files.find import PathLike, listed, opened
+from jaxbatch._files.find import PathLike, listed, local_folder, one_path, opened
 from jaxbatch._files.places import Place
 from jaxbatch._sources.shards.shard import Plain, Shard, Streamed
 from jaxbatch._sources.shards.shards import Part, Shards
@@ -42,7 +41,8 @@ def load_tfds(
             when it is first read.
         filesystem: A file system of fsspec or pyarrow.
     """
-    place, path = place_of(os.fspath(folder), filesystem)
+    path = one_path("folder", folder, "Load each dataset by itself, and join them with concat")
+    place, path = place_of(path, filesystem)
     path = _version_in(place, path.rstrip("/") or path)
     info = _json(opened(place, posixpath.join(path, _INFO)))
     features = Features(_json(opened(place, posixpath.join(path, "features.json"))))
@@ -69,7 +69,7 @@ def load_tfds(
                 wanted.append((posixpath.join(path, file_name), end - first, rows))
     sizes = {shard_path: size for shard_path, size, _ in wanted}
     files = listed(place.each(lambda shard_path: opened(place, shard_path), sizes))
-    indexes = None if cache is None else Path(cache).expanduser()
+    indexes = None if cache is None else local_folder("cache", cache)
     shards = {
         x: _shard(file, sizes[x], kind, indexes) for x, file in zip(sizes, files, strict=True)
     }
@@ -91,7 +91,8 @@ def _version_in(place: Place, folder: str) -> str:
         level = [x.path for x in below if x.name[0] != "." and "incomplete" not in x.name]
     raise FileNotFoundError(
         f"{place.shown(folder)} holds no {_INFO}, nor a version that does. Pass the folder of a "
-        f"dataset that TFDS has prepared. {place.describe(folder)}"
+        'dataset that TFDS has prepared, such as "~/tensorflow_datasets/mnist": nothing is '
+        f"downloaded. For shards alone, use load_tfrecord. {place.describe(folder)}"
     )
 
 

@@ -13,7 +13,7 @@ from jaxbatch._sources.shards import framing
 from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
 from jaxbatch.datasets._example import Examples
-from jaxbatch.datasets._files import refuse_impostor
+from jaxbatch.datasets._files import refuse_impostor, refuse_other_format
 
 _WANTED = Wanted("TFRecord", r"\.tfrecord|-of-", r"\.tfrec$|\.records?$")
 _HEADER, _FOOTER = 12, 4  # bytes
@@ -36,6 +36,11 @@ def load_tfrecord(
         cache: A folder for the indexes, which otherwise take a pass over the files on every call.
         filesystem: A file system of fsspec or pyarrow.
     """
+    if parse not in (False, True):
+        raise TypeError(
+            f"parse must be True or False, got {parse!r:.40}. The features need no description. "
+            "To change each record, use Records(data, map=)."
+        )
     frames, decoder = Frames(), Examples() if parse else Decoder()
     return Shards(indexed(find(paths, _WANTED, filesystem), frames, cache), decoder)
 
@@ -51,6 +56,7 @@ class Frames(Framing):
     def examine(self, head: bytes, name: str) -> None:
         if len(head) >= _HEADER and not _is_header(head[:_HEADER]):
             refuse_impostor(head, name)
+            refuse_other_format(name, "load_tfrecord")
             raise BadFile(
                 f"{name} does not begin with a length and its checksum. It is damaged, is not "
                 "TFRecord, or has ZLIB compression in place of GZIP. Write or copy it again; or, "

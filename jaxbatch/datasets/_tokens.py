@@ -1,7 +1,6 @@
 """Tokens on disk: shards of llm.c, NumPy or raw numbers, and Megatron's indexed files."""
 
 import functools
-import os
 import re
 import struct
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._files.file import File
-from jaxbatch._files.find import PathLike, Paths, Wanted, file_at, find, listed
+from jaxbatch._files.find import PathLike, Paths, Wanted, file_at, find, listed, one_path
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.places import in_threads
 from jaxbatch._sources.interface import Source
@@ -25,6 +24,8 @@ from jaxbatch.datasets._npy import read_header
 
 _WANTED = Wanted(".bin or .npy", r"\.(bin|npy)$", rf"\.(bin|npy){COMPRESSED}$")
 _NOT_TOKENS = r"\.(jsonl?|txt|md|ya?ml|toml|[ct]sv|log|py|pkl|pickle|idx|parquet|model)$"
+_ARCHIVES = r"\.(tar|arrow|tfrecords?(-\d+-of-\d+)?)$"
+_PRECOMPUTED = r"(.*)/part-\d{5}/\d+\.(text_)?offsets\.npy"
 _LLM_C = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: the version and dtype
 _LLM_C_HEADER = 1024
 _MEGATRON = struct.Struct("<9sQBQQ")
@@ -43,7 +44,12 @@ def load_tokens(paths: Paths, dtype: Any = None, *, filesystem: Any = None) -> S
         dtype: That of raw shards, such as `np.uint16` for nanoGPT's. The others state their own.
         filesystem: A file system of fsspec or pyarrow.
     """
-    given = None if dtype is None else np.dtype(dtype)
+    try:
+        given = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"dtype must be a type such as np.uint16; got {dtype!r}. Several paths go in one list."
+        ) from None
     if given is not None and given.kind not in "iu":
         raise TypeError(f"dtype must be the tokens' integer type, such as np.uint16; got {dtype}.")
     files = find(paths, _WANTED, filesystem)
@@ -71,12 +77,18 @@ def load_megatron(prefix: PathLike, *, filesystem: Any = None) -> Ragged:
         prefix: A path or a URL, with or without one of the suffixes.
         filesystem: A file system of fsspec or pyarrow.
     """
-    stem = os.fspath(prefix)
-    try:
-        index = file_at(f"{stem}.idx", filesystem)
-    except FileNotFoundError:
-        stem = stem.removesuffix(".bin").removesuffix(".idx")
-        index = file_at(f"{stem}.idx", filesystem)
+    path = one_path("prefix", prefix, "Load each by itself, and join them with concat")
+    for stem in path, path.removesuffix(".bin").removesuffix(".idx"):
+        try:
+            index = file_at(f"{stem}.idx", filesystem)
+            break
+        except FileNotFoundError as error:
+            missing = error
+    else:
+        raise FileNotFoundError(
+            f"{missing} Pass the path of one .idx file, not a folder or a glob. For a .bin file "
+            "that has none, use load_tokens."
+        )
     head = first_bytes(index).ljust(_MEGATRON.size, b"\0")
     magic, version, code, sequences, boundaries = _MEGATRON.unpack_from(head)
     is_known = magic == b"MMIDIDX\0\0" and version == 1
@@ -116,6 +128,10 @@ def load_megatron(prefix: PathLike, *, filesystem: Any = None) -> Ragged:
 def _shard(file: File, dtype: np.dtype | None, takes_text: bool) -> Source:
     head, path, size = first_bytes(file), file.name, file.size
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
+    if found := re.fullmatch(_PRECOMPUTED, path):
+        raise ValueError(
+            f"{path} holds offsets of precompute, not tokens. Use load_precomputed({found[1]!r})."
+        )
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         shape, dtype, offset, _ = read_header(file)
         if len(shape) != 1 or dtype.kind not in "iu":
@@ -134,10 +150,10 @@ def _shard(file: File, dtype: np.dtype | None, takes_text: bool) -> Source:
             raise truncated(path, (count,), offset + count * dtype.itemsize, size)
     elif compression_of(head) and re.search(COMPRESSED + "$", path):  # tokens may be any bytes
         raise ValueError(f"{path} is compressed, so it cannot be read by offset. Unpack it.")
-    elif re.search(_NOT_TOKENS, path.lower()) and not takes_text:
+    elif re.search(f"{_NOT_TOKENS}|{_ARCHIVES}", path.lower()) and not takes_text:
         raise ValueError(
             f"{path} is not a shard of tokens, by its name. Pass the folder, or a glob such as "
-            '"folder/*.bin" that leaves it out.'
+            '"folder/*.bin" that leaves it out. To make tokens of records, use precompute.'
         )
     elif dtype is None:
         raise ValueError(
