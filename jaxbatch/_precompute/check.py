@@ -80,7 +80,8 @@ def _spread(items: Sequence[Item], count: int) -> list[Item]:
 def stale(folder: Path, difference: str) -> ValueError:
     return ValueError(
         f"The results in {folder} are stale: {difference}. Pass a new folder, or delete this one. "
-        "To use finished results as they are, call jaxbatch.datasets.load_precomputed."
+        "To use finished results as they are, call jaxbatch.datasets.load_precomputed. If nothing "
+        "has changed, f is not deterministic: seed its randomness from the record."
     )
 
 

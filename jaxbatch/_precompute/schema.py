@@ -85,7 +85,10 @@ class Schema:
             return []
         names, fields = names_in(self.structure), []
         if unknown := sorted(set(ragged) - set(names)):
-            raise ValueError(f"ragged names {unknown}, but the fields of f's records are {names}.")
+            fix = ' A record that is one value has no name, so pass ragged=[""].' * (names == [""])
+            raise ValueError(
+                f"ragged names {unknown}, but the fields of f's records are {names}.{fix}"
+            )
         for name, seen in zip(names, self.seen, strict=True):
             kind, is_sequence, dtype, shape = form = seen.common(name)
             if name in ragged and not (kind == "number" and is_sequence):

@@ -2,7 +2,7 @@
 
 import array
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -145,9 +145,11 @@ def _array(value: Any) -> np.ndarray:
     if not hasattr(value, "__array__") and not isinstance(value, int | float | complex):
         if value is None:
             raise Unfit("is None. Give a number there, in a Masked; or return None to drop the row")
+        fix = "np.asarray(image), str(path) or int(date.timestamp())"
         raise Unfit(
             f"is a {type(value).__name__}. Only numbers, strings, bytes, and lists or arrays of "
-            "them can be stored, so convert it, as with np.asarray(image) or int(date.timestamp())"
+            "them can be stored, so convert it, as with "
+            + ("list(values)" if isinstance(value, Iterable) else fix)
         )
     try:
         return dtypes.to_numpy(value, "it", x64=True)

@@ -269,3 +269,12 @@ def test_a_result_serves_every_sampler_and_view(tmp_path):
         lambda x: jb.take(jb.shard_data(x, jax.devices()[0]), range(9)),
     ]:
         assert_same(use(result), use(plain))
+
+
+def test_the_advice_on_a_bare_sequence_works_in_the_same_folder(tmp_path):
+    with pytest.raises(TypeError, match=r"list\(values\)"):
+        jb.precompute(lambda n: range(n), [2, 2], tmp_path)
+    with pytest.raises(ValueError, match=r'pass ragged=\[""\]'):
+        jb.precompute(lambda n: list(range(n)), [2, 2], tmp_path, ragged=["ids"])
+    result = jb.precompute(lambda n: list(range(n)), [2, 2], tmp_path, ragged=[""])
+    assert (result.lengths.tolist(), result[1].tolist()) == ([2, 2], [0, 1])
