@@ -14,7 +14,7 @@ from jaxbatch._core.masked import Masked, restrict
 from jaxbatch._core.rng import Rng, jax_keys
 from jaxbatch._pipeline.block import Block
 from jaxbatch._placement.layout import Layout
-from jaxbatch._placement.transfer import constrain
+from jaxbatch._placement.transfer import constrain, map_rows
 from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch._sources.interface import Request, Source
 
@@ -59,7 +59,7 @@ def _finish(finisher: Finisher, block: Block) -> PyTree:
             slots = spread(jnp.arange(own.start, own.stop, dtype=np.uint32), layout)
             keys = jax_keys(finisher.rng.fold(block.steps).fold(slots))
         examples = spread(batch if mask is None else batch.data, layout)
-        batch = jax.vmap(finisher.transform)(keys, examples)
+        batch = map_rows(finisher.transform, layout.lead, keys, examples)
         if not jax.tree.leaves(batch):
             raise TypeError(f"transform must return the example, but returned {batch!r}.")
         if mask is not None:

@@ -1,7 +1,7 @@
 """Moving arrays to their shardings, inside a program and outside one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -122,6 +122,24 @@ def constrain(array: Array, sharding: Sharding) -> Array:
     if mesh.auto_axes:
         array = jax.lax.with_sharding_constraint(array, _only(sharding, mesh.auto_axes))
     return array
+
+
+def map_rows(function: Callable[..., Any], rows: Sharding | None, *arguments: Any) -> Any:
+    """`vmap` of the user's function over arguments that are sharded as `rows`.
+
+    On Explicit axes, JAX cannot map much ordinary code, such as appending a constant, and on Auto
+    axes it can. But code that uses arrays of the Explicit mesh works only on that. So a function
+    that cannot be traced as the axes are is traced again with Auto ones.
+    """
+    mapped = jax.vmap(function)
+    if not (isinstance(rows, NamedSharding) and (axes := rows.mesh.explicit_axes)):
+        return mapped(*arguments)
+    try:
+        return mapped(*arguments)
+    except Exception:
+        on_auto = jax.sharding.auto_axes(mapped, axes=axes, out_sharding=_only(rows, axes).spec)
+        with jax.sharding.use_abstract_mesh(rows.mesh.abstract_mesh):
+            return on_auto(*arguments)
 
 
 def _only(sharding: NamedSharding, axes: Any) -> NamedSharding:

@@ -53,6 +53,36 @@ def test_other_axes_can_be_split_and_the_mask_follows_the_batch_axis(kinds, plac
     assert scanned.data["x"].sharding.is_equivalent_to(named(on, None, "data", "model"), 3)
 
 
+@pytest.mark.parametrize("kinds", ["EE", "EA"])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda key, x: jnp.append(x, np.int32(7)),
+        lambda key, x: jnp.arange(5, 9)[x],
+        lambda key, x: jax.random.choice(key, x, p=jnp.full(4, 0.25)),
+        lambda key, x: jax.lax.scan(lambda total, y: (total + y, total), np.int32(0), x)[1],
+    ],
+    ids=["append", "table", "choice", "scan"],
+)
+def test_ordinary_code_is_a_transform_on_explicit_axes_too(kinds, transform):
+    data, rows = np.int32(DATA["x"] ** 2 % 7 % 4), named(mesh(kinds), "data")
+    expected = jb.epoch_batches(KEY, data, 8, transform=transform)
+    options = {"sharding": rows, "transform": transform}
+    batches = list(jb.Loader(KEY, data, 8, **options))
+    assert batches[0].sharding.is_equivalent_to(rows, batches[0].ndim)
+    assert_same(stack(batches), expected)
+    assert_same(jb.scan(lambda c, b: (c, b), 0, KEY, jnp.asarray(data), 8, **options)[1], expected)
+
+
+def test_a_transform_may_use_arrays_of_an_explicit_mesh_and_keeps_its_own_errors():
+    on = mesh("EE")
+    offset, options = jax.device_put(np.int32(3), named(on)), {"sharding": named(on, "data")}
+    batch = jb.batch_at(KEY, DATA, 8, 0, transform=lambda _, x: x["y"] + offset, **options)
+    assert_same(batch, jb.batch_at(KEY, DATA, 8, 0)["y"] + 3)
+    with pytest.raises(KeyError, match="z"):
+        jb.batch_at(KEY, DATA, 8, 0, transform=lambda _, x: x["z"], **options)
+
+
 @meshes
 def test_shard_works_inside_and_outside_jit(kinds):
     on = mesh(kinds)
