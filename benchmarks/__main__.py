@@ -15,7 +15,7 @@ from benchmarks.report import Report
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
     *("records", "remote", "precompute", "chunks", "growth", "series", "tokens", "sequences"),
-    *("mixtures", "episodes", "poisson"),
+    *("mixtures", "episodes", "poisson", "recipes"),
 ]
 
 
@@ -44,6 +44,9 @@ def main():
     parser.add_argument("--fashion-mnist", help="the folder of its IDX files")
     parser.add_argument("--molecule-sizes", help="a text file of atoms and edges, a pair to a line")
     parser.add_argument("--tokenizer", help="a tokenizer.json, such as GPT-2's")
+    parser.add_argument(
+        "--flax", help="a checkout of Flax, whose examples are peers of the recipes"
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

@@ -140,12 +140,12 @@ def webdataset(folder):
     return torch_batches(shards.shuffle(256).map(jpg_crop))
 
 
-def sustained(batches, limit):
+def sustained(batches, limit, queued=6):
     """Whatever was prefetched while the others ran is drained first, and counts for nobody."""
     timing = per_batch(lambda: batches, math.inf, limit, lambda _: None)
 
     def run():
-        for _ in itertools.islice(batches, 6):
+        for _ in itertools.islice(batches, queued):
             pass
         cost = timing()
         time.sleep(min(1.0, limit))  # until its workers have filled their queues, and are idle

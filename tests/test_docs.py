@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,8 @@ def test_docstring(example):
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tensorflow_datasets").symlink_to(ROOT / "tests/datasets/tfds/tfrecord")
+    if page.stem == "recipes":
+        shutil.copytree(ROOT / "tests/recipes/data", tmp_path, dirs_exist_ok=True)
     text, names = page.read_text(), {"__name__": page.stem}
     for block in BLOCK.finditer(text):
         (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
