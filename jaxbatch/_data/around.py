@@ -33,7 +33,7 @@ def around(
 ) -> dict[Any, PyTree]:
     """A dataset with a row for each anchor step `t`, which also holds steps before and after it.
 
-    Nothing is copied. It is a pytree, so `jax.device_put` moves it and `jit` accepts it.
+    Nothing is copied. It is a pytree, so `jit` accepts it once `shard_data` has moved it.
 
     Args:
         data: A dict of time steps, laid end to end. To see one array in two ways, name it twice.

@@ -103,7 +103,8 @@ def _only_group(data: dict[str, Any]) -> dict[str, _Column]:
         kinds = {key: type(x).__name__ for key, x in data.items()}
         raise (TypeError if data else ValueError)(
             f"ragged must be a Ragged, or a dict with one in it; got {kinds}. Use "
-            "Ragged.from_list. Give dicts of Ragged a budget each, as in pack(data, {name: 128})."
+            "Ragged.from_list, or precompute's ragged=. Give dicts of Ragged a budget each, as in "
+            "pack(data, {name: 128})."
         )
     return _checked({key: _Column(key, data.pop(key)) for key in names})
 
@@ -122,8 +123,8 @@ def _checked(columns: dict[str, _Column]) -> dict[str, _Column]:
         if not isinstance(column, Ragged):
             raise TypeError(
                 f"{name!r} is under a budget, so it must be a Ragged; got {type(column).__name__}. "
-                "Use Ragged.from_list; or, for one value an example, make it an entry of its own, "
-                "with no budget."
+                "Use Ragged.from_list, or precompute's ragged=; or, for one value an example, make "
+                "it an entry of its own, with no budget."
             )
         at = (
             None

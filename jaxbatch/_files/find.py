@@ -69,6 +69,18 @@ def local_folder(name: str, folder: PathLike) -> Path:
     return path
 
 
+def cache_folder(cache: PathLike | None) -> Path | None:
+    """The argument `cache`. A URL only warns, since programs that pass one have always run."""
+    if isinstance(cache, str | os.PathLike) and re.match(r"\w{2,}:/", os.fspath(cache)):
+        warnings.warn(
+            f"cache is the URL {cache}, but indexes are kept on a disk, here in "
+            f"{Path(cache).absolute()}. Pass a local or a mounted folder.",
+            stacklevel=2,
+        )
+        return Path(cache).absolute()
+    return None if cache is None else local_folder("cache", cache)
+
+
 def find(paths: Paths, wanted: Wanted, filesystem: Any = None) -> list[File]:
     """A list and a brace range keep their order. A folder and a glob are sorted by name."""
     located = [place_of(path, filesystem) for path in as_list(paths)]

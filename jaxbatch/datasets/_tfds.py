@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxbatch._files.file import File
 from jaxbatch._files.filesystems import place_of
-from jaxbatch._files.find import PathLike, listed, local_folder, one_path, opened
+from jaxbatch._files.find import PathLike, cache_folder, listed, one_path, opened
 from jaxbatch._files.places import Place
 from jaxbatch._sources.shards.shard import Plain, Shard, Streamed
 from jaxbatch._sources.shards.shards import Part, Shards
@@ -69,7 +69,7 @@ def load_tfds(
                 wanted.append((posixpath.join(path, file_name), end - first, rows))
     sizes = {shard_path: size for shard_path, size, _ in wanted}
     files = listed(place.each(lambda shard_path: opened(place, shard_path), sizes))
-    indexes = None if cache is None else local_folder("cache", cache)
+    indexes = cache_folder(cache)
     shards = {
         x: _shard(file, sizes[x], kind, indexes) for x, file in zip(sizes, files, strict=True)
     }

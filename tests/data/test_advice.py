@@ -66,6 +66,24 @@ def test_a_lazy_result_is_indexed_by_rows_alone():
     with pytest.raises(TypeError, match="Read the rows first"):
         lazy[:, 0]
     assert lazy[:100][:, 0].tolist() == list(range(100))
+    with pytest.warns(UserWarning, match=r"x\[3\]\[1\]"):
+        assert lazy[3, 1].tolist() == lazy[[3, 1]].tolist()
+
+
+def test_a_lazy_column_is_read_before_it_is_compared(tmp_path):
+    labels = jb.precompute(lambda i: i % 3, range(6), tmp_path)
+    with pytest.warns(UserWarning, match=r"x\[:\] == value"):
+        assert np.sum(labels == 1) == 0
+    assert jb.subset(np.arange(6), labels[:] == 1).tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("length", [4, {"ids": 4}])
+def test_packing_results_that_happen_to_have_one_length(length, tmp_path):
+    records = [{"ids": [1, 2]}, {"ids": [3, 4]}]
+    with pytest.raises(TypeError, match="precompute's ragged="):
+        jb.pack(jb.precompute(None, records, tmp_path / "dense"), length)
+    ids = jb.pack(jb.precompute(None, records, tmp_path / "ragged", ragged=["ids"]), length)["ids"]
+    assert (ids if length == 4 else ids["tokens"]).tolist() == [[1, 2, 3, 4]]
 
 
 def test_device_put_of_a_lazy_result_leads_to_shard_data(tmp_path):

@@ -76,11 +76,13 @@ def test_a_url_in_a_path_object(tmp_path):
 def test_a_cache_is_a_folder_on_a_disk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write(tmp_path, "a.jsonl", as_jsonl([3]))
-    for cache, fix in (True, "name of a folder"), ("memory://x", "local"), (path, "Pass a folder"):
+    for cache, fix in (True, "name of a folder"), (path, "Pass a folder"):
         advice(f"cache .*{fix}", load_ids, path, cache=cache)
         advice(fix, datasets.load_tfds, ROOT / "tests/datasets/tfds/tfrecord/numbers", cache=cache)
     assert rows(load_ids(path, cache="indexes")) == [3]
     assert sorted(x.name for x in tmp_path.iterdir()) == ["a.jsonl", "indexes"]
+    with pytest.warns(UserWarning, match="local or a mounted folder"):
+        assert rows(load_ids(path, cache="memory://x")) == [3]
 
 
 def test_tokens_that_are_none(tmp_path):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -202,11 +203,14 @@ class Source(abc.ABC):
             index = np.arange(*index.indices(len(self)))
         elif isinstance(index, int | np.integer):
             index = range(len(self))[index]
-        elif isinstance(index, tuple) and any(x is ... or isinstance(x, slice) for x in index):
-            raise TypeError(
+        elif isinstance(index, tuple):
+            advice = (
                 f"{self!r} is indexed by rows alone, got {index}. Read the rows first, as in "
-                "x[:100][:, 0]."
+                "x[3][1] or x[:100][:, 0]. For several rows, pass a list."
             )
+            if any(x is ... or isinstance(x, slice) for x in index):
+                raise TypeError(advice)
+            warnings.warn(advice, stacklevel=2)
         rows = checks.indices("indices", index, len(self))
         rows = jax.numpy.asarray(rows) if self.spec.place == "device" else rows
         with naming(repr(self)):
@@ -216,6 +220,17 @@ class Source(abc.ABC):
         if not self.spec.is_array:
             raise TypeError(f"{self!r} is not one array. Use jaxbatch.take to read rows of it.")
         return np.asarray(self[:], dtype)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | str | np.generic):
+            warnings.warn(
+                f"{self!r} is lazy, so it never equals {other!r:.40}. To compare its values, read "
+                "them first: x[:] == value.",
+                stacklevel=2,
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def _read_range(self, rows: range) -> np.ndarray:
         if rows.step != 1 or not rows:

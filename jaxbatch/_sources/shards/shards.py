@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, locate, offsets_of
 from jaxbatch._files.file import File, FileFault
-from jaxbatch._files.find import PathLike, local_folder
+from jaxbatch._files.find import PathLike, cache_folder
 from jaxbatch._files.places import in_threads
 from jaxbatch._running.threads import result_of
 from jaxbatch._sources.interface import Chunking, Extents, Fetched, LeafCache, Request, Spec
@@ -46,7 +46,7 @@ class Decoder:
 
 def indexed(files: Sequence[File], framing: Framing, cache: PathLike | None) -> list[Part]:
     """All the records of each file, after a pass over those that are not in `cache`."""
-    folder, shards = None if cache is None else local_folder("cache", cache), list[Shard]()
+    folder, shards = cache_folder(cache), list[Shard]()
     indexes = in_threads(lambda file: index_of(file, framing, folder), files)
     for file, index in zip(files, indexes, strict=True):
         is_plain = not index.compression
