@@ -148,7 +148,7 @@ def maxtext(builders, weights, model_file, batch_size, length, processes):
 
 
 def octo(builders, weights, batch_size, size):
-    """Histories and goals are made for a whole episode, and images are decoded after the shuffle."""
+    """Histories and goals are made for each episode, and images are decoded after the shuffle."""
     tf = tensorflow()
 
     def rows_of(episode):

@@ -33,7 +33,7 @@ class Race:
         return max(600, int(count * self.options.scale))
 
     def run(self, name, ours, theirs, count, same_fields=False):
-        """`ours` builds a loader, `theirs` names the ways of the original, and `count` a batch's examples."""
+        """`ours` builds a loader, `theirs` has the original's ways, and `count` counts examples."""
         streams, starts, sizes, fields = {}, {}, {}, {}
         for who, build in ({OURS: lambda: ours().stream()} | theirs).items():
             began = time.perf_counter()
@@ -229,7 +229,7 @@ def ogbench(race):
     """Each has the least of steps, since the recipe's batches exist only inside its loop."""
     page, steps = race.page, race.scaled(1000)
     write.maze(path := race.folder / "maze.npz", [1001] * (race.scaled(10**6) // 1000 + 2), 29)
-    names = "observations next_observations actions value_goals actor_goals masks rewards".split()
+    names = list(next(originals.ogbench(path, 1)))
 
     def add(total, batch):
         return total + sum(batch[name].sum() for name in names)

@@ -142,7 +142,7 @@ def rlds(folder, name, lengths, width, frame):
 
 
 def molpcba(folder, sizes):
-    """Each molecule is a tree, and its first label is its number. Nine labels in ten are missing."""
+    """Each molecule is a tree, and its first label is its number. Most labels are missing."""
     f, rng = features(), np.random.default_rng(0)
     shapes = {"node_feat": (None, 9), "edge_feat": (None, 3), "labels": (128,)}
     described = {name: f.Tensor(shape=shape, dtype=np.float32) for name, shape in shapes.items()}
