@@ -30,31 +30,27 @@ plugins:
             filters: ["!^_"]
 nav:
   - Tour: index.md
-  - Guides:
-      - guides/compiled-epochs.md
-      - guides/evaluation.md
+  - recipes.md
+  - Training:
+      - guides/training.md
       - guides/devices.md
       - guides/checkpoints.md
-      - guides/disk.md
+      - guides/bottleneck.md
+  - Reading data:
       - guides/files.md
-      - guides/records.md
-      - guides/precompute.md
       - guides/images.md
       - guides/chunks.md
-      - guides/splits.md
+      - guides/precompute.md
+  - Shaping batches:
+      - guides/series.md
       - guides/sequences.md
-      - guides/language-models.md
-      - guides/episodes.md
-      - guides/graphs.md
-      - guides/ramps.md
-      - guides/weights.md
+      - guides/mixtures.md
       - guides/private-training.md
-      - guides/bottleneck.md
   - Reference:
+      - api.md
+      - faq.md
+      - limits.md
       - migration.md
       - upgrading.md
-      - api.md
-      - limits.md
-      - faq.md
       - benchmarks.md
       - development.md

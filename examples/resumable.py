@@ -1,4 +1,4 @@
-"""A small training loop that several examples share. It can be killed at any moment."""
+"""The training loop of `fine_tuning.py`. It can be killed at any moment."""
 
 import json
 import os

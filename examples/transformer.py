@@ -1,4 +1,4 @@
-"""The tiny transformer that the language-model examples share."""
+"""The tiny transformer of `fine_tuning.py`."""
 
 import flax.linen as nn
 import jax

@@ -28,7 +28,7 @@ from jaxbatch._sources.sequences.windows import Windows
 from jaxbatch.compat import IterateData, create_input_iter, prepare_data
 from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Buckets",

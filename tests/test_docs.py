@@ -2,9 +2,11 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import shutil
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import ROOT
+from tests.released.record import find
 
 pytestmark = pytest.mark.manual
 
@@ -44,7 +47,6 @@ def test_docstring(example):
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "tensorflow_datasets").symlink_to(ROOT / "tests/datasets/tfds/tfrecord")
     if page.stem == "recipes":
         shutil.copytree(ROOT / "tests/recipes/data", tmp_path, dirs_exist_ok=True)
     text, names = page.read_text(), {"__name__": page.stem}
@@ -61,8 +63,21 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    listed = re.findall(r"^::: jaxbatch\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    text = (ROOT / "docs/api.md").read_text()
+    listed = re.findall(r"^::: jaxbatch\.(\S+)", text, re.MULTILINE)
+    lines = re.findall(r"^\| `(\w+)(?:\((.*)\))?` \|", text.partition("\n## ")[2], re.MULTILINE)
+    for path, (name, arguments) in zip(listed, lines, strict=True):
+        shown = re.findall(r"\w+", arguments)
+        assert name == path.split(".")[-1]
+        assert shown == list(inspect.signature(find(path)).parameters)[: len(shown)]
     public = set(jb.__all__) - {"compat", "datasets", "images", "samplers"}
     for module in "compat", "datasets", "images", "samplers":
         public |= {f"{module}.{name}" for name in getattr(jb, module).__all__ if name not in public}
     assert sorted(listed) == sorted(public)
+
+
+def test_every_command_that_installs_extras_works_in_a_clone():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for page in PAGES:
+        for project, names in re.findall(r'install[^"`\n]* "(\S*?)\[(\S+)\]"', page.read_text()):
+            assert project == "." and set(names.split(",")) <= set(extras), page

@@ -20,6 +20,10 @@ _CHUNK = 2**18  # characters
 def load_movielens(path: PathLike, *, dense_ids: bool = False) -> dict[str, np.ndarray]:
     """Read MovieLens ratings: `u.data`, `ratings.dat` or `ratings.csv`, or the folder of one.
 
+    A file may have a BOM, CRLF, blank lines, a title, quotes, named columns in any order, or
+    semicolons with decimal commas. A line that does not parse is an error with its number. The ids
+    have gaps, and JAX does not report a read beyond an embedding table, so use `dense_ids`.
+
     Args:
         path: The file or its folder.
         dense_ids: Number `"user"` and `"item"` from 0 without gaps, in the order of their ids, so

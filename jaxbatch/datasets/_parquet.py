@@ -37,6 +37,10 @@ def load_parquet(
     Only the columns in use are read, a row group at a time, so shuffle it with `Chunks`. It needs
     the `parquet` extra.
 
+    A folder such as `year=2024` gives a column. It holds integers, unless some value is not one or
+    two spell the same number, as `007` and `7` do. Among integers, an empty value is a null. An
+    index that pandas wrote to only some files is left out, and a Delta table is refused.
+
     Args:
         paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs.
             Sub-folders such as `year=2024` give a column.

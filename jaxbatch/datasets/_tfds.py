@@ -33,6 +33,11 @@ def load_tfds(
     nested `Dataset` is a dict of columns. On a disk it allows a full shuffle, and each shard is
     also a chunk, for `Chunks`. It needs the `tfds` extra, and neither TensorFlow nor TFDS.
 
+    The frames of a `Video` stay encoded too, and an image of floats is
+    `images.decode(x, channels=4).view(np.float32)`. Bytes of `Text` that are not UTF-8 are kept, by
+    `surrogateescape`. A `RaggedTensor` comes as a list. A feature class of the dataset's own, lazy
+    `Audio`, and `Text` with an encoder are errors; `load_tfrecord` gives what they store.
+
     Args:
         folder: The path or URL of a folder that holds `dataset_info.json`, or one version that
             does, such as `~/tensorflow_datasets/mnist`. Its files are TFRecord or ArrayRecord.

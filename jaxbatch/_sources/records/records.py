@@ -44,7 +44,9 @@ class Records(Collated):
             is `None` under `key=None`, and in `take`. A `Records` inside another gets its own.
         longest: The greatest length of each field whose length varies, as in `{"ids": 512}`, or
             a number for records that are themselves sequences. They come out as a `Ragged` does.
-            A `collate` of your own returns such a field as a list of sequences.
+            A `collate` of your own returns such a field as a list of sequences. A field that is
+            `[]` all through a batch takes its type from the next 99 records. Where those may be
+            empty too, give it a type of its own, as `np.zeros((0, 4), np.float32)` does.
         errors: With `"mask"`, the leaf is a `Masked` that is false where reading or `map` raised.
             That slot holds the next readable row, or another of the batch if that one does not
             fit. A warning names the record. The fault of a whole file or a server is still raised.
