@@ -27,7 +27,7 @@ KEY, OURS = jax.random.key(0), "jaxbatch"
 class Race:
     def __init__(self, folder, options, report):
         self.folder, self.options, self.report, self.rows = folder, options, report, []
-        self.page, self.device = recipes(), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        self.page, self.device = recipes(), jax.devices()[0]
 
     def scaled(self, count):
         return max(600, int(count * self.options.scale))

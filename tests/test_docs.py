@@ -65,7 +65,7 @@ def test_page(page, tmp_path, monkeypatch):
 def test_the_reference_lists_exactly_the_public_names():
     text = (ROOT / "docs/api.md").read_text()
     listed = re.findall(r"^::: jaxbatch\.(\S+)", text, re.MULTILINE)
-    lines = re.findall(r"^\| `(\w+)(?:\((.*)\))?` \|", text.partition("\n## ")[2], re.MULTILINE)
+    lines = re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", text.partition("\n## ")[2], re.MULTILINE)
     for path, (name, arguments) in zip(listed, lines, strict=True):
         shown = re.findall(r"\w+", arguments)
         assert name == path.split(".")[-1]
@@ -77,7 +77,9 @@ def test_the_reference_lists_exactly_the_public_names():
 
 
 def test_every_command_that_installs_extras_works_in_a_clone():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     for page in PAGES:
         for project, names in re.findall(r'install[^"`\n]* "(\S*?)\[(\S+)\]"', page.read_text()):
             assert project == "." and set(names.split(",")) <= set(extras), page

@@ -19,7 +19,7 @@ jraph, page = pytest.importorskip("jraph"), recipes()
 
 SENTENCES = list(sentences("s", 90, 22))
 VOCABULARY = {"a": 4, "to": 5, "be": 6, "größe": 7}
-ONE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+ONE = jax.devices()[0]
 
 
 def images(key, scratch, sharding, split="train", **options):
