@@ -9,7 +9,7 @@ from typing import Any
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.progress import bar_class
-from jaxbatch._files.find import PathLike, local_folder
+from jaxbatch._files.paths import PathLike, local_folder
 from jaxbatch._precompute import check
 from jaxbatch._precompute.crew import hired
 from jaxbatch._precompute.cuts import stretches

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._files.find import PathLike
+from jaxbatch._files.paths import PathLike
 from jaxbatch.datasets._files import (
     GZIP,
     describe_folder,

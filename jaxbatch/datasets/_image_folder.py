@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._files.find import PathLike, holds_two_splits, walk
+from jaxbatch._files.find import holds_two_splits, walk
+from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
 from jaxbatch._sources.interface import Request, Source, Spec
 from jaxbatch._sources.stores.arrow import OBJECTS

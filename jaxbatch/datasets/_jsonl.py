@@ -9,7 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from jaxbatch._files.file import BadFile
-from jaxbatch._files.find import PathLike, Paths, Wanted, find
+from jaxbatch._files.find import Wanted, find
+from jaxbatch._files.paths import PathLike, Paths
 from jaxbatch._sources.shards import framing
 from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbatch._files.find import PathLike
+from jaxbatch._files.paths import PathLike
 from jaxbatch.datasets._files import GZIP, describe_folder, first_bytes
 from jaxbatch.datasets._ratings_format import COLUMNS, RatingsFormat, detect_format
 

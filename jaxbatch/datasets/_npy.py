@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxbatch._files.file import File, FileFault
-from jaxbatch._files.find import PathLike, opened
+from jaxbatch._files.find import opened
+from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
 from jaxbatch.datasets._files import first_bytes, require_same_length, truncated
 

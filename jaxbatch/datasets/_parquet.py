@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxbatch._core.masked import Masked
 from jaxbatch._files.file import BadFile, File
-from jaxbatch._files.find import Paths, Wanted, as_list, find
+from jaxbatch._files.find import Wanted, find
+from jaxbatch._files.paths import Paths, as_list
 from jaxbatch._files.places import in_threads
 from jaxbatch._sources.sequences.deferred import Deferred
 from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow

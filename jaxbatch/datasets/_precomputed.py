@@ -16,8 +16,8 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.masked import Masked
 from jaxbatch._files.file import BadFile
-from jaxbatch._files.find import PathLike, local_folder
 from jaxbatch._files.local import LocalFile
+from jaxbatch._files.paths import PathLike, local_folder
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged
 from jaxbatch._sources.stores.dense import Dense

@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxbatch._files.file import File
 from jaxbatch._files.filesystems import place_of
-from jaxbatch._files.find import PathLike, cache_folder, listed, one_path, opened
+from jaxbatch._files.find import listed, opened
+from jaxbatch._files.paths import PathLike, cache_folder, one_path
 from jaxbatch._files.places import Place
 from jaxbatch._sources.shards.shard import Plain, Shard, Streamed
 from jaxbatch._sources.shards.shards import Part, Shards

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile
-from jaxbatch._files.find import PathLike, Paths, Wanted, find
+from jaxbatch._files.find import Wanted, find
+from jaxbatch._files.paths import PathLike, Paths
 from jaxbatch._sources.shards import framing
 from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables
 from jaxbatch._sources.shards.shards import Decoder, Shards, indexed

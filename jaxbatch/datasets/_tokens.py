@@ -10,8 +10,9 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._files.file import File
-from jaxbatch._files.find import PathLike, Paths, Wanted, file_at, find, listed, one_path
+from jaxbatch._files.find import Wanted, file_at, find, listed
 from jaxbatch._files.local import LocalFile
+from jaxbatch._files.paths import PathLike, Paths, one_path
 from jaxbatch._files.places import in_threads
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.sequences.ragged import Ragged

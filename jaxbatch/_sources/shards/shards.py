@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, locate, offsets_of
 from jaxbatch._files.file import File, FileFault
-from jaxbatch._files.find import PathLike, cache_folder
+from jaxbatch._files.paths import PathLike, cache_folder
 from jaxbatch._files.places import in_threads
 from jaxbatch._running.threads import result_of
 from jaxbatch._sources.interface import Chunking, Extents, Fetched, LeafCache, Request, Spec

@@ -1,0 +1,59 @@
+"""The arguments that name files and folders, checked."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_URL = re.compile(r"\w{2,}:/")  # pathlib leaves a URL only one of its two slashes
+
+
+def as_list(paths: Paths) -> list[str]:
+    is_one = isinstance(paths, str | bytes | os.PathLike | Mapping | io.IOBase)
+    given = list(paths) if isinstance(paths, Iterable) and not is_one else [paths]
+    if not given:
+        raise ValueError("paths is empty. Pass a path, a folder, a glob or a list of paths.")
+    fix = "Pass the name of a file or a folder, a glob, or a list of those, for one dataset"
+    return [one_path("paths", path, fix) for path in given]
+
+
+def one_path(name: str, path: Any, fix: str) -> str:
+    """The argument `name` as text. `fix` is the advice if it is no path."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got a {type(path).__name__}. {fix}.")
+    if not isinstance(path, str) and _URL.match(text := os.fspath(path)):
+        raise ValueError(
+            f"{name} is {path!r}, a URL that has lost a slash to pathlib. Pass it as a string: "
+            f"{text.replace(':/', '://', 1)!r}."
+        )
+    return os.fspath(path)
+
+
+def local_folder(name: str, folder: PathLike) -> Path:
+    """The argument `name`, which is a folder that jaxbatch writes to."""
+    if "://" in one_path(name, folder, "Pass the name of a folder"):
+        raise ValueError(
+            f"{name} must be a path on a disk, got the URL {folder}. Use a local or a mounted "
+            "folder. A finished one can be copied anywhere."
+        )
+    if (path := Path(folder).expanduser().absolute()).is_file():
+        raise NotADirectoryError(f"{name} has to be a folder, but {path} is a file. Pass a folder.")
+    return path
+
+
+def cache_folder(cache: PathLike | None) -> Path | None:
+    """The argument `cache`. A URL only warns, since programs that pass one have always run."""
+    if isinstance(cache, str | os.PathLike) and _URL.match(os.fspath(cache)):
+        warnings.warn(
+            f"cache is the URL {cache}, but indexes are kept on a disk, here in "
+            f"{Path(cache).absolute()}. Pass a local or a mounted folder.",
+            stacklevel=2,
+        )
+        return Path(cache).absolute()
+    return None if cache is None else local_folder("cache", cache)
