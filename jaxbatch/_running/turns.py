@@ -2,8 +2,9 @@
 
 There is one turn for the whole process, since two datasets may wrap one file or one tokenizer
 without showing it, as the parts of PyTorch's `random_split` do. It goes to threads in the order in
-which they asked, and changes hands between records. One call of `collate` or `__getitems__`, one read
-of an HDF5 array, and the batch of a PyTorch-style loader with `num_workers` are never interrupted.
+which they asked, and changes hands between records. One call of `collate` or `__getitems__`, one
+read of an HDF5 array, and the batch of a PyTorch-style loader with `num_workers` are never
+interrupted.
 
 User code may wait for a thread of its own that needs a turn too. A wait in `join` or on a future is
 seen at once. One on a queue, an event or a lock is seen after two seconds the first time, and only
