@@ -198,6 +198,18 @@ def test_pretraining_cuts_long_documents_and_predicts_within_each_piece(scratch)
     assert 2.8 < web / news < 3.2
 
 
+def test_a_corpus_may_be_parquet_or_jsonl(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"text": sentences("web", 30, 60)})
+    frame.to_parquet(tmp_path / "web.parquet")
+    frame.to_json(tmp_path / "web.jsonl", orient="records", lines=True)
+    forms = jb.datasets.load_parquet(tmp_path), jb.datasets.load_jsonl(tmp_path)
+    parquet, jsonl, array_record = (
+        page.pretraining(KEY, {"web": form}, {"web": 1}, tmp_path / str(i), 8, 128).peek()
+        for i, form in enumerate([*forms, load_tfds(DATA / "c4/en")])
+    )
+    assert_same((parquet, jsonl), (array_record, array_record))
+
+
 def test_a_robots_row_stays_in_its_episode(scratch):
     steps = {}  # by the number in the image
     for name, first in ("arm", 0), ("pusher", 20):
@@ -215,7 +227,7 @@ def test_a_robots_row_stays_in_its_episode(scratch):
         number, goal = number_of(now), number_of(row["task"]["image_primary"])
         t, actions, text = steps[number]
         goals[number].append(goal)
-        assert (number_of(before), row["language_instruction"]) == (number - (t > 0), text)
+        assert number_of(before) == number - (t > 0) and row["task"]["language_instruction"] == text
         assert np.ptp(frames[..., :2], axis=0).mean() < 2  # the same crop
         assert row["observation"]["timestep_pad_mask"].tolist() == [t > 0, True]
         expected, counts = np.zeros((2, 4, 7)), np.zeros((2, 4, 7), bool)
