@@ -30,6 +30,11 @@ def flax_example(checkout, name):
     return module
 
 
+def tensorflow_text():
+    """On Python 3.13 the examples skip this import, though it works there, so we supply it."""
+    return importlib.import_module("tensorflow_text")
+
+
 def imagenet(checkout, builder, batch_size):
     dataset = flax_example(checkout, "imagenet").create_split(builder, batch_size, train=True)
     return dataset.as_numpy_iterator()
@@ -37,6 +42,7 @@ def imagenet(checkout, builder, batch_size):
 
 def sst2(checkout, builder, vocabulary_file, batch_size):
     module = flax_example(checkout, "sst2")
+    module.text = tensorflow_text()
     with mock.patch.object(
         module.tfds, "load", return_value=(builder.as_dataset("train"), builder.info)
     ):
@@ -47,6 +53,7 @@ def sst2(checkout, builder, vocabulary_file, batch_size):
 
 def packed_pairs(checkout, name, builder, source, target, model_file, batch_size, length):
     module = flax_example(checkout, name)
+    module.tokenizer.tftxt = tensorflow_text()
     tokenizer = module.tokenizer.load_or_train_tokenizer(
         None, vocab_path=str(model_file), vocab_size=0, max_corpus_chars=0
     )
@@ -70,10 +77,8 @@ def still_encoded():
 
 
 def big_vision(captioned, labelled, weights, model_file, batch_size):
-    import tensorflow_text
-
     tf = tensorflow()
-    tokenizer = tensorflow_text.SentencepieceTokenizer(model_file.read_bytes(), add_eos=True)
+    tokenizer = tensorflow_text().SentencepieceTokenizer(model_file.read_bytes(), add_eos=True)
 
     def example(image, text, name):
         ids = tf.pad(tokenizer.tokenize(text), [[0, 16]])[:16]
