@@ -246,8 +246,11 @@ def test_a_lazy_column_serves_wherever_an_array_does(tmp_path):
         for load in np.asarray, jnp.asarray:
             assert_same(loaded(jax.tree.map(load, lazy)), plain)
 
+        with pytest.warns(UserWarning, match=r"never equals 1.*x\[:\] == value"):
+            chosen = lazy == 1
         with pytest.raises(ValueError, match=r"np.asarray\(column\) == 1"):
-            jb.subset(lazy, lazy == 1)
+            jb.subset(lazy, chosen)
+        assert_same(lazy[:] == plain[0], plain == plain[0])
         assert_same(jb.subset(lazy, np.asarray(lazy) > 9)[:], plain[plain > 9])
 
         batch_at = jax.jit(lambda data, step: jb.batch_at(KEY, data, 4, step))
