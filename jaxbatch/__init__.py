@@ -20,7 +20,7 @@ from jaxbatch._drivers.prefetch import prefetch_to_device
 from jaxbatch._drivers.scan import scan
 from jaxbatch._drivers.shard_data import shard_data
 from jaxbatch._placement.layout import PerDevice
-from jaxbatch._placement.transfer import shard, unshard
+from jaxbatch._placement.shard import shard, unshard
 from jaxbatch._precompute.precompute import precompute
 from jaxbatch._sources.records.records import Records
 from jaxbatch._sources.sequences.ragged import Ragged

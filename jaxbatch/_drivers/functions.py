@@ -10,13 +10,13 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import BatchShape, Block
-from jaxbatch._pipeline.finish import Transform, gather_in_place, join
-from jaxbatch._pipeline.launch import Launcher
-from jaxbatch._pipeline.pipeline import Pipeline
-from jaxbatch._pipeline.plan import Plan
-from jaxbatch._pipeline.read import Reader
-from jaxbatch._placement.transfer import our_launches
+from jaxbatch._feed.block import BatchShape, Block
+from jaxbatch._feed.finish import Transform, gather_in_place, join
+from jaxbatch._feed.launch import Launcher
+from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.plan import Plan
+from jaxbatch._feed.read import Reader
+from jaxbatch._placement.shard import our_launches
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 

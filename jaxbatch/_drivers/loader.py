@@ -18,13 +18,13 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.progress import Bar, bar_class
 from jaxbatch._drivers.stats import LoopStats
-from jaxbatch._feed import lengths
+from jaxbatch._feed import tuning
+from jaxbatch._feed.block import Block
 from jaxbatch._feed.feed import Feed
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.finish import Transform
-from jaxbatch._pipeline.launch import Launcher
-from jaxbatch._pipeline.pipeline import Pipeline
-from jaxbatch._pipeline.plan import Plan, epoch_of
+from jaxbatch._feed.finish import Transform
+from jaxbatch._feed.launch import Launcher
+from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.plan import Plan, epoch_of
 from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.threads import one_ahead
@@ -300,12 +300,12 @@ class Loader:
         plan, pipeline, feed = self._plan, self._pipeline, self._feed
         per_run = (plan.sampler.steps_per_epoch if stop else None) or 2**62
         stop = stop or 2**62
-        short = long = lengths.for_loader(plan, pipeline, per_run)
+        short = long = tuning.for_loader(plan, pipeline, per_run)
         blocks = plan.blocks(start, stop, short)
-        if is_compiled := lengths.repays_compiling(plan, pipeline, stop - start, short):
+        if is_compiled := tuning.repays_compiling(plan, pipeline, stop - start, short):
             # The first block needs no more programs than a short run does, so it comes as soon.
             second = min(start + short, stop)
-            long = lengths.for_loader(plan, pipeline, per_run, is_long=True)
+            long = tuning.for_loader(plan, pipeline, per_run, is_long=True)
             blocks = itertools.chain(
                 plan.blocks(start, second, short),
                 plan.compiled_blocks(second, stop, long, fetch=not pipeline.is_resident),

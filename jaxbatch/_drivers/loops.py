@@ -12,9 +12,9 @@ import numpy as np
 from jaxbatch._core.arrays import Array, PyTree, uint32
 from jaxbatch._drivers.carry import keep_weak_types, refreeze, thaw
 from jaxbatch._drivers.progress import Reporter
-from jaxbatch._feed import lengths
-from jaxbatch._pipeline.block import BatchShape, Block
-from jaxbatch._pipeline.finish import Finisher, finish, gather
+from jaxbatch._feed import tuning
+from jaxbatch._feed.block import BatchShape, Block
+from jaxbatch._feed.finish import Finisher, finish, gather
 from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch.samplers import Rng, Sampler
 from jaxbatch.samplers._protocol import select
@@ -129,7 +129,7 @@ def _prepare(finisher: Finisher, block: Block, loop: Loop | None) -> tuple[Finis
     rows = {i: numbers for i, (_, numbers) in resolved.items()}
     # The room is that of the longest block, so that `f` is traced once for all lengths of block.
     size = block.shape.size
-    small, room = {}, _GATHERED_BYTES // (size * lengths.most_in_compiled_loop(size))
+    small, room = {}, _GATHERED_BYTES // (size * tuning.most_in_compiled_loop(size))
     for i, source in sources.items() if loop and len(loop.shapes) == 1 else ():
         if source.spec.row_bytes <= min(_SMALL_ROW, room):
             small[i], room = source, room - source.spec.row_bytes

@@ -11,7 +11,7 @@ import jax
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._placement.layout import Layout, PerLocalDevice, layout_of
-from jaxbatch._placement.transfer import detach, place
+from jaxbatch._placement.shard import detach, place
 from jaxbatch._running.threads import in_background, one_ahead
 
 _Pair: TypeAlias = tuple[PyTree, Any]

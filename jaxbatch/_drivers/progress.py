@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.extras import require
-from jaxbatch._pipeline.plan import epoch_of
+from jaxbatch._feed.plan import epoch_of
 from jaxbatch.samplers import Sampler
 
 _INTERVAL = 0.1  # seconds between updates

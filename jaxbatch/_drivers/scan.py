@@ -18,16 +18,16 @@ from jaxbatch._drivers.carry import SettingsChanged, freeze, numeric_settings, t
 from jaxbatch._drivers.loops import Loop, Step, read_block, require_same_results, whole_loop
 from jaxbatch._drivers.progress import Bar, bar_class, can_report
 from jaxbatch._drivers.state import digest
-from jaxbatch._feed import lengths
+from jaxbatch._feed import tuning
+from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._feed.feed import ONE_TYPE, Feed
-from jaxbatch._pipeline.block import BatchShape, Block
-from jaxbatch._pipeline.finish import Transform
-from jaxbatch._pipeline.pipeline import Pipeline
-from jaxbatch._pipeline.plan import Plan, check_steps, epoch_of
+from jaxbatch._feed.finish import Transform
+from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.plan import Plan, check_steps, epoch_of
 from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._placement.host import has_host
 from jaxbatch._placement.layout import Layout, replicated
-from jaxbatch._placement.transfer import mesh_of
+from jaxbatch._placement.shard import mesh_of
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.programs import user_function
 from jaxbatch.samplers import Sampler
@@ -143,7 +143,7 @@ def scan(
             ys = _stream(state, feed, int(first), count, progress)
         else:
             reports = bool(progress and count and can_report())
-            length = lengths.for_compiled_loop(plan, count, reports)
+            length = tuning.for_compiled_loop(plan, count, reports)
             loop = Loop(plan.shapes, plan.shape_numbers, count, length, reports)
             (ys,) = state.advance(whole_loop, loop, plan.sampler, plan.rng, uint32(first))
             if progress:  # so that the bar is finished before anything else is printed
@@ -261,7 +261,7 @@ def _stream(state: _State, feed: Feed, first: int, count: int, progress: bool) -
     if not count:
         return run(feed.peek(0)[:0])[0]
 
-    length = lengths.for_stream(plan, pipeline, count)
+    length = tuning.for_stream(plan, pipeline, count)
     done, ys = 0, None
     results: dict[BatchShape, PyTree] = {}
     running: collections.deque[tuple[Array, int]] = collections.deque()

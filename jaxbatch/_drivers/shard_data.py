@@ -11,7 +11,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
-from jaxbatch._placement.transfer import put
+from jaxbatch._placement.shard import put
 from jaxbatch._sources.interface import Source
 from jaxbatch._sources.stores.dense import Dense
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._pipeline.plan import Plan, epoch_of
+from jaxbatch._feed.plan import Plan, epoch_of
 from jaxbatch.samplers import Mixture, Sampler
 from jaxbatch.samplers._mixed_batches import OF_PARTS
 from jaxbatch.samplers._protocol import settings_at

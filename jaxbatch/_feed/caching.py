@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.plan import Plan
-from jaxbatch._pipeline.read import Caching
+from jaxbatch._feed.plan import Plan
+from jaxbatch._feed.read import Caching
 from jaxbatch._sources.interface import ChunkCache, Chunking, Extents, LeafCache, Source
 from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
 from jaxbatch._sources.interface.spans import Spans, spans_of

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import offsets_of
-from jaxbatch._feed import lengths
+from jaxbatch._feed import tuning
+from jaxbatch._feed.block import Block
 from jaxbatch._feed.caching import plan_caching
+from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.workers import WorkerProcesses
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.pipeline import Pipeline
-from jaxbatch._pipeline.plan import Plan
 from jaxbatch._running.threads import in_background
 from jaxbatch._sources.interface import shrunk
 
@@ -111,12 +111,12 @@ class Feed:
         On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
         """
         sources = self._sources.values()
-        is_no_gain = self._may_read_inline and all(source.is_at_hand() for source in sources)
+        is_no_gain = self._may_read_inline and all(source.is_in_memory() for source in sources)
         return self.prefetch if sources and not is_no_gain else 0
 
     def _grouped(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
         """Lists of blocks to read together. They are short at first, for a quick first batch."""
-        limit, rows, most = lengths.rows_in_one_read(self.pipeline), 0, 0
+        limit, rows, most = tuning.rows_in_one_read(self.pipeline), 0, 0
         group: list[Block] = []
         try:
             for block in blocks:

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from jaxbatch._core.arrays import PyTree, aligned_empty, locate
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.read import Reader, Slots
+from jaxbatch._feed.block import Block
+from jaxbatch._feed.read import Reader, Slots
 from jaxbatch._running.processes import ProcessPool
 from jaxbatch._sources.interface import Chunking, RecordSource, naming
 

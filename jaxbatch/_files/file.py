@@ -71,7 +71,7 @@ class File(abc.ABC):
 
         return contents
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         """Whether its last read only copied memory."""
         return False
 

@@ -53,7 +53,7 @@ class LocalFile(File):
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("map", "_is_in_memory")}
+        return {name: x for name, x in vars(self).items() if name not in ("map", "_is_on_tmpfs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -79,7 +79,7 @@ class LocalFile(File):
             content += rest
         return content
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         return self.map.is_in_use
 
     def pieces(self, starts: list[int], stops: list[int]) -> Callable[[], list[bytes]]:
@@ -107,7 +107,7 @@ class LocalFile(File):
                 return []
         except OSError:  # it would block, or this file system cannot tell
             pass
-        if not self._is_in_memory:
+        if not self._is_on_tmpfs:
             for offset, size, _ in ranges[done:]:
                 os.posix_fadvise(number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
         return [functools.partial(self._wait, ranges[done:], out)]
@@ -131,7 +131,7 @@ class LocalFile(File):
             return file.readinto(out)
 
     @functools.cached_property
-    def _is_in_memory(self) -> bool:
+    def _is_on_tmpfs(self) -> bool:
         """Whether it is on tmpfs, whose files alone can be sealed."""
         import fcntl
 

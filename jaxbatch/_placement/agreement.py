@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxbatch._placement.transfer import our_launches
+from jaxbatch._placement.shard import our_launches
 
 Item = TypeVar("Item")
 FILES = "names and sizes of the files"

@@ -10,8 +10,8 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.functions import take_from
+from jaxbatch._feed.plan import Plan
 from jaxbatch._files.paths import PathLike
-from jaxbatch._pipeline.plan import Plan
 from jaxbatch._running.threads import in_background
 from jaxbatch.datasets import load_movielens, load_npy
 

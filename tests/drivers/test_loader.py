@@ -198,7 +198,7 @@ def test_reads_ahead_but_only_a_little(threads):
 
 
 def test_for_an_accelerator_arrays_are_read_in_a_thread_and_launched_early(monkeypatch, threads):
-    monkeypatch.setattr("jaxbatch._pipeline.pipeline.Pipeline.on_cpu", False)
+    monkeypatch.setattr("jaxbatch._feed.pipeline.Pipeline.on_cpu", False)
     launched = []
     loader = jb.Loader(KEY, ROWS, 4, transform=lambda _, x: x)
     separate = loader._launcher.separate

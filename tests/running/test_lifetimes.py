@@ -215,7 +215,7 @@ def test_batches_before_a_step_whose_sampler_raises_are_delivered(chunked):
 
 
 def test_many_leaves_or_parts_make_no_huge_program(monkeypatch):
-    from jaxbatch._pipeline import launch
+    from jaxbatch._feed import launch
 
     counts, program = [], launch._program
     monkeypatch.setattr(launch, "_program", lambda *a: counts.append(a[-1]) or program(*a))

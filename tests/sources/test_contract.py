@@ -14,9 +14,9 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch._data.dataset import Dataset
+from jaxbatch._feed.plan import Plan
+from jaxbatch._feed.read import Reader
 from jaxbatch._files import local
-from jaxbatch._pipeline.plan import Plan
-from jaxbatch._pipeline.read import Reader
 from jaxbatch._sources.interface import Request
 from jaxbatch._sources.tables.columns import as_source
 from tests.helpers import KEY, run_python

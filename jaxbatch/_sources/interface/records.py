@@ -39,7 +39,7 @@ class RecordSource(Source):
     def fetch_runs_user_code(self) -> bool:
         """If so, fetching may be the slow part, whatever chunks it reads besides."""
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         return False
 
     def read(self, request: Request) -> PyTree:

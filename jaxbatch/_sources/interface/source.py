@@ -148,11 +148,11 @@ class Source(abc.ABC):
         """The ranges of remote stores that hold some spans of rows, where a span has just one."""
         return iter(())
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         """Whether a read would only copy memory now. For a file, that changes with its caching."""
         if self.spec.place == "memory":
             return True
-        return bool(inner := self.inner()) and all(source.is_at_hand() for source in inner)
+        return bool(inner := self.inner()) and all(source.is_in_memory() for source in inner)
 
     def arrays_in_memory(self) -> list[np.ndarray]:
         """The values that are in host memory, for checking them ahead of use."""

@@ -116,9 +116,9 @@ class Shards(Collated):
             stack(records, request.rows.tolist(), request.x64, stays=request.stays), request
         )
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         """Parsing holds the GIL, so with nothing to wait for, another thread gains nothing."""
-        return all(part.shard.file.is_at_hand() for part in self._parts)
+        return all(part.shard.file.is_in_memory() for part in self._parts)
 
     def fetch_runs_user_code(self) -> bool:
         return False

@@ -59,7 +59,7 @@ class Gathered(Composite):
         if source.spec.place == "device":
             steps = steps if self.stencil.shape else steps[:, 0]
             return self.marked(source.read_shaped(Request(steps)), fit)
-        if source.spec.is_array and steps.shape[1] > 1 and not source.is_at_hand():
+        if source.spec.is_array and steps.shape[1] > 1 and not source.is_in_memory():
             flat = _read_runs(source, np.asarray(steps), request.cache)
         else:
             flat = source.read(request._replace(rows=steps.ravel()))

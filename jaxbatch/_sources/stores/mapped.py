@@ -146,7 +146,7 @@ class MappedArray(Source):
                 pass
         return super().copy_spans(spans, out, cache)
 
-    def is_at_hand(self) -> bool:
+    def is_in_memory(self) -> bool:
         return self.file is not None and self.direct and self.file.map.is_in_use
 
     def map(self) -> np.ndarray:

@@ -113,7 +113,7 @@ def test_a_cold_file_is_asked_for_all_its_rows_before_any_is_waited_for(
         return preadv(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", cold)
-    monkeypatch.setattr("jaxbatch._files.local.LocalFile._is_in_memory", False)
+    monkeypatch.setattr("jaxbatch._files.local.LocalFile._is_on_tmpfs", False)
     assert_same(jb.take(data, rows), X[np.array(rows) % 300])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from jaxbatch._core.arrays import short_name
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import BatchShape
+from jaxbatch._feed.block import BatchShape
 from jaxbatch.samplers import Shape
 from jaxbatch.samplers._protocol import length_in, name_for
 

@@ -13,7 +13,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, PyTree, short_name
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import Block
+from jaxbatch._feed.block import Block
 from jaxbatch._running.stopwatch import Stopwatch
 from jaxbatch._sources.interface import (
     ChunkCache,

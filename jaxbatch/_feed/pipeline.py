@@ -18,11 +18,11 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, is_traced
 from jaxbatch._core.rng import TRANSFORM, Rng
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import BatchShape, Block
-from jaxbatch._pipeline.finish import Finisher, Transform, finish, gather_in_place
-from jaxbatch._pipeline.plan import Plan
-from jaxbatch._pipeline.read import Reader, narrow
-from jaxbatch._pipeline.staying import Staying
+from jaxbatch._feed.block import BatchShape, Block
+from jaxbatch._feed.finish import Finisher, Transform, finish, gather_in_place
+from jaxbatch._feed.host_leaves import HostLeaves
+from jaxbatch._feed.plan import Plan
+from jaxbatch._feed.read import Reader, narrow
 from jaxbatch._placement.agreement import with_same_shapes
 from jaxbatch._placement.layout import (
     Layout,
@@ -33,7 +33,7 @@ from jaxbatch._placement.layout import (
     replicated,
     same_place,
 )
-from jaxbatch._placement.transfer import mesh_of, our_launches, send
+from jaxbatch._placement.shard import mesh_of, our_launches, send
 from jaxbatch._running.programs import user_function
 from jaxbatch._sources.interface import Source
 
@@ -56,7 +56,7 @@ class Pipeline:
     ) -> None:
         if transform is not None:
             checks.function("transform", transform, "key", "example")
-        self.staying = staying = Staying(dataset, sharding)
+        self.staying = staying = HostLeaves(dataset, sharding)
         self.dataset, self._transform = dataset, transform  # the finisher holds it only weakly
         layout = layout_of(staying.sharding)
         self._check_staying(traced)

@@ -15,9 +15,9 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.shapes import batch_shapes
-from jaxbatch._placement.transfer import our_launches
+from jaxbatch._feed.block import Block
+from jaxbatch._feed.shapes import batch_shapes
+from jaxbatch._placement.shard import our_launches
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection
 from jaxbatch.samplers._protocol import select, select_on_host
 

@@ -6,9 +6,9 @@ steps. It also takes more memory, and longer to compile and to deliver its first
 
 import jax
 
-from jaxbatch._pipeline.launch import LARGE_ARRAY_BYTES
-from jaxbatch._pipeline.pipeline import Pipeline
-from jaxbatch._pipeline.plan import ROWS_AT_ONCE, Plan
+from jaxbatch._feed.launch import LARGE_ARRAY_BYTES
+from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.plan import ROWS_AT_ONCE, Plan
 
 _BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before they are used
 _HOST_BLOCK_BYTES = 2**22  # there is no dispatch to share, and a batch that is kept keeps its block

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree, is_compiling, is_traced
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.finish import Finisher, finish, join
-from jaxbatch._pipeline.pipeline import Pipeline
+from jaxbatch._feed.block import Block
+from jaxbatch._feed.finish import Finisher, finish, join
+from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._placement.layout import along, replicated
-from jaxbatch._placement.transfer import mesh_of, our_launches, put
+from jaxbatch._placement.shard import mesh_of, our_launches, put
 from jaxbatch._running.programs import jit_for
 
 LARGE_ARRAY_BYTES = 2**18

@@ -9,15 +9,15 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._pipeline.block import Block
-from jaxbatch._pipeline.finish import gather_in_place, join
-from jaxbatch._pipeline.read import Slots, narrow
+from jaxbatch._feed.block import Block
+from jaxbatch._feed.finish import gather_in_place, join
+from jaxbatch._feed.read import Slots, narrow
 from jaxbatch._placement.host import is_all_host, is_host, put_back, take_out
 from jaxbatch._placement.layout import replicated
-from jaxbatch._placement.transfer import our_launches
+from jaxbatch._placement.shard import our_launches
 
 
-class Staying:
+class HostLeaves:
     """What the `"host"` entries of a `sharding=` mean for one dataset. There may be none."""
 
     def __init__(self, dataset: Dataset, sharding: Any) -> None:

@@ -12,9 +12,9 @@ import numpy as np
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.masked import Masked, restrict
 from jaxbatch._core.rng import Rng, jax_keys
-from jaxbatch._pipeline.block import Block
+from jaxbatch._feed.block import Block
 from jaxbatch._placement.layout import Layout
-from jaxbatch._placement.transfer import constrain, map_rows
+from jaxbatch._placement.shard import constrain, map_rows
 from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch._sources.interface import Request, Source
 
