@@ -72,7 +72,8 @@ def random_crop(
             raise ValueError(
                 f"{name} must be (low, high) with 0 < low <= high <= {most}, got {pair}."
             )
-    (down, across), *tries = rng.random((1 + _ATTEMPTS, 2)).tolist()
+    # Drawing them as an array would give the same numbers, but NumPy would give up the GIL for it.
+    (down, across), *tries = [(rng.random(), rng.random()) for _ in range(1 + _ATTEMPTS)]
 
     def box(height: int, width: int) -> _Box:
         for a, b in tries:

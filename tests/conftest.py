@@ -3,6 +3,8 @@ import threading
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share a GPU.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU's default keeps 10 bits.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import hypothesis
@@ -23,6 +25,49 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.helpers")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-accelerator", action="store_true", help="feed every loop as an accelerator is fed"
+    )
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("devices"):
+        if jax.device_count() < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} devices")
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """The feed gets the answers that it would on an accelerator beside 16 cores."""
+    monkeypatch.setattr("jaxbatch._feed.tuning.step_runs_on_cpu", lambda _: False)
+    monkeypatch.setattr("jaxbatch._feed.tuning.usable_cores", lambda: 16)
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """The feed gets the answers that it would on a CPU, whatever the device."""
+    monkeypatch.setattr("jaxbatch._feed.tuning.step_runs_on_cpu", lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def _feed_as_asked(request):
+    if request.config.getoption("--as-accelerator"):
+        request.getfixturevalue("accelerator")
+
+
+@pytest.fixture
+def cache_room(monkeypatch):
+    """A function that sets how many bytes the cache of chunks finds room for."""
+
+    def set_room(size):
+        for module in "_feed.caching", "_precompute.inputs":
+            monkeypatch.setattr(f"jaxbatch.{module}.room_for_whole_leaves", lambda *_: size)
+        monkeypatch.setattr("jaxbatch._feed.caching.DECODED_BYTES", size)
+
+    return set_room
 
 
 @pytest.fixture(scope="session")

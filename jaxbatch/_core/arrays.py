@@ -1,6 +1,5 @@
 """Helpers for code that runs unchanged on NumPy and on JAX arrays."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -68,14 +67,6 @@ def repeat_while(
     while unfinished(state):
         state = body(state)
     return state
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`np.empty` on a 64-byte boundary, so that a CPU device can take it over without a copy."""
-    if dtype.hasobject or not (size := math.prod(shape) * dtype.itemsize):
-        return np.empty(shape, dtype)
-    buffer = np.empty(size + 63, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % 64)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

@@ -22,8 +22,12 @@ class _Setting:
     value: Any
 
     def __eq__(self, other: Any) -> bool:
-        a, b = self.value, other.value
-        return a is b or (type(a) is type(b) and type(a).__hash__ is not None and bool(a == b))
+        if self.value is other.value:
+            return True
+        kind = type(self.value)
+        if kind is not type(other.value) or kind.__hash__ is None:
+            return False
+        return bool(self.value == other.value)
 
     def __hash__(self) -> int:
         return hash(type(self.value))
@@ -47,29 +51,28 @@ class _Frozen:
 
 
 def _is_nnx(node: Any) -> bool:
-    """Whether it has to be split. `hijax` variables are leaves that JAX carries as they are."""
+    """Return whether it has to be split. `hijax` variables are leaves that JAX can carry."""
     if not is_instance(node, "flax.nnx", "Pytree", "Variable"):
         return False
     return not any(is_instance(leaf, "flax.nnx", "Variable") for leaf in jax.tree.leaves(node))
 
 
 def freeze(tree: PyTree, replaced: Collection[int] = ()) -> PyTree:
-    """`tree`, with only arrays as leaves. Numbers at the positions `replaced` are no settings."""
+    """Return `tree` with only arrays as leaves. Numbers at the positions `replaced` are arrays."""
     leaves, structure = jax.tree.flatten(tree, _is_nnx)
     in_module = []
     for node in jax.tree.leaves(tree, lambda x: _is_nnx(x) or is_instance(x, "equinox", "Module")):
         in_module += [is_instance(node, "equinox", "Module")] * len(jax.tree.leaves(node, _is_nnx))
-    settings = [
-        i
-        for i, leaf in enumerate(leaves)
-        if not (_is_nnx(leaf) or _can_be_array(leaf))
-        or (in_module[i] and _is_number(leaf) and i not in replaced)
-    ]
+    settings = []
+    for i, leaf in enumerate(leaves):
+        is_module_number = in_module[i] and _is_number(leaf) and i not in replaced
+        if is_module_number or not (_is_nnx(leaf) or _can_be_array(leaf)):
+            settings.append(i)
     return _freeze(tree, leaves, structure, settings)
 
 
 def refreeze(tree: PyTree, before: PyTree) -> PyTree:
-    """`freeze`, for the carry that a step returned when it was given `thaw(before)`."""
+    """Freeze the carry that a step returned when it was given `thaw(before)`."""
     leaves, structure = jax.tree.flatten(tree, _is_nnx)
     if not isinstance(before, _Frozen):
         return _freeze(tree, leaves, structure, [])
@@ -92,8 +95,9 @@ def refreeze(tree: PyTree, before: PyTree) -> PyTree:
 
 
 def numeric_settings(frozen: PyTree) -> list[int]:
-    settings = frozen.outline.settings if isinstance(frozen, _Frozen) else ()
-    return [i for i, setting in settings if _is_number(setting.value)]
+    if not isinstance(frozen, _Frozen):
+        return []
+    return [i for i, setting in frozen.outline.settings if _is_number(setting.value)]
 
 
 def thaw(frozen: PyTree) -> PyTree:
@@ -104,10 +108,11 @@ def thaw(frozen: PyTree) -> PyTree:
     if outline.objects:
         objects = sys.modules["flax.nnx"].merge(outline.graph, frozen.state, copy=True)
         others |= zip(outline.objects, objects, strict=True)
-    arrays, count = iter(frozen.arrays), outline.structure.num_leaves
-    return outline.structure.unflatten(
-        [others[i] if i in others else next(arrays) for i in range(count)]
-    )
+    arrays = iter(frozen.arrays)
+    leaves = []
+    for i in range(outline.structure.num_leaves):
+        leaves.append(others[i] if i in others else next(arrays))
+    return outline.structure.unflatten(leaves)
 
 
 def keep_weak_types(new: PyTree, old: PyTree) -> PyTree:

@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core import checks, dtypes
+from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import BatchShape, Block
+from jaxbatch._feed.feed import read_now
 from jaxbatch._feed.finish import Transform, gather_in_place, join
 from jaxbatch._feed.launch import Launcher
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Reader
 from jaxbatch._placement.shard import our_launches
-from jaxbatch.samplers import Sampler
+from jaxbatch.samplers import Rng, Sampler
 from jaxbatch.samplers._passes import Remainder
 
 
@@ -81,7 +82,7 @@ def step_of(
         [40, 40, 40, 40, 40, 40, 40, 40]
     """
     plan = Plan(key, data, sampler, remainder)
-    if plan.is_traced() or is_traced(rows, epoch):
+    if plan.is_traced or is_traced(rows, epoch):
         raise TypeError("step_of works on the host, so nothing can be traced. Call it outside jit.")
     checked = np.asarray(checks.indices("rows", rows, plan.sampler.num_examples), np.int64)
     with np.errstate(over="ignore"):
@@ -151,29 +152,37 @@ def epoch_batches(
 
 
 def take_from(dataset: Dataset, indices: Array | Masked, sharding: Any = None) -> PyTree:
-    rows, mask = indices if isinstance(indices, Masked) else (indices, None)
-    rows = checks.indices("indices", rows, dataset.size)
+    mask = None
+    if isinstance(indices, Masked):
+        indices, mask = indices
+    rows = checks.indices("indices", indices, dataset.size)
     if mask is not None:
-        mask = mask if is_traced(mask) else checks.concrete("mask", mask)
-        if mask.shape != rows.shape or mask.dtype != bool:
-            raise ValueError(
-                f"The mask of indices must be booleans of shape {rows.shape}, like the indices; "
-                f"got {mask.dtype}{list(mask.shape)}."
-            )
+        mask = _checked_mask(mask, rows.shape)
     if sharding is not None and not rows.ndim:
         raise ValueError("One example has no batch axis to shard. Pass a vector of indices.")
-    return _batches(
-        dataset, Block(BatchShape(rows.shape[-1] if rows.ndim else 1), None, rows, mask), sharding
-    )
+    size = rows.shape[-1] if rows.ndim else 1
+    return _batches(dataset, Block(BatchShape(size), None, rows, mask), sharding)
+
+
+def _checked_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+    if not is_traced(mask):
+        mask = checks.concrete("mask", mask)
+    if mask.shape != shape or mask.dtype != bool:
+        raise ValueError(
+            f"The mask of indices must be booleans of shape {shape}, like the indices; "
+            f"got {mask.dtype}{list(mask.shape)}."
+        )
+    return mask
 
 
 def _dataset(data: PyTree, sharding: Any) -> Dataset:
-    return Dataset(data, numeric=sharding is None)  # or else the pipeline checks what it sends
+    # With a sharding, some entries may stay on the host, and the pipeline checks the others.
+    return Dataset(data, numeric=sharding is None)
 
 
 def _step(plan: Plan, step: Any) -> Block:
     step = checks.counter("step", step)
-    if plan.is_traced() or is_traced(step):
+    if plan.is_traced or is_traced(step):
         plan.require_one_shape("A traced key, sampler or step")
     return plan.block(step, 1)[0]
 
@@ -195,27 +204,35 @@ def _batches(
     transform: Transform | None = None,
     plan: Plan | None = None,
 ) -> PyTree:
-    traced = "the key, the step or the indices are traced" if is_traced(block.rows) else None
     key = plan.key if plan else None
-    on_device = {i: x for i, x in enumerate(dataset.sources) if x.spec.place == "device"}
+    traced = None
+    if is_traced(block.rows):
+        traced = "the key, the step or the indices are traced"
     dataset.check_device_values()
-    if sharding is not None or transform is not None:
-        pipeline = Pipeline(dataset, sharding, transform, key, traced=traced)
-        if plan:
-            pipeline.check_sizes(plan)
-        pipeline.layout.check_size(block.shape.size)
-        batch = Launcher(pipeline).stacked(pipeline.read(block))
-        back = not on_device and sharding is None and not is_traced(batch)
-        return jax.tree.map(np.array, batch) if back else batch
+    if sharding is None and transform is None:
+        if traced:
+            dataset.require_on_device(traced)
+        return _gathered_in_place(dataset, block, key)
 
-    # Nothing has to meet in one program, so every leaf stays where it is.
-    if traced:
-        dataset.require_on_device(traced)
-    read = Reader(dataset, key).read(block, slice(None), dtypes.x64_enabled(), for_device=False)
-    leaves, mask = dict(read.leaves), block.mask
-    if on_device:
-        rows = Block(block.shape, None, block.rows, None)
-        with our_launches():
-            leaves |= {i: gather_in_place(source, rows, i) for i, source in on_device.items()}
-            mask = None if mask is None else jnp.asarray(mask)
+    pipeline = Pipeline(dataset, sharding, transform, key, traced=traced)
+    if plan:
+        pipeline.check_sizes(plan)
+    pipeline.layout.check_size(block.shape.size)
+    batches = Launcher(pipeline).stacked(read_now(pipeline, block))
+    is_all_numpy = len(pipeline.reader.sources) == len(dataset.sources)
+    if is_all_numpy and sharding is None and not is_traced(batches):
+        return jax.tree.map(np.array, batches)
+    return batches
+
+
+def _gathered_in_place(dataset: Dataset, block: Block, key: Rng | None) -> PyTree:
+    """Return batches whose leaves stay where the data is, since no program has to join them."""
+    leaves = Reader(dataset, key).read(block, slice(None), narrows=False)
+    if len(leaves) == len(dataset.sources):
+        return join(dataset.structure, leaves, block.mask)
+    with our_launches():
+        for i, source in enumerate(dataset.sources):
+            if i not in leaves:
+                leaves[i] = gather_in_place(source, block.only_rows(), i)
+        mask = None if block.mask is None else jnp.asarray(block.mask)
     return join(dataset.structure, leaves, mask)

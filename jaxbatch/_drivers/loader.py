@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import copy
-import itertools
 import json
 import weakref
 from collections.abc import Awaitable, Generator, Iterator
@@ -18,8 +17,6 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.progress import Bar, bar_class
 from jaxbatch._drivers.stats import LoopStats
-from jaxbatch._feed import tuning
-from jaxbatch._feed.block import Block
 from jaxbatch._feed.feed import Feed
 from jaxbatch._feed.finish import Transform
 from jaxbatch._feed.launch import Launcher
@@ -27,11 +24,12 @@ from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, epoch_of
 from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
-from jaxbatch._running.threads import one_ahead
+from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
 from jaxbatch.samplers._stages import NEVER
 
+_ENDLESS = 2**62
 _STATE_FILE = "loader.json"
 
 
@@ -39,7 +37,8 @@ class Loader:
     """Batches for a Python loop, prepared ahead of use.
 
     `for batch in loader` is one epoch, in a new order each time. A `for` that begins mid-epoch
-    skips to the next one, unless the position was just set by `start=`, `seek` or `set_state`.
+    skips to the next one, unless the position was just set by `start=`, `seek` or `set_state`, or
+    the loader itself has raised an error.
 
     Args:
         key: A JAX key, or `None` for the rows in order.
@@ -48,16 +47,20 @@ class Loader:
         remainder: With a batch size: `"drop"`, `"pad"`, `"keep"` or `"wrap"`.
         sharding: Where batches go, as for `shard`. With `"host"`, for the whole batch or for some
             of its entries, they are NumPy arrays, which may hold strings, bytes and dates too.
+            With `"process"`, each of several hosts gets its own share of the batch in that way.
         transform: `transform(key, example) -> example`, mapped over each batch on the device.
         start: The step to begin at.
         prefetch: How many blocks to read ahead. A block is one batch, or a few MiB of small
             ones. With 0 there is no thread, and nothing is read before it is needed.
-        workers: How many threads read; one by default. It does not change the order. With more
-            than one, your dataset and its functions are entered from several threads at once.
+        workers: How many threads read. By default, the library's own reading uses the cores that
+            are free, and your code is entered by one thread at a time. With more than one, your
+            dataset and its functions are entered from several at once, and each further worker
+            reads one more block ahead. It does not change the order.
         progress: Whether to show a bar, with the share of the time spent waiting. It needs
             the `progress` extra.
         processes: Run the workers in processes, for reading that Python itself is busy with. Each
-            gets a pickled copy of the data once. It needs the `processes` extra.
+            gets a pickled copy of the data, and another when a loop begins after the data has
+            changed. It needs the `processes` extra.
 
     Examples:
         >>> loader = jb.Loader(None, np.arange(6), 3)
@@ -82,36 +85,32 @@ class Loader:
         progress: bool = False,
         processes: bool = False,
     ) -> None:
-        dataset = Dataset(data, numeric=False)  # the pipeline checks what goes to a device
-        self._plan = plan = Plan(key, dataset, sampler, remainder)
-        if plan.is_traced() or dataset.is_traced():
-            raise TypeError("A Loader has state, so it cannot be traced. Use scan or batch_at.")
-        self._pipeline = pipeline = Pipeline(dataset, sharding, transform, plan.key)
         self._step = checks.integer("start", start, low=0)
-        self._feed = Feed(plan, pipeline, prefetch, workers, processes)
+        self._shows_progress = progress
+        if progress:
+            bar_class()  # It raises if the extra is missing.
+        with taking_turns():  # The checks enter the user's datasets, to ask for their lengths.
+            dataset = Dataset(data, numeric=False)  # The pipeline checks what goes to a device.
+            self._plan = Plan(key, dataset, sampler, remainder)
+            if self._plan.is_traced or dataset.is_traced():
+                raise TypeError("A Loader has state, so it cannot be traced. Use scan or batch_at.")
+            pipeline = Pipeline(dataset, sharding, transform, self._plan.key)
+            self._feed = Feed(self._plan, pipeline, prefetch, workers, processes)
+            if pipeline.layout.spans_processes:
+                self._check_that_hosts_agree(pipeline)
+            pipeline.check_sizes(self._plan)
+            with warning_of_stale_models(transform=pipeline.finisher.transform):
+                pipeline.check_by_tracing(self._plan)
+            dataset.check_values(skip=pipeline.host_leaves.leaves)
+
         self._launcher = Launcher(pipeline)
-        self._progress = progress and bar_class()
-
-        if pipeline.layout.spans_processes:
-            shared = {
-                "key": (identity := saved.identity(plan, NEVER))["key"],
-                "size of the data": dataset.size,
-                FILES: saved.digest(dataset.listings()),
-                "sampler": saved.digest([*identity["sampler"].values(), plan.shapes]),
-                "start": self._step,
-            }
-            check_agreement(shared, pipeline.layout.devices)
-        pipeline.check_sizes(plan)
-        with warning_of_stale_models(transform=pipeline.finisher.transform):
-            pipeline.check_by_tracing(plan)
-        dataset.check_values(skip=pipeline.staying.leaves)
-
-        pipeline.reader.stopwatch.reset()  # the checks above are no part of a loop
+        pipeline.reader.stopwatch.reset()  # The checks above are no part of a loop.
         self._stats = LoopStats()
-        self._empty_epochs = 0  # before the next batch, and still to be iterated over
-        self._just_set = True
-        self._reading: weakref.ref[Generator[PyTree, None, None]] | None = None
-        self._restores = 0
+        # These epochs have no step. They come before the next batch, and each still takes a `for`.
+        self._empty_epochs = 0
+        self._finishes_epoch = True  # The next `for` goes on from here, even in mid-epoch.
+        self._jumps = 0
+        self._open_loop: weakref.ref[Generator[PyTree, None, None]] | None = None
         self._identities: dict[int, dict[str, Any]] = {}
 
     @property
@@ -126,46 +125,51 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of steps in the whole of `epoch`."""
-        num_steps, epoch = self._plan.sampler.num_steps, self.epoch
-        return num_steps(epoch + 1) - num_steps(epoch)
+        sampler = self._plan.sampler
+        return sampler.num_steps(self.epoch + 1) - sampler.num_steps(self.epoch)
 
     def __iter__(self) -> Iterator[PyTree]:
         sampler = self._plan.sampler
-        if not self._just_set and self._step != sampler.num_steps(self.epoch):
-            self._move_to(self.epoch + 1)
-        if not self._just_set:
-            self._feed.forget_chunks()  # so that each epoch sees the data as it is
+        if not self._finishes_epoch:
+            self._feed.forget_chunks()  # Each epoch is to see the data as it is.
+            if self._step != sampler.num_steps(self.epoch):
+                self._skip_to(self.epoch + 1)
         while True:
-            epoch, restores = self.epoch, self._restores
-            stop = sampler.num_steps(epoch + 1)
-            skipped = epoch_of(sampler, stop) - (epoch + 1)
+            jumps = self._jumps
+            stop = sampler.num_steps(self.epoch + 1)
+            empty_epochs_after = epoch_of(sampler, stop) - (self.epoch + 1)
             if stop == self._step:
-                self._empty_epochs = skipped
+                self._empty_epochs = empty_epochs_after
                 return
-            expected = yield from self._hand_out(stop, skipped)
-            if self._restores != restores:
-                continue
-            if expected == stop:
+            reached = yield from self._hand_out(stop, empty_epochs_after)
+            if self._jumps != jumps:
+                continue  # The position was set during the loop, which goes on from there.
+            if reached == stop:
                 return
-            if expected != self._step:
+            if reached != self._step:
                 raise RuntimeError(
-                    f"Another loop moved this Loader from step {expected} to {self._step} in the "
+                    f"Another loop moved this Loader from step {reached} to {self._step} in the "
                     "middle of this one. Use peek() to look at a batch, or a second Loader."
                 )
 
     def stream(self, steps: int | None = None) -> Iterator[PyTree]:
         """Batches from the current step on, across epochs: `steps` of them, or for ever."""
-        return self._stream(None if steps is None else checks.integer("steps", steps, low=0))
+        if steps is not None:
+            steps = checks.integer("steps", steps, low=0)
+        return self._stream(steps)
 
     def _stream(self, left: int | None) -> Iterator[PyTree]:
-        while left is None or left:
+        while left is None:
+            yield from self._hand_out(None, 0)
+        while left:
             start = self._step
-            reached = yield from self._hand_out(None if left is None else start + left, 0)
-            left = None if left is None else left - (reached - start)
+            reached = yield from self._hand_out(start + left, 0)
+            left -= reached - start
 
     def peek(self) -> PyTree:
         """The next batch, without moving on. It is for initialising a model."""
-        return self._launcher.separate(self._feed.peek(self._step), 1)[0]
+        block = self._feed.peek(self._step, 1, self._feed.tune(steps=1, period=1))
+        return self._launcher.batches(block)[0]
 
     def seek(self, step: int) -> None:
         """Go to `step`, forwards or back, as `start=` does. Open loops go on from there."""
@@ -187,7 +191,8 @@ class Loader:
             >>> loader.stats()["batches"], list(loader.stats()["reading_seconds"])
             (2, ['image/pixels'])
         """
-        stats, reader = self._stats, self._pipeline.reader
+        stats = self._stats
+        reader = self._feed.pipeline.reader
         return {
             "batches": stats.batches,
             "seconds": stats.seconds,
@@ -234,7 +239,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop background work, and any processes. Asking for another batch starts them again."""
-        self._stop_reading()
+        self._close_open_loop()
         self._feed.close()
 
     def __enter__(self) -> Self:
@@ -246,77 +251,87 @@ class Loader:
     def __repr__(self) -> str:
         return f"Loader({self._plan.sampler!r}, step={self._step})"
 
+    def _check_that_hosts_agree(self, pipeline: Pipeline) -> None:
+        identity = saved.identity(self._plan, NEVER)
+        values = {
+            "key": identity["key"],
+            "size of the data": pipeline.dataset.size,
+            FILES: saved.digest(pipeline.dataset.listings()),
+            "sampler": saved.digest([*identity["sampler"].values(), self._plan.shapes]),
+            "start": self._step,
+        }
+        check_agreement(values, pipeline.layout.devices)
+
     def _identity(self, step: int) -> dict[str, Any]:
         stage = bisect.bisect_left(self._plan.sampler._changes, step)
-        if stage not in self._identities:  # digests of large tables take time
+        if stage not in self._identities:  # The digests of large tables take time.
             self._identities[stage] = saved.identity(self._plan, step)
         return self._identities[stage]
 
-    def _stop_reading(self) -> None:
-        reading, self._reading = self._reading and self._reading(), None
-        if reading:
-            reading.close()
+    def _close_open_loop(self) -> None:
+        if self._open_loop is None:
+            return
+        batches = self._open_loop()
+        self._open_loop = None
+        if batches is not None:
+            batches.close()
 
     def _jump(self, step: int, empty_epochs: int) -> None:
-        self._stop_reading()
-        self._step, self._empty_epochs = step, empty_epochs
-        self._just_set = True
-        self._restores += 1
+        self._close_open_loop()
+        self._step = step
+        self._empty_epochs = empty_epochs
+        self._finishes_epoch = True
+        self._jumps += 1
 
-    def _move_to(self, epoch: int) -> None:
+    def _skip_to(self, epoch: int) -> None:
         self._step = self._plan.sampler.num_steps(epoch)
         self._empty_epochs = epoch_of(self._plan.sampler, self._step) - epoch
 
-    def _hand_out(self, stop: int | None, empty_epochs: int) -> Generator[PyTree, None, int]:
-        """Yield batches until `stop`, or until another loop takes over. Gives the step reached."""
-        self._stop_reading()
+    def _hand_out(self, stop: int | None, empty_epochs_after: int) -> Generator[PyTree, None, int]:
+        """Yield batches until `stop`, or until another loop takes over. Return the step reached."""
+        self._close_open_loop()
         step = self._step
         with contextlib.closing(self._batches(step, stop)) as batches:
-            self._reading = mine = weakref.ref(batches)
+            # It is weak, so that dropping the user's iterator stops the background work.
+            this_loop = weakref.ref(batches)
+            self._open_loop = this_loop
             for batch in batches:
-                self._step = step = step + 1
-                self._empty_epochs = empty_epochs if step == stop else 0
-                self._just_set = False
+                step += 1
+                self._step = step
+                self._empty_epochs = empty_epochs_after if step == stop else 0
+                self._finishes_epoch = False
                 try:
                     yield batch
-                except GeneratorExit:  # the loop was left with `break`
-                    if self._reading is mine:
+                except GeneratorExit:  # The loop was left with `break`.
+                    if self._open_loop is this_loop:
                         self._stats.count_until_now()
                     raise
-                if self._reading is not mine:
+                if self._open_loop is not this_loop:
                     break
         return step
 
     def _batches(self, start: int, stop: int | None) -> Generator[PyTree, None, None]:
+        """Yield the batches from `start` to `stop`, and count their time and progress."""
         with contextlib.closing(self._blocks(start, stop)) as blocks:
             batches = self._stats.hand_out(blocks)
-            if self._progress:
+            if self._shows_progress:
                 bar = Bar(self._plan.sampler, start, stop)
                 batches = bar.count(batches, self._stats.waiting_share)
             yield from batches
 
     def _blocks(self, start: int, stop: int | None) -> Generator[list[PyTree], None, None]:
-        """The batches from `start` to `stop`, as a list for each block."""
-        plan, pipeline, feed = self._plan, self._pipeline, self._feed
-        per_run = (plan.sampler.steps_per_epoch if stop else None) or 2**62
-        stop = stop or 2**62
-        short = long = tuning.for_loader(plan, pipeline, per_run)
-        blocks = plan.blocks(start, stop, short)
-        if is_compiled := tuning.repays_compiling(plan, pipeline, stop - start, short):
-            # The first block needs no more programs than a short run does, so it comes as soon.
-            second = min(start + short, stop)
-            long = tuning.for_loader(plan, pipeline, per_run, is_long=True)
-            blocks = itertools.chain(
-                plan.blocks(start, second, short),
-                plan.compiled_blocks(second, stop, long, fetch=not pipeline.is_resident),
-            )
-
-        def launch(block: Block) -> list[PyTree]:
-            feed.warn_of_new_dtypes(block)
-            return self._launcher.separate(block, short if len(block.rows) <= short else long)
-
-        # On a CPU there is no transfer to hide, and batches made early fall out of the cache.
-        is_early = feed.prefetch and not pipeline.on_cpu and not pipeline.staying.is_everything
-        with contextlib.closing(feed.read(blocks, is_compiled=is_compiled)) as reads:
-            launched = (launch(block) for block in reads)
-            yield from one_ahead(launched) if is_early else launched
+        """Yield the batches from `start` to `stop`, as a list for each block."""
+        period = self._plan.sampler.steps_per_epoch or _ENDLESS
+        if stop is None:
+            stop = period = _ENDLESS
+        tuning = self._feed.tune(stop - start, period)
+        try:
+            with contextlib.closing(self._feed.blocks(start, stop, tuning)) as blocks:
+                for block in blocks:
+                    self._feed.first_types.warn_of_new_dtypes(block.on_host, block.record_types)
+                    yield self._launcher.batches(block)
+        except Exception:
+            # The user did not ask to leave this epoch, so another `for` must not skip its rest.
+            self._finishes_epoch = True
+            self._feed.forget_chunks()
+            raise

@@ -1,9 +1,9 @@
-"""The compiled loops of `scan`: one chooses its own rows, and one runs a block that was read."""
+"""The compiled loops of `scan`: one chooses its own rows, and one runs a transferred block."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from jaxbatch._running.programs import UserFunction, jit_for
 from jaxbatch.samplers import Rng, Sampler
 from jaxbatch.samplers._protocol import select
 
-_SMALL_ROW, _GATHERED_BYTES = 128, 2**21  # a larger row is quicker gathered in its own step
+_SMALL_ROW = 128  # A row of more bytes is quicker gathered in its own step.
+_GATHERED_BYTES = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +32,22 @@ class Step:
     transform: UserFunction | None
 
     def jit(self, function: Callable[..., Any], *, static: int = 0, donate: bool = False) -> Any:
-        """`function(step, *static arguments, carry, ...)`, without its first argument."""
-        carry = 1 + static
-        options = {"static_argnums": tuple(range(carry)), "donate_argnums": (carry,) * donate}
-        return functools.partial(jit_for([self.f, self.transform], function, **options), self)
+        """Compile `function(step, *static arguments, carry, ...)`, and bind its first argument."""
+        carry_position = 1 + static
+        program = jit_for(
+            [self.f, self.transform],
+            function,
+            static_argnums=tuple(range(carry_position)),
+            donate_argnums=(carry_position,) if donate else (),
+        )
+        return functools.partial(program, self)
+
+
+class Unrolled(NamedTuple):
+    """The static part of `transferred_block`."""
+
+    length: int
+    unroll: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Loop:
     shape_numbers: tuple[int, ...]
     count: int
     block_length: int
+    unroll: int
     progress: bool
 
 
@@ -65,7 +79,9 @@ def whole_loop(
         carry, done, due = state
         steps = first + done + jnp.arange(length, dtype=np.uint32)
         rows, mask, numbers = select(sampler, rng, steps)
-        rest, block = _prepare(finisher, Block(loop.shapes[0], steps, rows, mask), loop)
+        rest, block = _resolve_views(finisher, Block(loop.shapes[0], steps, rows, mask))
+        if len(loop.shapes) == 1:
+            rest, block = _gather_small_rows(rest, block)
 
         def branch(shape: BatchShape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
             rows, mask = jax.tree.map(lambda x: x[: shape.size], (one.rows, one.mask))
@@ -82,13 +98,16 @@ def whole_loop(
 
         if numbers is not None:
             numbers = jnp.array(loop.shape_numbers, np.int32)[numbers]
-        carry, ys = jax.lax.scan(body, carry, (block, numbers))
+        carry, ys = jax.lax.scan(body, carry, (block, numbers), unroll=min(loop.unroll, length))
         done = done + uint32(length)
-        return (carry, done, reporter and reporter.report(first, done, due)), ys
+        if reporter:
+            due = reporter.report(first, done, due)
+        return (carry, done, due), ys
 
     length = loop.block_length
     blocks, left = divmod(loop.count, length)
-    state = carry, uint32(0), reporter and reporter.begin(first)
+    first_report = reporter.begin(first) if reporter else None
+    state = (carry, uint32(0), first_report)
     state, ys = jax.lax.scan(functools.partial(run_block, length), state, length=blocks)
     ys = jax.tree.map(lambda y: y.reshape(blocks * length, *y.shape[2:]), ys)
     if left:
@@ -97,18 +116,22 @@ def whole_loop(
     return keep_weak_types(state[0], carry), ys
 
 
-def read_block(
-    step: Step, count: int, carry: PyTree, args: PyTree, finisher: Finisher, block: Block
+def transferred_block(
+    step: Step, loop: Unrolled, carry: PyTree, args: PyTree, finisher: Finisher, block: Block
 ) -> tuple[PyTree, PyTree, Array]:
     """Run a block. The last result is a scalar to wait on, as the carry may be donated by then."""
-    finisher, block = _prepare(finisher, block, None)
-    body = step.jit(_step)
-    last, ys = jax.lax.scan(lambda now, one: body(now, args, finisher, one), carry, block, count)
+    finisher, block = _resolve_views(finisher, block)
+
+    def body(carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
+        return step.jit(_step)(carry, args, finisher, one)
+
+    unroll = max(1, min(loop.unroll, loop.length))
+    last, ys = jax.lax.scan(body, carry, block, loop.length, unroll=unroll)
     return keep_weak_types(last, carry), ys, jnp.zeros((), bool)
 
 
 def _step(step: Step, carry: PyTree, args: PyTree, finisher: Finisher, block: Block) -> PyTree:
-    """Jitted, so that all the programs that contain a step share one trace of `f`."""
+    """Run one step. It is jitted, so that all the programs that hold it share one trace of `f`."""
     number = [block.steps.astype(np.int32)] if step.with_step else []
     result = step.f(thaw(carry), finish(finisher, block), *number, *thaw(args))
     if not (isinstance(result, tuple | list) and len(result) == 2):
@@ -120,35 +143,47 @@ def _step(step: Step, carry: PyTree, args: PyTree, finisher: Finisher, block: Bl
     return refreeze(result[0], carry), result[1]
 
 
-def _prepare(finisher: Finisher, block: Block, loop: Loop | None) -> tuple[Finisher, Block]:
-    """Do for a whole block what need not be done step by step: resolve views, gather small rows."""
-    if not finisher.resident:
-        return finisher, block
-    resolved = {i: source.resolve(block.rows) for i, source in finisher.resident.items()}
-    sources = {i: source for i, (source, _) in resolved.items()}
-    rows = {i: numbers for i, (_, numbers) in resolved.items()}
+def _resolve_views(finisher: Finisher, block: Block) -> tuple[Finisher, Block]:
+    """Do the arithmetic of views for a whole block. Each leaf then has row numbers of its own."""
+    sources = {}
+    rows = {}
+    for i, view in finisher.resident.items():
+        sources[i], rows[i] = view.resolve(block.rows)
+    return dataclasses.replace(finisher, resident=sources), dataclasses.replace(block, rows=rows)
+
+
+def _gather_small_rows(finisher: Finisher, block: Block) -> tuple[Finisher, Block]:
+    """Gather the leaves with small rows for a whole block, and leave the others to each step."""
     # The room is that of the longest block, so that `f` is traced once for all lengths of block.
     size = block.shape.size
-    small, room = {}, _GATHERED_BYTES // (size * tuning.most_in_compiled_loop(size))
-    for i, source in sources.items() if loop and len(loop.shapes) == 1 else ():
+    room = _GATHERED_BYTES // (size * tuning.most_steps_chosen(size))
+    small = {}
+    large = {}
+    for i, source in finisher.resident.items():
         if source.spec.row_bytes <= min(_SMALL_ROW, room):
-            small[i], room = source, room - source.spec.row_bytes
-    together = functools.partial(gather, dataclasses.replace(finisher, resident=small))
-    leaves = jax.vmap(together)(Block(block.shape, None, rows, None)) if small else {}
-    rest = {i: source for i, source in sources.items() if i not in small}
-    block = dataclasses.replace(
-        block, rows={i: rows[i] for i in rest}, leaves=block.leaves | leaves
-    )
-    return dataclasses.replace(finisher, resident=rest), block
+            small[i] = source
+            room -= source.spec.row_bytes
+        else:
+            large[i] = source
+    if not small:
+        return finisher, block
+    gather_small = functools.partial(gather, dataclasses.replace(finisher, resident=small))
+    leaves = jax.vmap(gather_small)(block.only_rows())
+    block = dataclasses.replace(block, rows={i: block.rows[i] for i in large}, leaves=leaves)
+    return dataclasses.replace(finisher, resident=large), block
 
 
 def require_same_results(results: list[PyTree]) -> None:
-    shapes = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", result) for result in results]
-    for other in shapes[1:]:
-        pairs = zip(jax.tree.leaves(shapes[0]), jax.tree.leaves(other), strict=False)
-        if differing := next(((a, b) for a, b in pairs if a != b), None):
-            raise ValueError(
-                "Batches differ in shape, but the carry and y must keep one shape; f returned "
-                f"{differing[0]} for one batch and {differing[1]} for another. Reduce over the "
-                'batch in f, or use batches of one shape (remainder="pad"), or a Loader.'
-            )
+    """Raise unless `f` gave results of the same shapes and dtypes for batches that differ."""
+
+    def types(result: PyTree) -> list[str]:
+        return [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(result)]
+
+    for other in results[1:]:
+        for first_type, other_type in zip(types(results[0]), types(other), strict=False):
+            if first_type != other_type:
+                raise ValueError(
+                    "Batches differ in shape, but the carry and y must keep one shape; f returned "
+                    f"{first_type} for one batch and {other_type} for another. Reduce over the "
+                    'batch in f, or use batches of one shape (remainder="pad"), or a Loader.'
+                )

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,10 +13,15 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._placement.layout import Layout, PerLocalDevice, layout_of
 from jaxbatch._placement.shard import detach, place
-from jaxbatch._running.threads import in_background, one_ahead
+from jaxbatch._running import settings
+from jaxbatch._running.background import in_background, one_behind
 
-_Pair: TypeAlias = tuple[PyTree, Any]
-"""A batch, and the iterator's position after it."""
+
+class _Item(NamedTuple):
+    batch: PyTree
+    position: Any
+    """The iterator's position after the batch."""
+    is_placed: bool = False
 
 
 def prefetch_to_device(
@@ -54,28 +60,37 @@ def prefetch_to_device(
         raise ValueError("Give devices or sharding, not both. PerDevice(devices) is a sharding.")
     if state is not None:
         checks.function("state", state)
-    layout, leading = layout_of(sharding), None
+    layout = layout_of(sharding)
+    first_axis = None
     if sharding is None:
         layout = dataclasses.replace(layout_of(PerLocalDevice(devices)), per_device=False)
-        leading = len(layout.devices)
-    pairs = ((batch, copy.deepcopy(state()) if state is not None else None) for batch in iterator)
-    placed = _prefetch(pairs, size, layout, leading)
-    return _without_state(placed) if state is None else _WithState(placed, copy.deepcopy(state()))
+        first_axis = len(layout.devices)
+
+    def position() -> Any:
+        return None if state is None else copy.deepcopy(state())
+
+    items = (_Item(batch, position()) for batch in iterator)
+    placed = _prefetch(items, size, layout, first_axis)
+    if state is None:
+        return _without_state(placed)
+    return _WithState(placed, position())
 
 
-def _without_state(placed: Generator[_Pair, None, None]) -> Iterator[PyTree]:
+def _without_state(placed: Generator[_Item, None, None]) -> Iterator[PyTree]:
     with contextlib.closing(placed):
-        for batch, _ in placed:
-            yield batch
+        for item in placed:
+            yield item.batch
 
 
 class _WithState(Iterator[PyTree]):
-    def __init__(self, placed: Generator[_Pair, None, None], position: Any) -> None:
-        self._placed, self._position = placed, position
+    def __init__(self, placed: Generator[_Item, None, None], position: Any) -> None:
+        self._placed = placed
+        self._position = position
 
     def __next__(self) -> PyTree:
-        batch, self._position = next(self._placed)
-        return batch
+        item = next(self._placed)
+        self._position = item.position
+        return item.batch
 
     def get_state(self) -> Any:
         return copy.deepcopy(self._position)
@@ -85,26 +100,54 @@ class _WithState(Iterator[PyTree]):
 
 
 def _prefetch(
-    pairs: Iterator[_Pair], size: int, layout: Layout, leading: int | None
-) -> Generator[_Pair, None, None]:
-    x64 = dtypes.x64_enabled()
+    items: Iterator[_Item], size: int, layout: Layout, first_axis: int | None
+) -> Generator[_Item, None, None]:
+    had_x64 = dtypes.x64_enabled()
+    transfer = functools.partial(_transfer, layout, first_axis, settings.transfer_guards())
+    with contextlib.closing(in_background(items, transfer, size)) as transferred:
+        placed = (_placed(item, layout) for item in transferred)
+        for item in one_behind(placed) if size else placed:
+            if had_x64 and not dtypes.x64_enabled():  # The thread still has the old setting.
+                item = item._replace(batch=_narrowed(item.batch))
+            yield item
 
-    def prepare(pair: _Pair) -> _Pair:
-        batch, position = pair
-        batch = detach(batch, x64)
-        for path, leaf in jax.tree.leaves_with_path(batch):
-            if leading is not None and leaf.shape[:1] != (leading,):
-                raise ValueError(
-                    f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, but its first axis "
-                    f"must be the number of devices, {leading}. Pass sharding=PerDevice() to have "
-                    "it reshaped, or sharding=jax.devices()[0] to keep it whole."
-                )
-        return batch, position
 
-    def transfer(batch: PyTree) -> PyTree:
-        was_turned_off = x64 and not dtypes.x64_enabled()
-        return place(detach(batch, x64=False) if was_turned_off else batch, layout)
+def _transfer(
+    layout: Layout, first_axis: int | None, guards: settings.Settings, item: _Item
+) -> _Item:
+    """Copy a batch and start its transfer. This is the work of the background thread."""
+    batch = detach(item.batch, dtypes.x64_enabled())
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if first_axis is not None and leaf.shape[:1] != (first_axis,):
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, but its first axis "
+                f"must be the number of devices, {first_axis}. Pass sharding=PerDevice() to have "
+                "it reshaped, or sharding=jax.devices()[0] to keep it whole."
+            )
+    # Moving an array that is spread over hosts takes a program, which only the caller may launch.
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(batch)):
+        return _Item(batch, item.position)
+    with settings.applied(guards):
+        return _Item(place(batch, layout), item.position, is_placed=True)
 
-    with contextlib.closing(in_background(pairs, prepare, size)) as prepared:
-        placed = ((transfer(batch), position) for batch, position in prepared)
-        yield from one_ahead(placed) if size else placed
+
+def _placed(item: _Item, layout: Layout) -> _Item:
+    if item.is_placed:
+        return item
+    return _Item(place(item.batch, layout), item.position, is_placed=True)
+
+
+def _narrowed(batch: PyTree) -> PyTree:
+    """Return a batch that was transferred with x64 on as it would be with x64 off."""
+
+    def narrow(path: Any, leaf: jax.Array) -> jax.Array:
+        if not dtypes.is_wide(leaf.dtype):
+            return leaf
+        name = f"batch{jax.tree_util.keystr(path)}"
+        pieces = []
+        for piece in leaf.addressable_shards:
+            values = dtypes.narrow(jax.device_get(piece.data), name, x64=False)
+            pieces.append(jax.device_put(values, piece.device))
+        return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, pieces)
+
+    return jax.tree.map_with_path(narrow, batch)

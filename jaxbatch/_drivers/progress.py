@@ -29,7 +29,8 @@ class Bar:
     """Shows the epoch, the rate and the time left of the steps from `start` to `stop`."""
 
     def __init__(self, sampler: Sampler, start: int, stop: int | None, process: int = 0) -> None:
-        self._sampler, self._start = sampler, start
+        self._sampler = sampler
+        self._start = start
         self._bar = bar_class()(
             desc=self._enter_epoch(start),
             total=None if stop is None else stop - start,
@@ -58,13 +59,14 @@ class Bar:
             self._bar.set_postfix_str(f"waiting {waiting_share():.0%}", refresh=False)
             self.reach(step)
 
-        now, due, step = time.monotonic, 0.0, self._start
+        step = self._start
+        due = 0.0
         try:
             for batch in batches:
                 step += 1
-                if now() > due:
+                if time.monotonic() > due:
                     update()
-                    due = now() + _INTERVAL
+                    due = time.monotonic() + _INTERVAL
                 yield batch
         finally:
             update()
@@ -75,7 +77,7 @@ class Bar:
 
 
 def can_report() -> bool:
-    """Whether a compiled loop can call back. If not, it says why."""
+    """Return whether a compiled loop can call back. If not, it says why."""
     try:
         jax.local_devices(backend="cpu")
     except RuntimeError:
@@ -95,19 +97,21 @@ class Reporter:
     """
 
     def __init__(self, sampler: Sampler, steps: int, lead: Any) -> None:
-        is_global = lead is not None and not lead.is_fully_addressable
-        self._process = lead.mesh.devices.flat[0].process_index if is_global else 0
+        self._process = 0
+        if lead is not None and not lead.is_fully_addressable:
+            self._process = lead.mesh.devices.flat[0].process_index
         self._sampler = jax.tree.map(lambda _: None, sampler)  # its tables are tracers
-        self._steps, self._began = steps, 0.0
+        self._steps = steps
+        self._began = 0.0
         self._bar: Bar | None = None
         self._lock = threading.Lock()  # under pmap, every device reports
 
     def begin(self, start: Array) -> Array:
-        """Open the bar. Gives the number of steps after which a report is due."""
+        """Open the bar, and return the number of steps after which a report is due."""
         return self._call_back(start, np.uint32(0))
 
     def report(self, start: Array, done: Array, due: Array) -> Array:
-        """Tell the bar of the steps that are `done`, if a report is due. Gives when the next is.
+        """Tell the bar of the steps that are `done`, if a report is due. Return when one next is.
 
         Calling back takes a millisecond, which is as long as many small steps. So the bar says how
         many it expects before its next update. Passing that on also keeps the reports in order.
@@ -120,7 +124,8 @@ class Reporter:
         return io_callback(self._receive, result, _one_for_all(start), done)
 
     def _receive(self, start_array: Array, done_array: Array) -> np.uint32:
-        start, done = int(start_array), int(done_array)
+        start = int(start_array)
+        done = int(done_array)
         with self._lock:
             if not done:
                 if self._bar:
@@ -138,8 +143,10 @@ class Reporter:
 
 @jax.custom_batching.custom_vmap
 def _one_for_all(x: Array) -> Array:
-    """`x`; under `vmap`, its first value. A loop cannot call back for only some of a batch."""
+    """Return `x`, or under `vmap` its first value. A loop cannot call back for part of a batch."""
     return x
 
 
-_one_for_all.def_vmap(lambda _, is_batched, x: (_one_for_all(x[0] if is_batched[0] else x), False))
+@_one_for_all.def_vmap
+def _first_for_all(_: int, is_batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return _one_for_all(x[0] if is_batched[0] else x), False

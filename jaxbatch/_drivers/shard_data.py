@@ -32,7 +32,8 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
         >>> len(data), jb.take(data, [9, 0]).tolist()
         (10, [9, 0])
     """
-    dataset, layout = Dataset(data), layout_of(sharding)
+    dataset = Dataset(data)
+    layout = layout_of(sharding)
     if layout.lead is None or layout.per_device:
         raise TypeError(f"sharding must be a device or a Sharding, got {sharding!r}.")
     arrays = [source.stored() for source in dataset.sources]
@@ -44,10 +45,10 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     # The first axis is padded below. A size of 0 lets only the others be checked.
     shapes = [jax.ShapeDtypeStruct((0, *array.shape[1:]), array.dtype) for array in arrays]
     targets = jax.tree.leaves(layout.targets(jax.tree.unflatten(dataset.structure, shapes)))
-    leaves = [
-        source.over(_place(source.stored(), target, name), functools.partial(_place_table, target))
-        for source, target, name in zip(dataset.sources, targets, dataset.names, strict=True)
-    ]
+    leaves = []
+    for source, target, name in zip(dataset.sources, targets, dataset.names, strict=True):
+        values = _place(source.stored(), target, name)
+        leaves.append(source.over(values, functools.partial(_place_table, target)))
     return jax.tree.unflatten(dataset.structure, leaves)
 
 
@@ -56,16 +57,20 @@ def _place_table(sharding: Sharding, table: Any) -> Any:
 
 
 def _place(source: Source, sharding: Sharding, name: str) -> Any:
-    size, parts, x64 = len(source), count_parts(sharding, 0), dtypes.x64_enabled()
+    size = len(source)
+    parts = count_parts(sharding, 0)
+    x64 = dtypes.x64_enabled()
     shape = (-(-size // parts) * parts, *source.shape[1:])
 
     def piece(index: Any) -> np.ndarray:
         start, stop, _ = index[0].indices(shape[0])
-        rows = range(min(start, size - 1), min(stop, size)) if size else range(0)
-        values = dtypes.narrow(
-            np.asarray(source[rows.start : rows.stop])[:, *index[1:]], name, x64, rows
-        )
-        spare = [(0, stop - start - len(values))] + [(0, 0)] * (values.ndim - 1)
-        return np.pad(values, spare, "edge") if spare[0][1] else values
+        # A device that has only spare rows reads the last real one, to fill them with.
+        rows = range(max(0, min(start, size - 1)), min(stop, size))
+        values = np.asarray(source[rows.start : rows.stop])[:, *index[1:]]
+        values = dtypes.narrow(values, name, x64, rows)
+        spare = stop - start - len(values)
+        if not spare:
+            return values
+        return np.pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1), "edge")
 
     return Dense(jax.make_array_from_callback(shape, sharding, piece), size).as_leaf()

@@ -39,7 +39,7 @@ _STAGES_OF_PARTS = (
 
 
 def identity(plan: Plan, step: int) -> dict[str, Any]:
-    """Everything that decides the batches before `step`."""
+    """Return everything that decides the batches before `step`."""
     return {
         "key": _key_digest(plan),
         "num_examples": plan.sampler.num_examples,
@@ -48,42 +48,50 @@ def identity(plan: Plan, step: int) -> dict[str, Any]:
 
 
 def digest(value: Any) -> int:
-    """31 bits that depend on `value`, and not on the machine or on versions of libraries."""
+    """Return 31 bits that depend on `value`, and not on the machine or on any library."""
     return int.from_bytes(hashlib.sha256(_encode(value)).digest()[:4], "big") >> 1
 
 
 def position(state: Any, plan: Plan) -> tuple[int, int]:
-    """The `step` and `empty_epochs` of a state, if it belongs to this plan."""
+    """Return the `step` and `empty_epochs` of a state, if it belongs to this plan."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state must be the dict that get_state() gave, got {type(state).__name__}."
         )
-    if (version := _field(state, "version")) != VERSION:
+    version = _field(state, "version")
+    if version != VERSION:
         fix = "Upgrade jaxbatch." if version > VERSION else "It is damaged."
         raise ValueError(
             f"The state has format version {version}; this release reads {VERSION}. {fix}"
         )
-    step, empty_epochs = _field(state, "step"), _field(state, "empty_epochs")
-    if not isinstance(saved := state.get("sampler"), Mapping):
+    step = _field(state, "step")
+    empty_epochs = _field(state, "empty_epochs")
+    saved = state.get("sampler")
+    if not isinstance(saved, Mapping):
         raise _damaged("sampler", saved)
 
-    sampler, differences = plan.sampler, {}
+    sampler = plan.sampler
+    differences = {}
     if _field(state, "key") != _key_digest(plan):
         differences["key"] = "another key"
     size = _field(state, "num_examples")
-    of_sampler, has_joined = _nearest(saved, size, sampler, step)
-    if differences := differences | of_sampler:
+    of_sampler, dataset_joined = _nearest(saved, size, sampler, step)
+    differences |= of_sampler
+    if differences:
         has_grown = size < sampler.num_examples
         raise ValueError(
             f"The state was saved with {' and '.join(differences.values())}. "
             + _advice(list(differences), saved, sampler, step, has_grown)
         )
 
-    empty_epochs *= not has_joined  # epochs are counted anew
+    if dataset_joined:
+        # A new dataset makes the epochs longer, so the saved count no longer applies.
+        empty_epochs = 0
     epoch = epoch_of(sampler, step) - empty_epochs
     if empty_epochs and (epoch < 0 or sampler.num_steps(epoch) != step):
         raise _damaged("empty_epochs", empty_epochs)
-    if added := [name for name in state if name not in _ENTRIES]:
+    added = [name for name in state if name not in _ENTRIES]
+    if added:
         warnings.warn(f"The state has the entries {added}, which are not a Loader's.", stacklevel=3)
     return step, empty_epochs
 
@@ -99,7 +107,7 @@ def _stored(setting: Any) -> int:
 def _nearest(
     saved: Mapping[str, Any], size: int, sampler: Sampler, step: int
 ) -> tuple[dict[str, str], bool]:
-    """How a state differs from the sampler, or from what it was before datasets joined it."""
+    """Return how a state differs from the sampler as it is, or as it was before datasets joined."""
     differences = {}
     if size != sampler.num_examples:
         differences["size"] = f"another size of data ({size} examples, not {sampler.num_examples})"
@@ -113,21 +121,27 @@ def _nearest(
 
 
 def _sampler_differences(saved: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, str]:
-    """By setting, and in both directions."""
+    """Return a phrase for each setting that differs, or that only one side has."""
     differences = {}
     for name, setting in settings.items():
         shown = name.replace(OF_PARTS, "parts' ")
         if name != "kind" and name not in saved:
             differences[name] = f"another sampler (it had no {shown})"
-        elif (was := _field(saved, name)) != _stored(setting):
-            if _is_small(setting) and was < _LIKELY_DIGEST:
-                detail = f"was {was}, not {setting}"
-            else:
-                detail = f"was not {setting!r}" if isinstance(setting, str) else "differed"
-            differences[name] = f"another sampler (its {shown} {detail})"
-            if name == "kind":
-                return differences
-    if unknown := ", ".join(str(name) for name in saved if name not in settings):
+            continue
+        was = _field(saved, name)
+        if was == _stored(setting):
+            continue
+        if _is_small(setting) and was < _LIKELY_DIGEST:
+            detail = f"was {was}, not {setting}"
+        elif isinstance(setting, str):
+            detail = f"was not {setting!r}"
+        else:
+            detail = "differed"
+        differences[name] = f"another sampler (its {shown} {detail})"
+        if name == "kind":
+            return differences
+    unknown = ", ".join(str(name) for name in saved if name not in settings)
+    if unknown:
         differences["unknown"] = f"sampler settings that this one lacks ({unknown})"
     return differences
 
@@ -144,14 +158,17 @@ def _advice(
     may_join = has_grown and was_mixture and "key" not in differing
     if may_join and step and {"size", "weights"} & set(differing):
         return _JOINING.format(step=step)
-    if not set(differing) <= set(staged := sampler._staged(step)):
-        of_chunks = {"chunks", "orders"} & {name.replace(OF_PARTS, "") for name in differing}
-        return (
+    staged = sampler._staged(step)
+    if not set(differing) <= set(staged):
+        advice = (
             "Build the Loader with the same arguments as then. With these it has to start afresh, "
             "from step 0 and best with a new key, and rows that the run has seen will come again."
-            + _CHUNKS_DIFFER * bool(of_chunks)
-            + _ONLY_MIXTURES_GROW * (has_grown and not was_mixture)
         )
+        if {"chunks", "orders"} & {name.replace(OF_PARTS, "") for name in differing}:
+            advice += _CHUNKS_DIFFER
+        if has_grown and not was_mixture:
+            advice += _ONLY_MIXTURES_GROW
+        return advice
     if not step:
         return "It was saved before the first batch, so there is nothing to restore: leave it out."
     if isinstance(sampler, Mixture) and any(name.startswith(OF_PARTS) for name in differing):
@@ -159,9 +176,10 @@ def _advice(
         return _STAGES_OF_PARTS.format(own_steps=own_steps, step=step)
     spellings = []
     for name in differing:
-        was, now = _field(saved, name), staged[name]
+        was = _field(saved, name)
+        now = staged[name] if _is_small(staged[name]) else "<new>"
         before = was if name == "batch_size" and was < _LIKELY_DIGEST else "<as before>"
-        spellings.append(f"{name}={{0: {before}, {step}: {now if _is_small(now) else '<new>'}}}")
+        spellings.append(f"{name}={{0: {before}, {step}: {now}}}")
     return (
         f"To change course, keep every stage before step {step} as it was, and add one there: "
         f"{', '.join(spellings)}."

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Generator, Iterator
 
-from jaxbatch._core.arrays import PyTree
-from jaxbatch._running.stopwatch import Stopwatch
+import jax
 
-_WAITING = "for batches"
+from jaxbatch._core.arrays import PyTree
 
 
 class LoopStats:
@@ -16,15 +15,15 @@ class LoopStats:
     """
 
     def __init__(self) -> None:
-        self.batches, self.seconds = 0, 0.0
-        self._stopwatch, self._counted_until = Stopwatch("waiting"), 0.0
-
-    @property
-    def waiting_seconds(self) -> float:
-        return self._stopwatch.seconds[_WAITING]
+        self.batches = 0
+        self.seconds = 0.0
+        self.waiting_seconds = 0.0
+        self._counted_until = 0.0
 
     def waiting_share(self) -> float:
-        return min(1.0, self.waiting_seconds / self.seconds) if self.seconds else 0.0
+        if not self.seconds:
+            return 0.0
+        return min(1.0, self.waiting_seconds / self.seconds)
 
     def count_until_now(self) -> None:
         now = time.perf_counter()
@@ -32,18 +31,23 @@ class LoopStats:
         self._counted_until = now
 
     def hand_out(self, blocks: Iterator[list[PyTree]]) -> Generator[PyTree, None, None]:
-        """Each batch of each block. All the work is in getting a block, so that is the waiting."""
+        """Yield each batch of each block. Getting a block is all the work, and all the waiting."""
         self._counted_until = time.perf_counter()
-        while batches := self._wait_for(blocks):
+        while True:
+            batches = self._wait_for(blocks)
+            if not batches:
+                return
             for batch in batches:
                 self.batches += 1
                 self.count_until_now()
                 yield batch
-            del batches, batch  # so that the next block can have their memory
+            del batches, batch  # The next block can then have their memory.
 
     def _wait_for(self, blocks: Iterator[list[PyTree]]) -> list[PyTree]:
+        began = time.perf_counter()
         try:
-            with self._stopwatch.timing(_WAITING):
+            with jax.profiler.TraceAnnotation("jaxbatch waiting for batches"):
                 return next(blocks, [])
         finally:
             self.count_until_now()
+            self.waiting_seconds += self._counted_until - began

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxbatch._core.arrays import PyTree
+from jaxbatch._feed.packing import Packed
 
 
 class BatchShape(NamedTuple):
@@ -30,7 +32,9 @@ class Block:
     rows: Any
     mask: Any
     leaves: dict[int, PyTree] = dataclasses.field(default_factory=dict)
-    """By position, the values of the leaves that have been read."""
+    """By their positions in the dataset, the values of the leaves that have been read."""
+    packed: Packed | None = None
+    """The same after their transfer, for which the small ones were joined."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -40,5 +44,23 @@ class Block:
         leaves = jax.tree.map(lambda x: x[steps], self.leaves) if self.leaves else {}
         return Block(self.shape, self.steps[steps], self.rows[steps], mask, leaves)
 
+    def with_leaves(self, leaves: dict[int, PyTree]) -> "Block":
+        return Block(self.shape, self.steps, self.rows, self.mask, leaves, self.packed)
+
+    def only_rows(self) -> "Block":
+        """Return a block with nothing but the row numbers, for a program that gathers them."""
+        return Block(self.shape, None, self.rows, None)
+
+    def padded_to(self, length: int) -> "Block":
+        """Return a block of `length` steps, in which the last step is repeated."""
+        if len(self) == length:
+            return self
+        steps = np.minimum(np.arange(length), len(self) - 1)
+        # Rows that a program chose come in blocks of the full length already.
+        return jax.tree.map(lambda x: x[steps] if len(x) < length else x, self)
+
     def lengths(self, leaf: int) -> Mapping[str, int]:
-        return dict(self.shape.lengths[leaf]) if self.shape.lengths else {}
+        """Return the length to which each field of a leaf is padded."""
+        if not self.shape.lengths:
+            return {}
+        return dict(self.shape.lengths[leaf])

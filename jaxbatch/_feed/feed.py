@@ -1,167 +1,231 @@
-"""Blocks of steps, read ahead on the host. `Loader` and `scan` both stream from here."""
+"""Runs the first three phases ahead of use. `Loader` and a `scan` over host data draw on it."""
 
 import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import offsets_of
-from jaxbatch._feed import tuning
+from jaxbatch._core import checks
+from jaxbatch._core.buffers import BufferPool
+from jaxbatch._feed import tuning as tunings
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.caching import plan_caching
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan
+from jaxbatch._feed.read import Helpers
+from jaxbatch._feed.record_types import FirstTypes, describe
+from jaxbatch._feed.transfer import Transferred, transfer
+from jaxbatch._feed.tuning import Options, Tuning
 from jaxbatch._feed.workers import WorkerProcesses
-from jaxbatch._running.threads import in_background
+from jaxbatch._placement.agreement import with_same_shapes
+from jaxbatch._running import settings
+from jaxbatch._running.background import in_background, one_behind
+from jaxbatch._running.threads import ThreadPool
+from jaxbatch._running.turns import taking_turns
 from jaxbatch._sources.interface import shrunk
 
 
+class _Prepared(NamedTuple):
+    """What came of one read: its blocks, as far as they got before any error."""
+
+    blocks: list[Transferred]
+    error: Exception | None = None
+
+
 class Feed:
+    """The blocks of a plan over a pipeline. It keeps worker processes and chunks between loops."""
+
     def __init__(
         self, plan: Plan, pipeline: Pipeline, prefetch: int, workers: int | None, processes: bool
     ) -> None:
-        self.plan, self.pipeline = plan, pipeline
-        self._workers = checks.workers(workers, processes)
-        self.prefetch = checks.integer("prefetch", prefetch, low=0)
-        if not self.prefetch and (self._workers > 1 or processes):
-            wish = "processes=True" if processes else f"workers={workers}"
-            raise ValueError(f"prefetch=0 starts no thread, so {wish} needs prefetch=1 or more.")
-        self._sources = sources = pipeline.reader.sources
-        pipeline.reader.caching = plan_caching(plan, pipeline.dataset) if sources else None
+        self.plan = plan
+        self.pipeline = pipeline
+        self.first_types = FirstTypes()
+        self._options = _checked_options(prefetch, workers, processes)
+        self._grown: set[int] = set()
+
+        reader = pipeline.reader
+        if reader.sources:
+            reader.caching = plan_caching(plan, pipeline.dataset)
+        # An array in memory is quicker to copy from here than to send to every worker.
+        stored = [i for i, source in reader.sources.items() if source.spec.place != "memory"]
         self._processes = None
-        if processes and sources:
-            self._processes = WorkerProcesses(pipeline.reader, self._workers)
-        self._may_read_inline = pipeline.on_cpu and self._workers == 1 and not processes
-        self._sizes = dict.fromkeys(sources, pipeline.dataset.size)
-        self._first_types: dict[Any, dict[str, tuple[np.dtype, tuple[int, ...]]]] = {}
-        self._warned: set[str] = set()
+        if processes and stored:
+            self._processes = WorkerProcesses(reader, stored, self._options.workers or 1)
 
-    def read(
-        self, blocks: Iterable[Block], *, is_compiled: bool = False
-    ) -> Generator[Block, None, None]:
-        """Each block, with this process's rows of the host leaves.
+    def tune(self, steps: int, period: int, *, is_for_scan: bool = False) -> Tuning:
+        return tunings.choose(self.plan, self.pipeline, self._options, steps, period, is_for_scan)
 
-        If making the blocks launches a program, which is `is_compiled`, this thread makes them.
-        """
-        pipeline, x64 = self.pipeline, dtypes.x64_enabled()
-        read = functools.partial((self._processes or pipeline.reader).read, x64=x64)
-        work = functools.partial(_read_or_retry, read, self._check_sizes)
-        # Finding this process's slots calls JAX, which a reading thread must not do.
-        slots = {shape.size: pipeline.layout.local(shape.size) for shape in self.plan.shapes}
-        items = ((group, slots[group[0].shape.size]) for group in self._grouped(blocks))
+    def blocks(self, start: int, stop: int, tuning: Tuning) -> Generator[Transferred, None, None]:
+        """Yield the steps from `start` to `stop`, in blocks whose transfer has begun."""
+        while start < stop:
+            callers_settings = settings.of_this_thread()
+            with contextlib.closing(self._prepared(start, stop, tuning)) as prepared:
+                blocks: Iterator[Transferred] = prepared
+                if tuning.sends_ahead:
+                    blocks = one_behind(blocks)
+                for block in compared_between_hosts(self.pipeline, blocks, bool(tuning.depth)):
+                    self.pipeline.dataset.check_device_values()
+                    start += len(block.on_host)
+                    yield block
+                    if settings.of_this_thread() != callers_settings:
+                        break  # What was prepared ahead has the old ones, so begin again.
 
-        def checked(block: Block) -> Block:
-            pipeline.dataset.check_device_values()
-            return pipeline.narrowed(block) if x64 and not dtypes.x64_enabled() else block
-
-        def read_all() -> Generator[Iterable[Block], None, None]:
-            for depth, some in itertools.groupby(items, lambda _: self._depth()):
-                yield from in_background(some, work, depth, self._workers, items_here=is_compiled)
-
-        with contextlib.closing(read_all()) as results:
-            ready = (checked(block) for result in results for block in result)
-            yield from pipeline.compared(ready, reads_ahead=bool(self.prefetch))
-
-    def peek(self, step: int) -> Block:
-        self._check_sizes()
+    def peek(self, step: int, count: int, tuning: Tuning) -> Transferred:
+        """Return a block with one step or none, which this thread reads."""
         self.pipeline.dataset.check_device_values()
-        return self.pipeline.read(self.plan.block(step, 1))
-
-    def changes(self, block: Block) -> Iterator[tuple[str, str, bool]]:
-        """The fields of records that differ from the first batch's, how, and whether in dtype."""
-        names = self.pipeline.dataset.names
-        types = {
-            names[i] + jax.tree_util.keystr(path): (x.dtype, x.shape[2:])
-            for i in self.pipeline.dataset.records
-            for path, x in jax.tree.leaves_with_path(block.leaves[i])
-        }
-        kind = block.shape, dtypes.x64_enabled()
-        for name, (dtype, shape) in self._first_types.setdefault(kind, types).items():
-            if (now := types.get(name, (dtype, shape))) != (dtype, shape):
-                was = f"{dtype}{list(shape)} in the first batch"
-                change = f"{name} was {was}, and is {now[0]}{list(now[1])} at step {block.steps[0]}"
-                yield name, change, now[0] != dtype
-
-    def warn_of_new_dtypes(self, block: Block) -> None:
-        for name, change, is_dtype in self.changes(block) if self.pipeline.dataset.records else ():
-            if is_dtype and name not in self._warned:
-                self._warned.add(name)
-                warnings.warn(f"{change}, so your step is compiled again. {ONE_TYPE}", stacklevel=1)
+        with taking_turns():
+            self._check_sizes()
+            return read_now(self.pipeline, self.plan.block(step, 1), tuning, count)
 
     def forget_chunks(self) -> None:
-        self.pipeline.reader.forget_chunks()  # which `peek` uses, even beside processes
+        self.pipeline.reader.forget_chunks()  # `peek` uses this cache even beside processes.
         if self._processes:
             self._processes.forget_chunks()
 
     def close(self) -> None:
-        if caching := self.pipeline.reader.caching:
+        caching = self.pipeline.reader.caching
+        if caching:
             caching.cache.close()
         if self._processes:
             self._processes.close()
 
-    def _depth(self) -> int:
-        """How many reads to make ahead from now on; 0 to read on the caller's thread.
+    def _prepared(
+        self, start: int, stop: int, tuning: Tuning
+    ) -> Generator[Transferred, None, None]:
+        if self._processes:
+            self._processes.start()
+        with contextlib.ExitStack() as stack:
+            helpers = None
+            if tuning.copy_threads > 1:
+                pool = ThreadPool(tuning.threads * (tuning.copy_threads - 1))
+                stack.callback(pool.close)
+                helpers = Helpers(pool, tuning.copy_threads)
+            prepare = functools.partial(self._prepare, tuning, BufferPool(), helpers)
 
-        On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
-        """
-        sources = self._sources.values()
-        is_no_gain = self._may_read_inline and all(source.is_in_memory() for source in sources)
-        return self.prefetch if sources and not is_no_gain else 0
+            # A file may leave the page cache or enter it, and then the depth changes.
+            planned = self._planned(start, stop, tuning)
+            for depth, reads in itertools.groupby(planned, lambda _: self._depth_now(tuning)):
+                results = in_background(reads, prepare, depth, tuning.threads)
+                with contextlib.closing(results):
+                    for blocks, error in results:
+                        yield from blocks
+                        if error is not None:
+                            raise error
 
-    def _grouped(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
-        """Lists of blocks to read together. They are short at first, for a quick first batch."""
-        limit, rows, most = tuning.rows_in_one_read(self.pipeline), 0, 0
-        group: list[Block] = []
+    def _planned(self, start: int, stop: int, tuning: Tuning) -> Iterator[Block]:
+        """Yield the steps that are read together."""
+        plan = self.plan
+        length = tuning.steps_per_block
+        if not tuning.compiles_sampler:
+            yield from plan.blocks(start, stop, length, tuning.steps_per_read)
+            return
+        # The first block needs no more programs than a short run does, so it comes as soon.
+        second = min(start + length, stop)
+        yield from plan.blocks(start, second, length)
+        fetch = not self.pipeline.is_resident
+        yield from plan.compiled_blocks(second, stop, tuning.steps_per_late_block, fetch=fetch)
+
+    def _depth_now(self, tuning: Tuning) -> int:
+        sources = self.pipeline.reader.sources.values()
+        if tuning.reads_memory_inline and all(source.is_in_memory() for source in sources):
+            return 0
+        return tuning.depth
+
+    def _prepare(
+        self, tuning: Tuning, buffers: BufferPool, helpers: Helpers | None, planned: Block
+    ) -> _Prepared:
+        """Read some steps, and start their transfers. The background threads run this."""
+
+        def read_and_transfer(steps: Block) -> list[Transferred]:
+            slots = self.pipeline.layout.local(steps.shape.size)
+            with buffers.in_use():
+                if self._processes:
+                    leaves = self._processes.read(steps, slots)
+                else:
+                    leaves = self.pipeline.reader.read(steps, slots, helpers)
+                blocks = _cut(steps.with_leaves(leaves), tuning)
+                return [transfer(self.pipeline, block, tuning) for block in blocks]
+
+        self._check_sizes()
         try:
-            for block in blocks:
-                if group and block.shape != group[0].shape:
-                    yield group
-                    group, rows = [], 0
-                group.append(block)
-                if (rows := rows + block.rows.size) + block.rows.size > most:
-                    yield group
-                    group, rows, most = [], 0, min(2 * rows, limit)
-        except Exception:  # the sampler raised, and the steps before that are still delivered
-            yield from [group] if group else []
-            raise
-        yield from [group] if group else []
+            return _Prepared(read_and_transfer(planned))
+        except Exception:
+            if len(planned) == 1:
+                raise
+        # Go through it again step by step, to deliver the batches before the one at fault.
+        blocks: list[Transferred] = []
+        try:
+            for i in range(len(planned)):
+                blocks += read_and_transfer(planned[i : i + 1])
+        except Exception as error:
+            return _Prepared(blocks, error)
+        return _Prepared(blocks)
 
     def _check_sizes(self) -> None:
-        size, names = self.pipeline.dataset.size, self.pipeline.dataset.names
-        for i, source in self._sources.items():
-            if (now := len(source)) < size:
-                raise ValueError(f"{names[i]} {shrunk(size, now)}")
-            if now > size and self._sizes[i] == size:
-                self._sizes[i] = now
+        size = self.pipeline.dataset.size
+        for i, source in self.pipeline.reader.sources.items():
+            now = len(source)
+            if now == size:
+                continue
+            name = self.pipeline.dataset.names[i]
+            if now < size:
+                raise ValueError(f"{name} {shrunk(size, now)}")
+            if i not in self._grown:
+                self._grown.add(i)
                 warnings.warn(
-                    f"{names[i]} has grown from {size:,} rows to {now:,}, and only the first "
+                    f"{name} has grown from {size:,} rows to {now:,}, and only the first "
                     f"{size:,} are used. Build a new Loader to use them all.",
                     stacklevel=1,
                 )
 
 
-ONE_TYPE = "Give the field one dtype and shape in Records(..., map=), as with np.float32(value)."
+def read_now(
+    pipeline: Pipeline, block: Block, tuning: Tuning | None = None, count: int | None = None
+) -> Transferred:
+    """Read and transfer a block on this thread. With a `count`, only so many steps are kept."""
+
+    def only_block() -> Iterator[Transferred]:
+        read = pipeline.read(block)
+        yield transfer(pipeline, read if count is None else read[:count], tuning)
+
+    if pipeline.layout.is_shared_out:  # One process may then look at its share by itself.
+        return next(only_block())
+    return next(compared_between_hosts(pipeline, only_block(), reads_ahead=False))
 
 
-def _read_or_retry(
-    read: Callable[..., Block], check: Callable[[], None], item: tuple[list[Block], Any]
-) -> Iterable[Block]:
-    group, slots = item
-    check()
-    try:
-        if len(group) == 1:
-            return [read(group[0], slots)]
-        together = read(jax.tree.map(lambda *xs: np.concatenate(xs), *group), slots)
-        edges = offsets_of(list(map(len, group))).tolist()
-        return [together[start:stop] for start, stop in itertools.pairwise(edges)]
-    except Exception:
-        if len(group) == len(group[0]) == 1:
-            raise
-    # Go through it again step by step, to deliver the batches before the one at fault.
-    return (read(block[i : i + 1], slots) for block in group for i in range(len(block)))
+def compared_between_hosts(
+    pipeline: Pipeline, blocks: Iterator[Transferred], reads_ahead: bool
+) -> Iterator[Transferred]:
+    """Each host collates its own share of records, and all have to come to one shape."""
+    dataset = pipeline.dataset
+    if not (dataset.records and pipeline.layout.spans_processes):
+        return blocks
+
+    def row_types(block: Transferred) -> list[str]:
+        return [describe(fields) for fields in block.record_types.values()]
+
+    names = [dataset.names[i] for i in dataset.records]
+    return with_same_shapes(blocks, names, row_types, pipeline.layout.devices, reads_ahead)
+
+
+def _cut(read: Block, tuning: Tuning) -> list[Block]:
+    """Cut the steps of one read into blocks."""
+    length = tuning.steps_per_late_block
+    if len(read) == length or (len(read) < length and not tuning.is_for_scan):
+        return [read]
+    # A `scan` cannot pad a block. It runs what is left step by step, so two programs serve all.
+    whole = len(read) // length * length if tuning.is_for_scan else len(read)
+    blocks = [read[first : first + length] for first in range(0, whole, length)]
+    return blocks + [read[first : first + 1] for first in range(whole, len(read))]
+
+
+def _checked_options(prefetch: int, workers: int | None, processes: bool) -> Options:
+    count = checks.workers(workers, processes)
+    prefetch = checks.integer("prefetch", prefetch, low=0)
+    if not prefetch and (count > 1 or processes):
+        wish = "processes=True" if processes else f"workers={workers}"
+        raise ValueError(f"prefetch=0 starts no thread, so {wish} needs prefetch=1 or more.")
+    return Options(prefetch, None if workers is None else count, bool(processes))

@@ -1,4 +1,4 @@
-"""The third phase, and the only traced one: gather, mask, transform and shard."""
+"""The last phase, and the only traced one: unpack, gather, mask, transform and shard."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.masked import Masked, restrict
 from jaxbatch._core.rng import Rng, jax_keys
 from jaxbatch._feed.block import Block
+from jaxbatch._feed.packing import unpack
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.shard import constrain, map_rows
 from jaxbatch._running.programs import UserFunction, jit_for
@@ -36,11 +37,11 @@ class Finisher:
 
 
 def finish(finisher: Finisher, block: Block, axes: int = 0) -> PyTree:
-    """The batch of one step; or, for a block with `axes` leading axes, its batches as one pytree.
+    """Return the batch of one step; or, for a block with `axes` leading axes, its batches stacked.
 
     A resident leaf has the rows of `block.rows`, which may give each leaf its own, by position.
     """
-    # Jitted, so that all the programs that hold a batch share one trace of the transform.
+    # It is jitted, so that all the programs that hold a batch share one trace of the transform.
     function = functools.partial(jit_for([finisher.transform], _finish), finisher)
     for _ in range(axes):
         function = jax.vmap(function)
@@ -48,22 +49,21 @@ def finish(finisher: Finisher, block: Block, axes: int = 0) -> PyTree:
 
 
 def _finish(finisher: Finisher, block: Block) -> PyTree:
-    layout, own = finisher.layout, finisher.layout.own(block.shape.size)
-    mask = None if block.mask is None else spread(block.mask[own], layout)
-    leaves = spread(block.leaves, layout) | gather(finisher, block)
+    layout = finisher.layout
+    leaves = dict(block.leaves)
+    if block.packed is not None:
+        leaves |= unpack(block.packed, layout)
+    leaves = _spread(leaves, layout) | gather(finisher, block)
+    mask = None
+    if block.mask is not None:
+        mask = _spread(block.mask[layout.own(block.shape.size)], layout)
     batch = join(finisher.structure, leaves, mask)
 
-    if finisher.transform is not None:
-        keys = None
-        if finisher.rng is not None and finisher.rng.keyed:
-            slots = spread(jnp.arange(own.start, own.stop, dtype=np.uint32), layout)
-            keys = jax_keys(finisher.rng.fold(block.steps).fold(slots))
-        examples = spread(batch if mask is None else batch.data, layout)
-        batch = map_rows(finisher.transform, layout.lead, keys, examples)
-        if not jax.tree.leaves(batch):
-            raise TypeError(f"transform must return the example, but returned {batch!r}.")
-        if mask is not None:
-            batch = Masked(restrict(spread(batch, layout), mask), mask)
+    if finisher.transform is not None and mask is None:
+        batch = _transformed(finisher, block, batch)
+    elif finisher.transform is not None:
+        examples = _spread(_transformed(finisher, block, batch.data), layout)
+        batch = Masked(restrict(examples, batch.mask), batch.mask)
 
     if not layout.shardings:
         return batch
@@ -71,27 +71,49 @@ def _finish(finisher: Finisher, block: Block) -> PyTree:
     return jax.tree.map(constrain, batch, layout.reachable(layout.targets(batch)))
 
 
+def _transformed(finisher: Finisher, block: Block, examples: PyTree) -> PyTree:
+    """Map the transform over a batch. An example's key depends on its step and its slot."""
+    assert finisher.transform is not None
+    layout = finisher.layout
+    keys = None
+    if finisher.rng is not None and finisher.rng.keyed:
+        own = layout.own(block.shape.size)
+        slots = _spread(jnp.arange(own.start, own.stop, dtype=np.uint32), layout)
+        keys = jax_keys(finisher.rng.fold(block.steps).fold(slots))
+    result = map_rows(finisher.transform, layout.lead, keys, _spread(examples, layout))
+    if not jax.tree.leaves(result):
+        raise TypeError(f"transform must return the example, but returned {result!r}.")
+    return result
+
+
 def gather(finisher: Finisher, block: Block) -> dict[int, PyTree]:
-    """This process's rows of the resident leaves, for one step."""
-    own, leaves = finisher.layout.own(block.shape.size), {}
+    """Return this process's rows of the resident leaves, for one step."""
+    own = finisher.layout.own(block.shape.size)
+    leaves = {}
     for i, source in finisher.resident.items():
         rows = block.rows[i] if isinstance(block.rows, dict) else block.rows
-        request = Request(spread(rows[own], finisher.layout), None, block.lengths(i))
+        request = Request(_spread(rows[own], finisher.layout), None, block.lengths(i))
         leaves[i] = source.read_shaped(request)
     return leaves
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def gather_in_place(source: Source, block: Block, leaf: int) -> PyTree:
-    """Rows of a leaf on its own devices, whichever those are."""
+    """Return rows of a leaf on its own devices, whichever those are."""
     return source.read_shaped(Request(block.rows, None, block.lengths(leaf)))
 
 
 def join(structure: Any, leaves: dict[int, PyTree], mask: Array | None) -> PyTree:
+    """Put leaves and a mask together as a batch, in NumPy or in JAX."""
     batch = jax.tree.unflatten(structure, [leaves[i] for i in sorted(leaves)])
-    return batch if mask is None else Masked(restrict(batch, mask), mask)
+    if mask is None:
+        return batch
+    return Masked(restrict(batch, mask), mask)
 
 
-def spread(tree: PyTree, layout: Layout) -> PyTree:
+def _spread(tree: PyTree, layout: Layout) -> PyTree:
+    """Divide the rows of every array among the devices that build the batch."""
     lead = layout.lead
-    return tree if lead is None else jax.tree.map(lambda x: constrain(x, lead), tree)
+    if lead is None:
+        return tree
+    return jax.tree.map(lambda x: constrain(x, lead), tree)

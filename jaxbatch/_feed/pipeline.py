@@ -1,45 +1,45 @@
 """Which leaves go through which phase.
 
-A leaf on the host is read. One that is *resident*, on the devices that build the batch, is gathered
-in the program that finishes it. One on other devices is gathered there, and sent like a host leaf.
-One that stays on the host is not finished at all.
+| A leaf that is                           | Is                                        |
+| on the host                              | read, transferred and finished            |
+| to stay on the host                      | only read                                 |
+| *resident*: on the batch's devices       | gathered in the program that finishes it  |
+| *elsewhere*: on other devices            | gathered there, transferred and finished  |
 """
 
-import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree, is_traced
+from jaxbatch._core import checks
+from jaxbatch._core.arrays import is_traced
 from jaxbatch._core.rng import TRANSFORM, Rng
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._feed.finish import Finisher, Transform, finish, gather_in_place
 from jaxbatch._feed.host_leaves import HostLeaves
 from jaxbatch._feed.plan import Plan
-from jaxbatch._feed.read import Reader, narrow
-from jaxbatch._placement.agreement import with_same_shapes
+from jaxbatch._feed.read import Reader
+from jaxbatch._placement.host import is_process
 from jaxbatch._placement.layout import (
     Layout,
     check_axis,
     count_parts,
     devices_of,
     layout_of,
+    process_layout,
     replicated,
     same_place,
 )
-from jaxbatch._placement.shard import mesh_of, our_launches, send
+from jaxbatch._placement.shard import mesh_of, our_launches
 from jaxbatch._running.programs import user_function
 from jaxbatch._sources.interface import Source
 
 
 class Pipeline:
-    """The `reader` and the `finisher` for a dataset, and the way from one to the other.
+    """Sorts a dataset's leaves, and holds the `reader` and the `finisher` for them.
 
     `traced` is the reason, if there is one, that rows will be chosen inside a program. Every leaf
     then has to be resident.
@@ -56,53 +56,58 @@ class Pipeline:
     ) -> None:
         if transform is not None:
             checks.function("transform", transform, "key", "example")
-        self.staying = staying = HostLeaves(dataset, sharding)
-        self.dataset, self._transform = dataset, transform  # the finisher holds it only weakly
-        layout = layout_of(staying.sharding)
-        self._check_staying(traced)
+        self.dataset = dataset
+        self._transform = transform  # The finisher holds it only weakly.
+        self.host_leaves = HostLeaves(dataset, sharding)
+        on_host = self.host_leaves.leaves
+        if is_process(sharding):
+            layout = process_layout()
+        else:
+            layout = layout_of(self.host_leaves.device_sharding)
+        self._check_host_leaves(traced)
         if traced:
             dataset.require_on_device(traced)
-        on_device = {
-            i: source
-            for i, source in enumerate(dataset.sources)
-            if source.spec.place == "device" and i not in staying.leaves
-        }
-        self.layout = layout = _with_home(layout, list(on_device.values()))
-        self.reader = Reader(dataset, key, staying.leaves)
-        self.elsewhere = {
-            i: source
-            for i, source in on_device.items()
-            if not _is_resident(source, dataset.names[i], layout, traced)
-        }
+
+        on_device = {}
+        for i, source in enumerate(dataset.sources):
+            if source.spec.place == "device" and i not in on_host:
+                on_device[i] = source
+        self.layout = _with_home(layout, list(on_device.values()))
+        resident = {}
+        self.elsewhere = {}
+        for i, source in on_device.items():
+            if _is_resident(source, dataset.names[i], self.layout, traced):
+                resident[i] = source
+            else:
+                self.elsewhere[i] = source
+        self.is_resident = len(resident) == len(dataset.sources)
+
+        # Beside entries for devices, an entry for the host has the whole batch in every process.
+        unshared = () if self.host_leaves.is_everything else on_host
+        self.reader = Reader(dataset, key, on_host, unshared)
         self.finisher = Finisher(
-            {i: source for i, source in on_device.items() if i not in self.elsewhere},
+            resident,
             None if key is None or transform is None else key.fold(TRANSFORM),
-            staying.structure,
+            self.host_leaves.device_structure,
             None if transform is None else user_function(transform, watch=True),
-            layout,
+            self.layout,
         )
-        self.is_resident = len(self.finisher.resident) == len(dataset.sources)
         self.row_bytes = sum(source.spec.row_bytes for source in dataset.sources)
+        self.finished: list[jax.ShapeDtypeStruct] = []
+        """The arrays of a finished batch, once `check_by_tracing` has found them."""
 
-    def _check_staying(self, traced: str | None) -> None:
-        staying, dataset = self.staying, self.dataset
-        dataset.check_numeric(skip=staying.leaves)
-        if staying.is_everything and self._transform is not None:
-            raise ValueError(
-                'transform runs on the devices, but sharding keeps everything on the "host". Give '
-                "the entries that it needs a sharding or None, or use Records(..., map=)."
-            )
-        if staying.leaves and (traced or is_traced([dataset.sources[i] for i in staying.leaves])):
-            raise ValueError(
-                f'sharding keeps entries on the "host", but {traced or "the data is traced"}, and '
-                "a compiled program cannot give NumPy. Make the call outside jit and vmap."
-            )
+    def read(self, block: Block) -> Block:
+        """Return a block with this process's rows of the host leaves, read on this thread."""
+        return block.with_leaves(self.reader.read(block, self.layout.local(block.shape.size)))
 
-    @functools.cached_property
-    def on_cpu(self) -> bool:
-        return (self.layout.devices or jax.devices())[0].platform == "cpu"
+    def gather_elsewhere(self, block: Block) -> dict[int, Any]:
+        """Return this process's rows of the leaves that are elsewhere. They are still there."""
+        rows = block.rows[..., self.layout.local(block.shape.size)]
+        local = Block(block.shape, None, rows, None)
+        return {i: gather_in_place(source, local, i) for i, source in self.elsewhere.items()}
 
     def check_sizes(self, plan: Plan) -> None:
+        """Raise if a batch does not divide among the devices."""
         for i, shape in enumerate(plan.shapes):
             if i and getattr(plan.sampler, "remainder", None) == "keep":
                 fix = 'It is a short batch of remainder="keep": pass remainder="pad".'
@@ -117,95 +122,73 @@ class Pipeline:
 
     def check_by_tracing(self, plan: Plan) -> None:
         """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
-        sharded = {count_parts(s, 1) for s in self.layout.shardings if s} - {1}
-        if self.dataset.records:  # of their shapes, only the padded lengths are known
-            is_plain = len(self.layout.shardings) == 1 and not self.finisher.transform
-            for shape in plan.shapes if sharded and is_plain else ():
-                for _, length in itertools.chain(*shape.lengths):
-                    check_axis("Axis 1 of a bucket", length, max(sharded))
-        elif self.finisher.transform or self.layout.shardings or self.staying.leaves:
-            for shape in plan.shapes if sharded else plan.shapes[:1]:
-                self._trace(shape, plan.sampler.masked)
+        shardings = self.layout.shardings
+        second_axis_parts = max((count_parts(each, 1) for each in shardings if each), default=1)
+        if self.dataset.records:
+            # Of the shapes of records, only the padded lengths are known before they are read.
+            if len(shardings) == 1 and not self.finisher.transform:
+                _check_bucket_lengths(plan.shapes, second_axis_parts)
+            return
+        if not (self.finisher.transform or shardings or self.host_leaves.leaves):
+            return
+        # The shapes of buckets differ in their second axis, which matters only if it is sharded.
+        for shape in plan.shapes if second_axis_parts > 1 else plan.shapes[:1]:
+            self._trace(shape, plan.sampler.masked)
 
     def _trace(self, shape: BatchShape, masked: bool) -> None:
+        """Read a block of no steps, which gives the leaves' types, and trace one step of those."""
+        own = self.layout.own(shape.size)
         rows = np.zeros(shape.size, np.int32)
-        size, no_steps = len(rows[self.layout.own(shape.size)]), rows[None][:0]
+        no_steps = self.read(Block(shape, None, rows[None][:0], None))
+        staying, going = self.host_leaves.divide(no_steps, self.layout.local(shape.size))
+        stacked = self.host_leaves.stacked(staying, own)
+        if self.host_leaves.is_everything:
+            return
+
+        def one_step(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(rows[own]), *x.shape[2:]), x.dtype)
+
         with our_launches():
-            staying, empty = self.take_out(self._read_share(Block(shape, None, no_steps, None)))
-            if self.staying.is_everything:
-                return
-            empty = self._gather_elsewhere(empty)
-            leaves = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype), empty.leaves
-            )
+            leaves = jax.tree.map(one_step, going.leaves | self.gather_elsewhere(going))
             mask = rows == 0 if masked else None
             block = self.trimmed(Block(shape, np.uint32(0), rows, mask, leaves))
             # JAX caches a trace, and what the transform closes over, as long as the function lives.
             with mesh_of(self.layout.lead):
-                rest = jax.eval_shape(functools.partial(finish), self.finisher, block)
-        self.staying.put_back(staying, rest)
-
-    def read(self, block: Block) -> Block:
-        """Read this process's share of a block on this thread, and check it against the others'."""
-        if self.layout.per_device:  # under which one process may peek by itself
-            return self._read_share(block)
-        return next(self.compared(map(self._read_share, [block]), reads_ahead=False))
-
-    def _read_share(self, block: Block) -> Block:
-        return self.reader.read(block, self.layout.local(block.shape.size), dtypes.x64_enabled())
-
-    def take_out(self, block: Block) -> tuple[PyTree, Block]:
-        """What stays on the host of a block that was read, and the block without that."""
-        return self.staying.take_out(block, self.layout.local(block.shape.size))
-
-    def send(self, block: Block, with_steps: bool = False) -> Block:
-        """A block that was read, with its values on the batch's devices."""
-        size, axis = block.shape.size, block.rows.ndim - 1
-        with our_launches():
-            leaves = self._gather_elsewhere(block).leaves
-            leaves = jax.tree.map(lambda x: send(x, self.layout, size, axis), leaves)
-        return self.trimmed(dataclasses.replace(block, leaves=leaves), with_steps)
+                finished = jax.eval_shape(functools.partial(finish), self.finisher, block)
+        self.host_leaves.put_back(stacked, finished)
+        self.finished = jax.tree.leaves(finished)
 
     def trimmed(self, block: Block, with_steps: bool = False) -> Block:
-        """Without what the finisher has no use for, since each argument costs a transfer."""
+        """Return a block without what the finisher does not use, since each array is a transfer."""
         steps = block.steps if self.finisher.rng or with_steps else None
         rows = block.rows if self.finisher.resident else None
-        return Block(block.shape, steps, rows, block.mask, block.leaves)
+        return Block(block.shape, steps, rows, block.mask, block.leaves, block.packed)
 
-    def compared(self, blocks: Iterator[Block], reads_ahead: bool) -> Iterator[Block]:
-        """Each process collates its own share. If their shapes differed, a program would hang."""
-        if not (self.dataset.records and self.layout.spans_processes):
-            return blocks
-        names = [self.dataset.names[i] for i in self.dataset.records]
+    def _check_host_leaves(self, traced: str | None) -> None:
+        on_host = self.host_leaves.leaves
+        self.dataset.check_numeric(skip=on_host)
+        if self.host_leaves.is_everything and self._transform is not None:
+            raise ValueError(
+                'transform runs on the devices, but sharding keeps everything on the "host". Give '
+                "the entries that it needs a sharding or None, or use Records(..., map=)."
+            )
+        if on_host and (traced or is_traced([self.dataset.sources[i] for i in on_host])):
+            raise ValueError(
+                f'sharding keeps entries on the "host", but {traced or "the data is traced"}, and '
+                "a compiled program cannot give NumPy. Make the call outside jit and vmap."
+            )
 
-        def row_types(block: Block) -> list[str]:
-            def describe(x: np.ndarray) -> str:
-                return f"{x.dtype}{list(x.shape[block.rows.ndim :])}"
 
-            return [str(jax.tree.map(describe, block.leaves[i])) for i in self.dataset.records]
-
-        return with_same_shapes(blocks, names, row_types, self.layout.devices, reads_ahead)
-
-    def narrowed(self, block: Block) -> Block:
-        """For a block that was read before x64 was turned off."""
-        names, rows = self.dataset.names, block.rows[..., self.layout.local(block.shape.size)]
-        sent = {i: x for i, x in block.leaves.items() if i not in self.staying.leaves}
-        leaves = {i: narrow(x, names[i], False, rows) for i, x in sent.items()}
-        return dataclasses.replace(block, leaves=block.leaves | leaves)
-
-    def _gather_elsewhere(self, block: Block) -> Block:
-        if not self.elsewhere:
-            return block
-        local = Block(block.shape, None, block.rows[..., self.layout.local(block.shape.size)], None)
-        leaves: dict[int, PyTree] = {
-            i: gather_in_place(source, local, i) for i, source in self.elsewhere.items()
-        }
-        return dataclasses.replace(block, leaves=block.leaves | leaves)
+def _check_bucket_lengths(shapes: tuple[BatchShape, ...], parts: int) -> None:
+    for shape in shapes:
+        for fields in shape.lengths:
+            for _, length in fields:
+                check_axis("Axis 1 of a bucket", length, parts)
 
 
 def _is_resident(source: Source, name: str, layout: Layout, traced: str | None) -> bool:
-    array, lead = _main_array(source), layout.lead
-    if lead is None or is_traced(source) or same_place(array.sharding, lead):
+    array = _main_array(source)
+    if layout.lead is None or is_traced(source) or same_place(array.sharding, layout.lead):
         return True
     if not array.is_fully_addressable:
         raise ValueError(

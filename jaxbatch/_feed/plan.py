@@ -23,7 +23,6 @@ from jaxbatch.samplers._protocol import select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
 ROWS_AT_ONCE = 2**15
-_MOST_TIMES_MORE = 64
 
 
 class Plan:
@@ -32,19 +31,23 @@ class Plan:
     def __init__(self, key: Any, data: Dataset | PyTree, sampler: Any, remainder: Any) -> None:
         self.key = from_key(key)
         self.rng = self.key.fold(SAMPLING)
-        dataset = data if isinstance(data, Dataset) else None
-        sampler = _as_sampler(sampler, count_examples(dataset.size if dataset else data), remainder)
-        sampler.check(self.key.keyed, dataset.ragged() if dataset else {})
-        for parts in {source.spec.parts for source in dataset.sources} - {()} if dataset else ():
-            sampler._check_parts(parts)
-        tables = [x for x in jax.tree.leaves(sampler) if not isinstance(x, np.ndarray)]
-        self._is_traced = is_traced(self.rng, tables)
-        is_on_device = tables and not is_traced(tables)
-        self.sampler = jax.tree.map(jax.device_get, sampler) if is_on_device else sampler
-        self.shapes, self.shape_numbers, self.width = batch_shapes(sampler.shapes, dataset)
+        if isinstance(data, Dataset):
+            dataset = data
+            sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
+            sampler.check(self.key.keyed, dataset.ragged())
+            for parts in {source.spec.parts for source in dataset.sources if source.spec.parts}:
+                sampler._check_parts(parts)
+        else:
+            dataset = None
+            sampler = _as_sampler(sampler, count_examples(data), remainder)
+            sampler.check(self.key.keyed, {})
 
-    def is_traced(self) -> bool:
-        return self._is_traced
+        tables = [x for x in jax.tree.leaves(sampler) if not isinstance(x, np.ndarray)]
+        self.is_traced = is_traced(self.rng, tables)
+        if tables and not is_traced(tables):
+            sampler = jax.tree.map(jax.device_get, sampler)
+        self.sampler: Sampler = sampler
+        self.shapes, self.shape_numbers, self.width = batch_shapes(sampler.shapes, dataset)
 
     def require_one_shape(self, what: str) -> None:
         if len(self.shapes) > 1:
@@ -56,11 +59,12 @@ class Plan:
             )
 
     def epoch_range(self, epoch: Any, epochs: int = 1) -> tuple[Array | int, int]:
-        """The first step of `epoch`, and the number of steps in `epochs` epochs from there."""
-        epoch, per_epoch = checks.counter("epoch", epoch), self.sampler.steps_per_epoch
+        """Return the first step of `epoch`, and the number of steps in `epochs` from there."""
+        epoch = checks.counter("epoch", epoch)
         if not is_traced(epoch):
             first = self.sampler.num_steps(epoch)
             return first, self.sampler.num_steps(epoch + epochs) - first
+        per_epoch = self.sampler.steps_per_epoch
         if per_epoch is None:
             raise ValueError(
                 f"The epochs of {self.sampler!r} differ in length, so epoch cannot be traced. "
@@ -69,39 +73,29 @@ class Plan:
         return epoch * uint32(per_epoch), epochs * per_epoch
 
     def block(self, first: Array | int, count: int) -> Block:
-        """`count` steps from `first` on, which must have one shape."""
+        """Return `count` steps from `first` on, which must have one shape."""
         check_steps(first, count)
-        if self.is_traced() or is_traced(first):
-            steps, (rows, mask, _) = _select_in_jax(self.sampler, self.rng, uint32(first), count)
-            return Block(self.shapes[0], steps, rows, mask)
-        first = int(first)
+        if self.is_traced or is_traced(first):
+            steps, selection = _select_in_jax(self.sampler, self.rng, uint32(first), count)
+            return Block(self.shapes[0], steps, selection.rows, selection.mask)
         if not count:
-            return next(self.blocks(0, 1, 1))[:0]
+            return self.block(0, 1)[:0]
+        first = int(first)
         blocks = list(self.blocks(first, first + count, max(1, ROWS_AT_ONCE // self.width)))
-        return jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
 
-    def blocks(self, start: int, stop: int, length: int, *, even: bool = False) -> Iterator[Block]:
-        """The steps from `start` to `stop` in NumPy, in blocks of at most `length`.
+    def blocks(self, start: int, stop: int, length: int, longest: int = 0) -> Iterator[Block]:
+        """Yield the steps from `start` to `stop` in NumPy, in blocks of at most `length` steps.
 
-        With `even`, a block has either `length` steps or one, so that few programs serve them all.
+        With `longest`, which is a multiple of `length`, the blocks grow to that.
         """
-        most = self._steps_at_once(length)
-        count = length  # small at first, for a quick first batch
-        while start < stop:
-            check_steps(start, 1)
-            count = min(count, stop - start, checks.LIMIT + 1 - start)
-            try:
-                runs = self._by_shape(start, count)
-            except Exception:
-                if count == 1:
-                    raise
-                count = most = 1  # deliver the steps before the one at fault
-                continue
-            for run in runs:
-                whole = len(run) // length * length if even else len(run)
-                yield from (run[i : i + length] for i in range(0, whole, length))
-                yield from (run[i : i + 1] for i in range(whole, len(run)))
-            start, count = start + count, min(8 * count, most)
+        longest = max(length, longest)
+        for run in self._runs(start, stop, length, self._steps_at_once(longest)):
+            done = 0
+            while done < len(run):
+                yield run[done : done + length]
+                done += length
+                length = min(2 * length, longest)
 
     def can_compile(self) -> bool:
         """Only `Epochs` is known to have no tables to transfer, and no rows that need checking."""
@@ -110,7 +104,7 @@ class Plan:
     def compiled_blocks(
         self, start: int, stop: int, length: int, *, fetch: bool
     ) -> Iterator[Block]:
-        """`blocks`, with the rows chosen by a program on the default device.
+        """Yield what `blocks` does, with the rows chosen by a program on the default device.
 
         With `fetch` they come back as NumPy. Otherwise they stay there, and are always those of
         `length` steps, even in a last block that has fewer.
@@ -118,39 +112,57 @@ class Plan:
         count = self._steps_at_once(length) if fetch else length
         with our_launches():
             rng = jax.device_put(self.rng)
-            upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
+            _, upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
         while start < stop and start + count <= checks.LIMIT:
-            _, (rows, mask, _) = upcoming
             steps = np.arange(start, min(start + count, stop), dtype=np.uint32)
+            block = Block(self.shapes[0], steps, upcoming.rows, upcoming.mask)
             start += count
-            with our_launches():  # early, since a program waits for the steps that were before it
-                upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
-                table = jax.tree.map(np.asarray, (rows, mask)) if fetch else (rows, mask)
-            block = Block(self.shapes[0], steps, *table)
-            if fetch:
-                edges = [*range(0, len(block), length), len(block)]
-                yield from (block[a:b] for a, b in itertools.pairwise(edges))
-            else:
+            with our_launches():
+                # It is launched early, since a program waits for the steps that were before it.
+                _, upcoming = _select_in_jax(self.sampler, rng, uint32(start), count)
+                if fetch:
+                    block = jax.tree.map(np.asarray, block)
+            if not fetch:
                 yield block
+                continue
+            for first in range(0, len(block), length):
+                yield block[first : min(first + length, len(block))]
         yield from self.blocks(start, stop, length)
 
     def _steps_at_once(self, length: int) -> int:
-        """How many steps have their rows chosen together. It is a whole number of blocks."""
+        """Return how many steps have their rows chosen together: a multiple of `length`."""
         # A mixture of batches makes a call for each part, so its steps have more calls to share.
-        rows = ROWS_AT_ONCE * min(max(1, self.sampler._selects // 3), _MOST_TIMES_MORE)
-        return max(1, rows // (self.width * length)) * length
+        times_more = min(max(1, self.sampler._selects // 3), 64)
+        return max(1, ROWS_AT_ONCE * times_more // (self.width * length)) * length
 
-    def _by_shape(self, first: int, count: int) -> list[Block]:
-        """The steps as blocks, with a new one wherever the shape changes."""
+    def _runs(self, start: int, stop: int, count: int, most: int) -> Iterator[Block]:
+        """Yield runs of steps of one shape. They are short at first, for a quick first batch."""
+        while start < stop:
+            check_steps(start, 1)
+            count = min(count, stop - start, checks.LIMIT + 1 - start)
+            try:
+                runs = self._select(start, count)
+            except Exception:
+                if count == 1:
+                    raise
+                # Go on step by step, to deliver the steps before the one at fault.
+                count = most = 1
+                continue
+            yield from runs
+            start += count
+            count = min(8 * count, most)
+
+    def _select(self, first: int, count: int) -> list[Block]:
+        """Choose the rows of some steps. A new block begins wherever the shape changes."""
         steps = np.arange(first, first + count, dtype=np.uint32)
         rows, mask, shapes = select_on_host(self.sampler, self.rng, steps)
         numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
-        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), count]
+        changes = np.flatnonzero(np.diff(numbers)) + 1
         runs = []
-        for a, b in itertools.pairwise(edges):
-            shape = self.shapes[numbers[a]]
-            real = None if mask is None else mask[a:b, : shape.size]
-            runs.append(Block(shape, steps[a:b], rows[a:b, : shape.size], real))
+        for start, stop in itertools.pairwise([0, *changes.tolist(), count]):
+            shape = self.shapes[numbers[start]]
+            real = None if mask is None else mask[start:stop, : shape.size]
+            runs.append(Block(shape, steps[start:stop], rows[start:stop, : shape.size], real))
         return runs
 
 
@@ -169,7 +181,7 @@ def check_steps(first: Array | int, count: int) -> None:
 
 
 def epoch_of(sampler: Sampler, step: int) -> int:
-    """The epoch that `step` belongs to."""
+    """Return the epoch that `step` belongs to."""
     if sampler.steps_per_epoch is not None:
         return step // sampler.steps_per_epoch
     bound = 1

@@ -1,9 +1,10 @@
 """The second phase: from row numbers to host arrays. It starts no backend, and can be pickled."""
 
 import contextlib
-import dataclasses
+import copy
+import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -11,22 +12,18 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, PyTree, short_name
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import Block
 from jaxbatch._running.stopwatch import Stopwatch
-from jaxbatch._sources.interface import (
-    ChunkCache,
-    Chunking,
-    LeafCache,
-    Request,
-    Source,
-    naming,
-)
-from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
+from jaxbatch._running.threads import ThreadPool, wait_for
+from jaxbatch._sources.interface import ChunkCache, Chunking, LeafCache, Request, Source, naming
+from jaxbatch._sources.interface.cache import DECODED_BYTES, by_table
+from jaxbatch._sources.interface.spans import Spans, spans_of
 
 Slots: TypeAlias = slice | np.ndarray
-_NOTHING = contextlib.nullcontext()
+"""The places in a batch that this process reads."""
 
 
 class Caching(NamedTuple):
@@ -37,98 +34,191 @@ class Caching(NamedTuple):
     """The chunks that each of them is read by."""
 
 
-class Reader:
-    """Reads the leaves of a dataset that are not on a device.
+class Helpers(NamedTuple):
+    """Threads that share the copying of a block. `threads` includes the one that asks them."""
 
-    `staying` has the leaves that stay on the host, and says whether all their fields do. Every
-    process reads the whole batch of those, and they keep their dtypes.
+    pool: ThreadPool
+    threads: int
+
+
+class Reader:
+    """Reads the leaves of a dataset that are not on a device. A leaf is known by its position.
+
+    `on_host` has the leaves that will stay on the host, and says whether all their fields will.
+    Those keep their dtypes. Of the leaves in `unshared`, every process reads the whole batch.
     """
 
     def __init__(
-        self, dataset: Dataset, key: Rng | None = None, staying: Mapping[int, bool] | None = None
+        self,
+        dataset: Dataset,
+        key: Rng | None = None,
+        on_host: Mapping[int, bool] | None = None,
+        unshared: Collection[int] = (),
     ) -> None:
-        self.sources: dict[int, Source] = {
-            i: source for i, source in enumerate(dataset.sources) if source.spec.place != "device"
-        }
-        self.names, self.staying = dataset.names, staying or {}
+        self.sources: dict[int, Source] = {}
+        for i, source in enumerate(dataset.sources):
+            if source.spec.place != "device":
+                self.sources[i] = source
+        self.names = dataset.names
         self.short_names = [short_name(path) or "data" for path in dataset.paths]
-        self.stopwatch = Stopwatch("reading")
+        self.unshared = frozenset(unshared)
+        self.stopwatch = Stopwatch()
         self.caching: Caching | None = None
-        stored = {i: source.spec.chunks for i, source in self.sources.items()}
-        self._tables = {i: x.with_all_columns() for i, x in stored.items() if x and x.columns}
-        is_random = any(source.spec.random for source in self.sources.values())
-        self._rng = key.fold(MAP) if is_random and key and key.keyed else None
+        self._on_host = on_host or {}
+        self._rng = None
+        if key and key.keyed and any(source.spec.random for source in self.sources.values()):
+            self._rng = key.fold(MAP)
+        self._tables: dict[int, Chunking] = {}
+        for i, source in self.sources.items():
+            if source.spec.chunks and source.spec.chunks.columns:
+                self._tables[i] = source.spec.chunks.with_all_columns()
 
-    def read(self, block: Block, slots: Slots, x64: bool, for_device: bool = True) -> Block:
-        """`block`, with the values of its `slots`. `x64` is the setting of whoever asks."""
-        if not self.sources:
-            return block
+    def only(self, leaves: Collection[int]) -> "Reader":
+        """Return a reader of some of the leaves, with the same cache and stopwatch."""
+        reader = copy.copy(self)
+        reader.sources = {i: source for i, source in self.sources.items() if i in leaves}
+        return reader
+
+    def read(
+        self, block: Block, slots: Slots, helpers: Helpers | None = None, *, narrows: bool = True
+    ) -> dict[int, PyTree]:
+        """Return the values in a block's `slots`. With `narrows`, they have a device's dtypes."""
+        requests = {i: self.request(i, block, slots) for i in self.sources}
         with self.counting(block):
-            leaves = self.read_leaves(
-                {i: self.request(i, block, slots, x64) for i in self.sources}, for_device
-            )
-        return dataclasses.replace(block, leaves=leaves)
+            leaves = self._copy_in_threads(requests, helpers) if helpers else {}
+            others = {i: request for i, request in requests.items() if i not in leaves}
+            return leaves | self.read_leaves(others, narrows)
 
-    def request(self, leaf: int, block: Block, slots: Slots, x64: bool) -> Request:
-        rows, slots = np.asarray(block.rows), slice(None) if leaf in self.staying else slots
-        rows = rows[..., slots] if rows.ndim else rows
+    def request(self, leaf: int, block: Block, slots: Slots) -> Request:
+        if leaf in self.unshared:
+            slots = slice(None)
+        rows = np.asarray(block.rows)
+        if rows.ndim:
+            rows = rows[..., slots]
         keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
         cache = self.caching.leaves.get(leaf) if self.caching else None
-        x64 = x64 or self.staying.get(leaf, False)
-        return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self.staying)
+        x64 = self._on_host.get(leaf, False) or dtypes.x64_enabled()
+        return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self._on_host)
 
-    def read_leaves(
-        self, requests: dict[int, Request], for_device: bool = True
-    ) -> dict[int, PyTree]:
-        """Columns that are not cached still open their row groups once, if those fit in memory."""
-        alone = {i: x for i, x in self._tables.items() if i in requests and not requests[i].cache}
-        opened = (
-            min(x.total_bytes, x.chunk_bytes * requests[i].rows.size) for i, x in alone.items()
-        )
-        with contextlib.ExitStack() as stack:
-            if alone and sum(opened) <= KEPT_WHOLE:
-                cache = stack.enter_context(contextlib.closing(ChunkCache()))
-                shared = LeafCache(cache, columns=by_table(alone.values()))
-                requests = requests | {i: requests[i]._replace(cache=shared) for i in alone}
-            return {i: self.read_leaf(i, request, for_device) for i, request in requests.items()}
+    def read_leaves(self, requests: dict[int, Request], narrows: bool = True) -> dict[int, PyTree]:
+        with self._sharing_row_groups(requests) as requests:
+            return {i: self.read_leaf(i, request, narrows) for i, request in requests.items()}
 
-    def read_leaf(self, leaf: int, request: Request, for_device: bool = True) -> PyTree:
-        with naming(self.names[leaf]), self.timing(leaf):
+    def read_leaf(self, leaf: int, request: Request, narrows: bool = True) -> PyTree:
+        with self.reading(leaf):
             values = self.sources[leaf].read_shaped(request)
-            return self.converted(leaf, values, request) if for_device else values
+            return self.narrowed(leaf, values, request) if narrows else values
 
-    def timing(self, leaf: int) -> contextlib.AbstractContextManager[None]:
-        return self.stopwatch.timing(self.short_names[leaf])
+    @contextlib.contextmanager
+    def reading(self, leaf: int) -> Iterator[None]:
+        """Count the time for a leaf, and put its name in errors."""
+        with naming(self.names[leaf]), self.stopwatch.timing(self.short_names[leaf]):
+            yield
 
-    def converted(self, leaf: int, values: PyTree, request: Request) -> PyTree:
-        """A leaf's values, in the dtypes for where they are going."""
-        if leaf in self.staying:
+    def narrowed(self, leaf: int, values: PyTree, request: Request) -> PyTree:
+        """Return a leaf's values in the dtypes for where they are going."""
+        if request.stays:
             return values
         return narrow(values, self.names[leaf], request.x64, request.rows)
 
     def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
-        """Around the reading of a block, which is how time passes for the cache."""
-        return self.caching.cache.block(block.rows.size) if self.caching else _NOTHING
+        """Tell the cache that a block is being read, which is how time passes for it."""
+        if self.caching:
+            return self.caching.cache.block(block.rows.size)
+        return contextlib.nullcontext()
 
     def forget_chunks(self) -> None:
         if self.caching:
             self.caching.cache.forget()
 
-    def named_parts(self) -> list[tuple[str, Source]]:
-        return [(self.names[i], source) for i, source in self.sources.items()]
+    @functools.cached_property
+    def copying_costs(self) -> dict[int, int]:
+        """The leaves that are only copied, with the bytes that a row costs to copy."""
+        costs = {}
+        for i, source in self.sources.items():
+            if _is_only_copied(source):
+                # However small a row is, it costs a line of the CPU's cache.
+                costs[i] = max(source.spec.row_bytes, 64)
+        return costs
+
+    def _copy_in_threads(self, requests: dict[int, Request], helpers: Helpers) -> dict[int, PyTree]:
+        """Read the leaves that are only copied. A task is a whole leaf, or rows of a large one."""
+        costs = self.copying_costs
+        share = sum(costs.values()) / helpers.threads
+        leaves: dict[int, PyTree] = {}
+        divided: dict[int, np.ndarray] = {}
+        tasks: list[Callable[[], None]] = []
+
+        def read_whole(leaf: int) -> None:
+            leaves[leaf] = self.read_leaf(leaf, requests[leaf])
+
+        def copy_rows(leaf: int, spans: Spans) -> None:
+            with self.reading(leaf):
+                wait_for(self.sources[leaf].copy_spans(spans, divided[leaf], None))
+
+        for i, cost in costs.items():
+            source = self.sources[i]
+            rows = requests[i].rows.ravel()
+            pieces = min(round(cost / share), len(rows))
+            if pieces < 2 or not _can_divide(source):
+                tasks.append(functools.partial(read_whole, i))
+                continue
+            divided[i] = aligned_empty((len(rows), *source.spec.row.shape), source.dtype)
+            for spans in np.array_split(spans_of(rows, 1, np.arange(len(rows))), pieces):
+                tasks.append(functools.partial(copy_rows, i, spans))
+        helpers.pool.run_together(tasks, min(helpers.threads, len(tasks)))
+
+        for i, flat in divided.items():
+            values = flat.reshape(requests[i].rows.shape + flat.shape[1:])
+            leaves[i] = self.narrowed(i, values, requests[i])
+        return leaves
+
+    @contextlib.contextmanager
+    def _sharing_row_groups(self, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
+        """Have the columns that are not cached open each row group once, if those fit in memory."""
+        columns = {}
+        opened_bytes = 0
+        for i, chunks in self._tables.items():
+            if i in requests and not requests[i].cache:
+                columns[i] = chunks
+                opened_bytes += min(chunks.total_bytes, chunks.chunk_bytes * requests[i].rows.size)
+        if not columns or opened_bytes > DECODED_BYTES:
+            yield requests
+            return
+        with contextlib.closing(ChunkCache()) as cache:
+            shared = LeafCache(cache, columns=by_table(columns.values()))
+            yield requests | {i: requests[i]._replace(cache=shared) for i in columns}
 
     def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
         if self._rng is None or block.steps is None:
             return None
         # The key follows the leaf's path and not its position, so adding a leaf changes no draws.
         rng = self._rng.fold(zlib.crc32(self.names[leaf].encode()))
-        rng = rng.fold(np.asarray(block.steps)[..., None]).fold(np.arange(block.shape.size)[slots])
+        rng = rng.fold(np.asarray(block.steps)[..., None])
+        rng = rng.fold(np.arange(block.shape.size)[slots])
         return np.stack(bits(rng), axis=-1)
 
 
 def narrow(values: PyTree, name: str, x64: bool, rows: Array | None = None) -> PyTree:
+    """Return a pytree in the dtypes that a device gives it, or raise if values would change."""
     if isinstance(values, np.ndarray):
         return dtypes.narrow(values, name, x64, rows)
     return jax.tree.map_with_path(
         lambda path, x: dtypes.narrow(x, name + jax.tree_util.keystr(path), x64, rows), values
     )
+
+
+def _is_only_copied(source: Source) -> bool:
+    """Return whether reading it is copying from memory or a disk, which needs no GIL."""
+    spec = source.spec
+    if spec.row is None or spec.chunks or source.runs_user_code():
+        return False
+    if any(row.dtype.hasobject for row in jax.tree.leaves(spec.row)):
+        return False
+    return not any(store.spec.is_remote for store in source.stores())
+
+
+def _can_divide(source: Source) -> bool:
+    """Small rows of a file stay together, since one read can then fetch several neighbours."""
+    spec = source.spec
+    return spec.is_array and (spec.place == "memory" or spec.row_bytes >= 4096)

@@ -19,29 +19,36 @@ class Shapes(NamedTuple):
     numbers: tuple[int, ...]
     """Which of those each of the sampler's shapes is."""
     width: int
+    """The largest batch size."""
 
 
 def batch_shapes(shapes: tuple[Shape, ...], dataset: Dataset | None) -> Shapes:
-    pairs = zip(dataset.paths, dataset.sources, strict=True) if dataset else ()
-    leaves = tuple((short_name(path), tuple(x.spec.padded.items())) for path, x in pairs)
-    return _for_leaves(tuple(shapes), leaves if any(fields for _, fields in leaves) else ())
+    leaves = []
+    if dataset and any(source.spec.padded for source in dataset.sources):
+        for path, source in zip(dataset.paths, dataset.sources, strict=True):
+            leaves.append((short_name(path), tuple(source.spec.padded.items())))
+    return _for_leaves(tuple(shapes), tuple(leaves))
 
 
-@functools.lru_cache(maxsize=64)  # a mixture may have hundreds, and `batch_at` asks at every call
+@functools.lru_cache(maxsize=64)  # A mixture may have hundreds, and `batch_at` asks at every call.
 def _for_leaves(shapes: tuple[Shape, ...], leaves: Leaves) -> Shapes:
     number_of: dict[BatchShape, int] = {}
-    numbers = [number_of.setdefault(_one(shape, leaves), len(number_of)) for shape in shapes]
+    numbers = []
+    for shape in shapes:
+        numbers.append(number_of.setdefault(_batch_shape(shape, leaves), len(number_of)))
     return Shapes(tuple(number_of), tuple(numbers), max(shape.size for shape in number_of))
 
 
-def _one(shape: Shape, leaves: Leaves) -> BatchShape:
-    def padded_to(leaf: str, field: str, longest: int) -> tuple[str, int]:
-        length = length_in(shape, _joined(leaf, field))
-        return field, longest if length is None else int(length)
-
+def _batch_shape(shape: Shape, leaves: Leaves) -> BatchShape:
     if isinstance(shape.length, tuple):
         _refuse_misspelling([name for name, _ in shape.length], leaves)
-    lengths = (tuple(padded_to(leaf, *field) for field in fields) for leaf, fields in leaves)
+    lengths = []
+    for leaf, fields in leaves:
+        padded_to = []
+        for field, longest in fields:
+            length = length_in(shape, _joined(leaf, field))
+            padded_to.append((field, longest if length is None else int(length)))
+        lengths.append(tuple(padded_to))
     return BatchShape(int(shape.size), tuple(lengths))
 
 

@@ -1,85 +1,226 @@
-"""How many steps go into one block, for every driver.
+"""The numbers that differ between machines: threads, depth, and steps to a block.
 
-A long block shares the cost of a dispatch, of choosing rows and of visiting chunks among many
-steps. It also takes more memory, and longer to compile and to deliver its first batch.
+On a CPU the step runs on the cores that would also read, and a transfer is free. On an accelerator
+the cores are idle, and a transfer takes time. `choose` is the only place that knows the difference.
+
+A long block shares the cost of a launch, of choosing rows and of visiting chunks among many steps.
+It also takes more memory, and longer to compile and to deliver its first batch.
 """
+
+import math
+from typing import NamedTuple
 
 import jax
 
-from jaxbatch._feed.launch import LARGE_ARRAY_BYTES
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import ROWS_AT_ONCE, Plan
+from jaxbatch._running.machine import usable_cores
 
-_BLOCK_BYTES = 8 * 2**20  # larger blocks fall out of the CPU's cache before they are used
-_HOST_BLOCK_BYTES = 2**22  # there is no dispatch to share, and a batch that is kept keeps its block
-_MOST_ARRAYS = 128  # that one program returns, since each takes milliseconds to compile
-_FEWEST_REPORTS = 25  # to a progress bar, which can move only between blocks
-_MOST_TIMES_LONGER = 4  # for a mixture of batches, where each part has only some of a block's steps
-_LONG_RUN = 2**10  # steps
+_MIB = 2**20
+_MOST_ARRAYS = 128  # A program returns at most this many, since each takes time to compile.
+_MOST_COPY_THREADS = 8  # More would only wait for memory.
+_BYTES_PER_THREAD = 8 * _MIB  # Less is not worth waking a thread for.
+_LONG_RUN = 1024  # From this many steps on, it pays to compile the sampler.
 
 
-def for_loader(plan: Plan, pipeline: Pipeline, steps: int, *, is_long: bool = False) -> int:
-    """How many batches are made together, in a run of `steps`."""
-    if pipeline.staying.is_everything and not pipeline.dataset.records:
-        # Each read of storage has a cost of its own, such as checking a file or opening shards.
-        is_stored = any(source.spec.place == "storage" for source in pipeline.dataset.sources)
-        room = _BLOCK_BYTES if is_stored else _HOST_BLOCK_BYTES
-        by_bytes = room // max(1, pipeline.row_bytes * plan.width)
-        return max(1, min(by_bytes, most_in_compiled_loop(plan.width)))
-    # A transform would be compiled for every batch of a block. XLA may also round it differently
-    # in blocks of different lengths, and a batch must not depend on the block that it is in.
-    if pipeline.finisher.transform:
+class Options(NamedTuple):
+    """What the user asked for."""
+
+    prefetch: int
+    workers: int | None
+    processes: bool
+
+
+class _Device(NamedTuple):
+    block_bytes: int
+    bytes_copied_per_transfer: int
+
+
+_CPU = _Device(8 * _MIB, _MIB // 4)  # Larger blocks fall out of its cache before they are used.
+_ACCELERATOR = _Device(16 * _MIB, 64 * _MIB)
+
+
+class Tuning(NamedTuple):
+    """How one loop is fed."""
+
+    depth: int
+    """How many reads are made ahead. With 0, the caller's thread reads."""
+    threads: int
+    """How many reads are made at once."""
+    copy_threads: int
+    """How many threads share the copying of one read."""
+    reads_memory_inline: bool
+    """Whether the caller's thread reads, for as long as reading only copies memory."""
+    sends_ahead: bool
+    """Whether a block is handed out only once the transfer of the next has begun."""
+    program_takes_numpy: bool
+    """Whether a block goes to its program as it is, which is the quickest transfer to a CPU."""
+    bytes_copied_per_transfer: int
+    """How much the device copies in the time that it takes to start one transfer."""
+    steps_per_block: int
+    steps_per_late_block: int
+    """That of all blocks but the first, if the sampler is compiled."""
+    steps_per_read: int
+    """One read may serve several blocks."""
+    compiles_sampler: bool
+    is_for_scan: bool
+
+    def program_length(self, steps: int) -> int:
+        """Return the length that a block of `steps` is padded to, so that few programs serve."""
+        if self.is_for_scan:
+            return steps
+        if steps <= self.steps_per_block:
+            return self.steps_per_block
+        return self.steps_per_late_block
+
+
+def step_runs_on_cpu(pipeline: Pipeline) -> bool:
+    """Tests replace this function, to feed a CPU as an accelerator is fed."""
+    devices = pipeline.layout.devices or jax.devices()
+    return devices[0].platform == "cpu"
+
+
+def choose(
+    plan: Plan, pipeline: Pipeline, options: Options, steps: int, period: int, is_for_scan: bool
+) -> Tuning:
+    """Choose the numbers for a loop of `steps`. Blocks divide `period` steps if they can."""
+    on_cpu = step_runs_on_cpu(pipeline)
+    device = _CPU if on_cpu else _ACCELERATOR
+
+    if is_for_scan:
+        length = late_length = _block_length(plan, pipeline, period, device, most=128)
+        compiles = False
+    else:
+        length, late_length = _loader_block_lengths(plan, pipeline, period, device)
+        compiles = _should_compile_sampler(plan, pipeline, steps, length, on_cpu)
+    steps_per_read = _steps_per_read(plan, pipeline, length)
+
+    reader = pipeline.reader
+    # An accelerator's step needs only the core that launches it.
+    free_cores = usable_cores() if on_cpu else max(1, usable_cores() - 1)
+    depth = options.prefetch if reader.sources else 0
+    threads = copy_threads = 1
+    if options.workers is not None:
+        threads = options.workers
+        depth += threads - 1 if depth else 0
+    elif depth and not options.processes:
+        if not on_cpu and not any(source.runs_user_code() for source in reader.sources.values()):
+            threads = min(depth, free_cores, _MOST_COPY_THREADS)
+        cost = sum(reader.copying_costs.values()) * plan.width * steps_per_read
+        wanted = min(cost // _BYTES_PER_THREAD, _MOST_COPY_THREADS)
+        copy_threads = max(1, min(wanted, free_cores // threads))
+
+    return Tuning(
+        depth=depth,
+        threads=threads,
+        copy_threads=copy_threads,
+        # On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
+        reads_memory_inline=on_cpu and threads == 1 and not options.processes,
+        sends_ahead=bool(depth) and not on_cpu and not pipeline.host_leaves.is_everything,
+        # A global array has to be put together first, and `scan` does not tell `jit` the shardings.
+        program_takes_numpy=on_cpu and not pipeline.layout.spans_processes and not is_for_scan,
+        bytes_copied_per_transfer=device.bytes_copied_per_transfer,
+        steps_per_block=length,
+        steps_per_late_block=late_length if compiles else length,
+        steps_per_read=steps_per_read,
+        compiles_sampler=compiles,
+        is_for_scan=is_for_scan,
+    )
+
+
+def compiled_loop_length(plan: Plan, steps: int, progress: bool) -> int:
+    """Return how many steps have their rows chosen together, inside the one program of a `scan`."""
+    # In a mixture of batches, each part has only some of a block's steps.
+    longest = most_steps_chosen(plan.width) * min(plan.sampler._selects, 4)
+    # A progress bar can move only between blocks.
+    longest = max(1, min(longest, steps // 25 if progress else steps))
+    return _dividing(steps, longest, longest // 16)
+
+
+def most_steps_chosen(batch_size: int) -> int:
+    return max(1, min(256, ROWS_AT_ONCE // batch_size))
+
+
+def _loader_block_lengths(
+    plan: Plan, pipeline: Pipeline, period: int, device: _Device
+) -> tuple[int, int]:
+    """Return the steps in a block of a `Loader`, and in the later ones of a long run."""
+    dataset = pipeline.dataset
+    if _gives_views(pipeline):
+        # There is no launch to share, and a batch that is kept keeps its block. But each read of
+        # storage has a cost of its own, such as checking a file or opening shards.
+        is_stored = any(source.spec.place == "storage" for source in dataset.sources)
+        room = 8 * _MIB if is_stored else 4 * _MIB
+        fitting = room // max(1, pipeline.row_bytes * plan.width)
+        length = max(1, min(fitting, most_steps_chosen(plan.width)))
+        return length, length
+
+    if pipeline.finisher.transform is None:
+        arrays = len(jax.tree.leaves([source.spec.row for source in dataset.sources]))
+        most = min(32, _MOST_ARRAYS // max(1, arrays + plan.sampler.masked))
+        length = _block_length(plan, pipeline, period, device, most)
+        return length, _block_length(plan, pipeline, period, device, 3 * most)
+
+    # The results of a transform are stacked and then parted, which is one more copy. That has to
+    # cost less than the launches that it saves. With several shapes, most of it would be padding.
+    finished_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in pipeline.finished)
+    is_large = finished_bytes > 2 * device.bytes_copied_per_transfer
+    if is_large or len(plan.shapes) > 1 or dataset.records:
+        return 1, 1
+    fitting = device.block_bytes // max(1, finished_bytes)
+    most = min(32, _MOST_ARRAYS // len(pipeline.finished), fitting)
+    # XLA may round differently in blocks of different lengths, so the length must not depend on
+    # where a loop begins or ends.
+    length = _block_length(plan, pipeline, max(1, plan.sampler.num_steps()), device, most)
+    return length, length
+
+
+def _block_length(plan: Plan, pipeline: Pipeline, period: int, device: _Device, most: int) -> int:
+    # The size of a record is not known ahead, and each length is compiled for each shape.
+    if pipeline.dataset.records or len(plan.shapes) > 2:
         return 1
-    arrays = len(jax.tree.leaves([source.spec.row for source in pipeline.dataset.sources]))
-    most = min(32, _MOST_ARRAYS // (arrays + plan.sampler.masked or 1))
-    return for_stream(plan, pipeline, steps, 3 * most if is_long else most)
+    batch_bytes = max(1, pipeline.row_bytes * plan.width)
+    if pipeline.reader.sources and batch_bytes < _MIB // 2:
+        batch_bytes *= 2  # It exists twice: as it was read, and as the program copied it.
+    longest = max(1, min(most, period, device.block_bytes // batch_bytes))
+    return _dividing(period, longest, longest * 2 // 3)
 
 
-def repays_compiling(plan: Plan, pipeline: Pipeline, steps: int, length: int) -> bool:
-    """Whether a `Loader` should compile the choice of rows, and longer blocks, for a run.
+def _should_compile_sampler(
+    plan: Plan, pipeline: Pipeline, steps: int, length: int, on_cpu: bool
+) -> bool:
+    """Return whether a `Loader` should have a program choose its rows.
 
     With small rows, choosing them in NumPy is most of the cost. A program is ten times quicker, but
     not if the rows have to come back from an accelerator, nor beside the decoding of chunks.
     """
-    is_near = pipeline.is_resident or (pipeline.on_cpu and not pipeline.reader.caching)
-    if not (is_near and len(pipeline.layout.devices) <= 1 and plan.can_compile()):
+    if not plan.can_compile() or len(pipeline.layout.devices) > 1:
         return False
-    if pipeline.staying.is_everything and not pipeline.dataset.records:
-        return pipeline.row_bytes <= 2**12 and steps * max(plan.width, 256) >= _LONG_RUN * 256
+    if not pipeline.is_resident and (not on_cpu or pipeline.reader.caching):
+        return False
+    if _gives_views(pipeline):
+        return pipeline.row_bytes <= 4096 and steps * max(plan.width, 256) >= _LONG_RUN * 256
     return length > 16 and steps >= _LONG_RUN
 
 
-def for_stream(plan: Plan, pipeline: Pipeline, steps: int, most: int = 128) -> int:
-    """How many steps are read and dispatched together, in a run of `steps`."""
-    if pipeline.dataset.records or len(plan.shapes) > 2:  # each length is compiled for each shape
-        return 1
-    batch_bytes = max(1, pipeline.row_bytes * plan.width)
-    if pipeline.reader.sources and batch_bytes < 2 * LARGE_ARRAY_BYTES:
-        batch_bytes *= 2  # it exists twice: as it was read, and as the program copied it
-    longest = max(1, min(most, steps, _BLOCK_BYTES // batch_bytes))
-    return _dividing(steps, longest, longest * 2 // 3)
-
-
-def for_compiled_loop(plan: Plan, steps: int, progress: bool) -> int:
-    """How many steps have their rows chosen together, inside the program."""
-    longest = most_in_compiled_loop(plan.width) * min(plan.sampler._selects, _MOST_TIMES_LONGER)
-    longest = max(1, min(longest, steps // _FEWEST_REPORTS if progress else steps))
-    return _dividing(steps, longest, longest // 16)
-
-
-def most_in_compiled_loop(batch_size: int) -> int:
-    return max(1, min(256, ROWS_AT_ONCE // batch_size))
-
-
-def rows_in_one_read(pipeline: Pipeline) -> int:
+def _steps_per_read(plan: Plan, pipeline: Pipeline, length: int) -> int:
     """Every read visits each open chunk, so blocks of small rows are read several at a time."""
     if pipeline.dataset.records or not pipeline.reader.caching:
-        return 0
+        return length
     # Each leaf makes its own visits, so a wide table needs as many rows to a read as a narrow one.
-    room = min(max(_BLOCK_BYTES // 2, 2**18 * len(pipeline.reader.sources)), 8 * _BLOCK_BYTES)
-    return min(2**16, room // max(pipeline.row_bytes, 1))
+    room = min(max(4 * _MIB, len(pipeline.reader.sources) * _MIB // 4), 64 * _MIB)
+    rows = min(2**16, room // max(pipeline.row_bytes, 1))
+    return max(1, rows // (plan.width * length)) * length
+
+
+def _gives_views(pipeline: Pipeline) -> bool:
+    """Return whether a batch is a view of its block in NumPy, with no program in between."""
+    return pipeline.host_leaves.is_everything and not pipeline.dataset.records
 
 
 def _dividing(steps: int, longest: int, too_short: int) -> int:
-    """A length that divides `steps` if there is one, since what is left over is compiled again."""
-    return next((n for n in range(longest, too_short, -1) if steps % n == 0), longest)
+    """Return a length that divides `steps` if there is one, since what is left over costs more."""
+    for length in range(longest, too_short, -1):
+        if steps % length == 0:
+            return length
+    return longest

@@ -1,71 +1,75 @@
-"""Reading in worker processes, so that each chunk is decoded in only one of them.
+"""Reading in worker processes. The leaves that are arrays in memory are read here, beside them.
 
-Every chunk has an owner. A block is read in two rounds. First each worker reads its own chunks'
-rows of the leaves that are cached. Then any idle worker reads the other leaves, and maps and
-collates the records of the first round, so that a batch is still collated once.
+Usually one worker reads a whole block. Data in chunks is different, since each chunk should be
+decoded and kept by only one worker, its *owner*. Such a block is read in two rounds. First each
+owner reads the rows of its chunks. Then one worker reads the other leaves, and maps and collates
+the records of the first round, so that a batch is still collated once.
 """
 
 import collections
-import dataclasses
 import functools
 import pickle
-import sys
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxbatch._core.arrays import PyTree, aligned_empty, locate
+from jaxbatch._core.arrays import PyTree, locate
+from jaxbatch._core.buffers import aligned_empty
+from jaxbatch._core.extras import require
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.read import Reader, Slots
+from jaxbatch._running.pickling import pickled
 from jaxbatch._running.processes import ProcessPool
-from jaxbatch._sources.interface import Chunking, RecordSource, naming
+from jaxbatch._sources.interface import Chunking, RecordSource, Source
 
-Share: TypeAlias = dict[int, tuple[np.ndarray, Any]]
-"""For each leaf, which of its rows in a block one worker has read, and what it read."""
+Places: TypeAlias = dict[int, np.ndarray]
+"""For each leaf, some places among its rows in a block."""
+
+
+class _Part(NamedTuple):
+    """The rows of one leaf that one owner has read."""
+
+    places: np.ndarray
+    values: Any
+
+
+Share: TypeAlias = dict[int, _Part]
+"""All that one owner has read, by leaf."""
 
 
 class WorkerProcesses:
-    """Stands in for a `Reader`."""
+    """Reads what a `Reader` does, with the leaves in `stored` read by `count` processes."""
 
-    def __init__(self, reader: Reader, count: int) -> None:
-        self._pool, self._count = ProcessPool(_InWorker(reader), count), count
-        cached = {i: reader.sources[i] for i in (reader.caching.leaves if reader.caching else ())}
-        self._reader, self._cached = reader, list(cached)
-        self._arrays = [i for i, x in cached.items() if not isinstance(x, RecordSource)]
-        self._runs_user_code = any(
-            isinstance(x, RecordSource) and x.fetch_runs_user_code() for x in cached.values()
-        )
-        self._has_second_round = len(self._arrays) < len(reader.sources)
+    def __init__(self, reader: Reader, stored: Collection[int], count: int) -> None:
+        self._pool = ProcessPool(count)
+        self._here = reader.only(reader.sources.keys() - stored)
+        self._there = reader.only(stored)
+        self._in_worker = _InWorker(self._there)
+        pickled(self._in_worker)  # What cannot be sent is refused now, and not at the first batch.
+
         self._chunks = reader.caching.chunks if reader.caching else {}
-        self._largest = max(cached, key=lambda i: self._chunks[i].total_bytes, default=None)
+        self._cached_arrays = []
+        self._fetch_runs_user_code = False
+        for i in self._chunks:
+            source = reader.sources[i]
+            if isinstance(source, RecordSource):
+                self._fetch_runs_user_code |= source.fetch_runs_user_code()
+            else:
+                self._cached_arrays.append(i)
+        self._has_owners = bool(self._chunks) and count > 1
 
-    def read(self, block: Block, slots: Slots, x64: bool) -> Block:
-        with self._reader.stopwatch.shown("in a worker process"):  # a trace cannot look inside
-            return self._read(block, slots, x64)
+    def start(self) -> None:
+        """Give the workers the data as it is now. It is called when a loop begins."""
+        self._pool.start(self._in_worker)
 
-    def _read(self, block: Block, slots: Slots, x64: bool) -> Block:
-        job, rows = (block, slots, x64), np.asarray(block.rows)
-        if (asked := self._divide(rows, slots)) is None:
-            return self._call("read", *job)
-        if self._runs_user_code and 2 * len(asked) <= self._count:  # the others would stand idle
-            return self._call("read", *job)
-        waits = [
-            self._pool.submit(number, "timed", "fetch", *job, x) for number, x in asked.items()
-        ]
-        shares = [self._counted(*wait(None)) for wait in waits]
-        if any(share is None for share in shares):  # records that cannot leave their process
-            self._largest = None
-            return self._call("read", *job)
-
-        leaves = {}
-        for i in self._arrays:
-            places, parts = zip(*(share.pop(i) for share in shares if i in share), strict=True)
-            leaves[i] = jax.tree.map(functools.partial(_assemble, len(rows), places), *parts)
-        if self._has_second_round:
-            leaves |= self._call("finish", *job, shares, self._arrays)
-        return dataclasses.replace(block, leaves=leaves)
+    def read(self, block: Block, slots: Slots) -> dict[int, PyTree]:
+        # A profiler's trace cannot look inside the workers.
+        with self._here.stopwatch.shown("in a worker process"):
+            leaves = self._read_from_owners(block, slots) or self._call("read", block, slots)
+        in_memory = {i: self._here.request(i, block, slots) for i in self._here.sources}
+        return leaves | self._here.read_leaves(in_memory)
 
     def forget_chunks(self) -> None:
         self._pool.tell_all("forget_chunks")
@@ -73,92 +77,136 @@ class WorkerProcesses:
     def close(self) -> None:
         self._pool.close()
 
-    def _call(self, *job: Any) -> Any:
-        return self._counted(*self._pool.call("timed", *job))
+    def _read_from_owners(self, block: Block, slots: Slots) -> dict[int, PyTree] | None:
+        """Read a block in two rounds, or return `None` if one worker had better read it all."""
+        places = self._places_by_owner(block, slots) if self._has_owners else None
+        if not places:
+            return None
+        if self._fetch_runs_user_code and 2 * len(places) <= self._pool.count:
+            return None  # Most workers would stand idle.
 
-    def _counted(self, result: Any, seconds: dict[str, float]) -> Any:
-        self._reader.stopwatch.add(seconds)
-        return result
+        waits = []
+        for owner, own in places.items():
+            waits.append(self._pool.submit(owner, "timed", "fetch", block, slots, own))
+        shares = [self._counted(*wait()) for wait in waits]
+        if any(share is None for share in shares):
+            self._has_owners = False  # These records cannot leave their process.
+            return None
 
-    def _divide(self, rows: np.ndarray, slots: Slots) -> dict[int, dict[int, np.ndarray]] | None:
-        """For each worker, which rows of each cached leaf are its own."""
-        asked: dict[int, dict[int, np.ndarray]] = collections.defaultdict(dict)
-        for stays in {i in self._reader.staying for i in self._cached}:
-            leaves = [i for i in self._cached if (i in self._reader.staying) == stays]
-            if (owners := self._owners((rows if stays else rows[:, slots]).ravel())) is None:
+        leaves = {}
+        for i in self._cached_arrays:
+            parts = [share.pop(i) for share in shares if i in share]
+            assemble = functools.partial(_assemble, len(block), [part.places for part in parts])
+            leaves[i] = jax.tree.map(assemble, *(part.values for part in parts))
+        if len(leaves) < len(self._there.sources):
+            leaves |= self._call("finish", block, slots, shares, self._cached_arrays)
+        return leaves
+
+    def _places_by_owner(self, block: Block, slots: Slots) -> dict[int, Places] | None:
+        places: dict[int, Places] = collections.defaultdict(dict)
+        unshared = self._there.unshared & self._chunks.keys()
+        groups = [(unshared, block.rows), (self._chunks.keys() - unshared, block.rows[:, slots])]
+        for leaves, rows in groups:
+            if not leaves:
+                continue
+            owners = self._owners(rows.ravel())
+            if owners is None:
                 return None
-            for number in np.unique(owners).tolist():
-                asked[number] |= dict.fromkeys(leaves, np.flatnonzero(owners == number))
-        return asked or None
+            for owner in np.unique(owners).tolist():
+                places[owner] |= dict.fromkeys(sorted(leaves), np.flatnonzero(owners == owner))
+        return places
 
     def _owners(self, rows: np.ndarray) -> np.ndarray | None:
-        """The worker for each row, which goes by the chunks of the largest leaf."""
-        if self._largest is None or self._count == 1:
-            return None
-        chunks: Chunking | None = self._chunks[self._largest]
-        if chunks and chunks.edges is None:  # a view has mixed them
-            source, resolved = self._reader.sources[self._largest].resolve(rows)
-            chunks, rows = source.spec.chunks, np.asarray(resolved)
+        """Return the worker for each row, which goes by the chunks of the largest leaf."""
+        largest = max(self._chunks, key=lambda i: self._chunks[i].total_bytes)
+        chunks: Chunking | None = self._chunks[largest]
+        if chunks and chunks.edges is None:  # A view has mixed the chunks, so look behind it.
+            source, resolved = self._there.sources[largest].resolve(rows)
+            chunks = source.spec.chunks
+            rows = np.asarray(resolved)
         if not chunks or chunks.edges is None:
             return None
-        # Rows that reach into the next chunk should mostly find it with the same worker.
-        together = len(chunks.edges) // (2 * self._count) + 1 if chunks.is_shared else 1
-        return locate(chunks.edges, rows) // together % self._count
+        together = 1
+        if chunks.is_shared:
+            # Rows that reach into the next chunk should mostly find it with the same worker.
+            together = len(chunks.edges) // (2 * self._pool.count) + 1
+        return locate(chunks.edges, rows) // together % self._pool.count
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._counted(*self._pool.call("timed", method, *arguments))
+
+    def _counted(self, result: Any, seconds: dict[str, float]) -> Any:
+        self._here.stopwatch.add(seconds)
+        return result
 
 
 class _InWorker:
+    """The object that each worker process holds."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.read, self.forget_chunks = reader.read, reader.forget_chunks
-        self.named_parts = reader.named_parts
+
+    def named_parts(self) -> list[tuple[str, Source]]:
+        return [(self._reader.names[i], source) for i, source in self._reader.sources.items()]
+
+    def forget_chunks(self) -> None:
+        self._reader.forget_chunks()
 
     def timed(self, method: str, *arguments: Any) -> tuple[Any, dict[str, float]]:
-        """The result of one of the other methods, and how long it read each leaf."""
+        """Return the result of one of the methods below, and how long it read each leaf."""
         self._reader.stopwatch.reset()
-        return getattr(self, method)(*arguments), self._reader.stopwatch.reset()
+        result = getattr(self, method)(*arguments)
+        return result, self._reader.stopwatch.reset()
 
-    def fetch(
-        self, block: Block, slots: Slots, x64: bool, asked: dict[int, np.ndarray]
-    ) -> Share | None:
-        """The first round. Records are pickled here, so that the parent only passes them on."""
-        reader, share = self._reader, {}
+    def read(self, block: Block, slots: Slots) -> dict[int, PyTree]:
+        return self._reader.read(block, slots)
+
+    def fetch(self, block: Block, slots: Slots, places: Places) -> Share | None:
+        """Do the first round. Records are pickled here, so that the parent only passes them on."""
+        reader = self._reader
+        dumps = require("cloudpickle", "processes=True", "processes").dumps
+        share = {}
         with reader.counting(block):
-            for i, where in asked.items():
-                request = reader.request(i, block, slots, x64).flat().only(where)
-                if not isinstance(source := reader.sources[i], RecordSource):
-                    share[i] = where, reader.read_leaf(i, request)
+            for i, own in places.items():
+                source = reader.sources[i]
+                request = reader.request(i, block, slots).flat().only(own)
+                if not isinstance(source, RecordSource):
+                    share[i] = _Part(own, reader.read_leaf(i, request))
                     continue
-                with naming(reader.names[i]), reader.timing(i):
+                with reader.reading(i):
                     fetched = source.fetch(request)
                 try:
-                    share[i] = where, sys.modules["cloudpickle"].dumps(fetched)
+                    share[i] = _Part(own, dumps(fetched))
                 except Exception:
                     return None
         return share
 
     def finish(
-        self, block: Block, slots: Slots, x64: bool, shares: list[Share], done: list[int]
+        self, block: Block, slots: Slots, shares: list[Share], done: list[int]
     ) -> dict[int, PyTree]:
-        """The second round. A block with records in it is one step."""
-        reader, records = self._reader, {i for share in shares for i in share}
-        requests = {
-            i: reader.request(i, block, slots, x64) for i in reader.sources if i not in done
-        }
-        leaves = reader.read_leaves({i: x for i, x in requests.items() if i not in records})
+        """Do the second round, for all the leaves that are not `done`."""
+        reader = self._reader
+        records = {i for share in shares for i in share}
+        requests = {i: reader.request(i, block, slots) for i in reader.sources if i not in done}
+        leaves = reader.read_leaves({i: requests[i] for i in requests if i not in records})
         for i in sorted(records):
-            request, source = requests[i], reader.sources[i]
+            parts = [share[i] for share in shares if i in share]
+            fetched = [item for part in parts for item in pickle.loads(part.values)]
+            order = np.argsort(np.concatenate([part.places for part in parts]))
+            source = reader.sources[i]
             assert isinstance(source, RecordSource)
-            places, parts = zip(*(share[i] for share in shares if i in share), strict=True)
-            fetched = [item for part in parts for item in pickle.loads(part)]
-            in_order = [fetched[slot] for slot in np.argsort(np.concatenate(places)).tolist()]
-            with naming(reader.names[i]), reader.timing(i):
-                batch = source.combine(in_order, request.flat())
-            leaves[i] = reader.converted(i, jax.tree.map(lambda x: x[None], batch), request)
+            with reader.reading(i):
+                batch = source.combine([fetched[j] for j in order.tolist()], requests[i].flat())
+            # A block with records in it is one step.
+            leaves[i] = reader.narrowed(i, jax.tree.map(lambda x: x[None], batch), requests[i])
         return leaves
 
 
 def _assemble(steps: int, places: Sequence[np.ndarray], *parts: np.ndarray) -> np.ndarray:
-    out = aligned_empty((sum(map(len, places)), *parts[0].shape[1:]), parts[0].dtype)
-    for where, part in zip(places, parts, strict=True):
-        out[where] = part
-    return out.reshape(steps, len(out) // steps, *out.shape[1:])
+    """Put the owners' rows of one array in their places."""
+    rows = sum(map(len, places))
+    row_shape = parts[0].shape[1:]
+    out = aligned_empty((rows, *row_shape), parts[0].dtype)
+    for own, part in zip(places, parts, strict=True):
+        out[own] = part
+    return out.reshape(steps, rows // steps, *row_shape)

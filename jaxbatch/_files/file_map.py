@@ -3,20 +3,22 @@
 Copying from a map takes no system call for each row, so it is many times quicker than `pread`. But
 a page that is not cached stops the thread until it has arrived, one page after another, and a page
 past the end of the file kills the process. So each use begins with a look at the file's size and at
-a few of its pages, and the kernel's count of major page faults says whether any was missing.
+a few of its pages, and the kernel's count of major page faults says whether any was missing. For as
+long as the use lasts, a lease keeps anyone from cutting the file short.
 """
 
 import contextlib
-import ctypes
-import functools
 import mmap
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from jaxbatch._core.memory_map import libc, map_file
 
 MOST_MAPS = 1024
 _FEWEST_PIECES = 16  # fewer do not repay the checks
@@ -35,6 +37,7 @@ class FileMap:
         self._path, self._is_same, self._open = path, is_same, open_file
         self._bytes: np.ndarray | None = None
         self._pause, self._reads_to_skip = 0, 0
+        self._was_leased = False
         self.is_in_use = False
         """Whether the last read went through the map, and found all its pages there."""
 
@@ -49,9 +52,14 @@ class FileMap:
     @contextlib.contextmanager
     def if_cached(self, offsets: np.ndarray, end: int) -> Iterator[np.ndarray | None]:
         """The bytes of the file up to `end` at least, if those at `offsets` seem to be cached."""
-        whole, faults = self._checked(end), _major_faults()
-        is_cached = whole is not None and _seems_cached(whole, offsets)
-        yield whole if is_cached else None
+        with _lease(self._path) as is_leased:
+            # If a lease could be had before, someone has since opened the file to write to it.
+            is_being_written = self._was_leased and not is_leased
+            self._was_leased |= is_leased
+            whole = None if is_being_written else self._checked(end)
+            faults = _major_faults()
+            is_cached = whole is not None and _seems_cached(whole, offsets)
+            yield whole if is_cached else None
         self.is_in_use = is_cached and _major_faults() == faults
         if self.is_in_use:
             self._pause //= 2
@@ -69,6 +77,39 @@ class FileMap:
         if self._bytes is None or len(self._bytes) < end:
             self._bytes = _map(self._open(), status.st_size)
         return self._bytes
+
+
+@contextlib.contextmanager
+def _lease(path: str) -> Iterator[bool]:
+    """Make whoever opens the file for writing, or truncates it, wait. It gives whether that worked.
+
+    Linux refuses if the file is open for writing already, or belongs to another user, and so do
+    most network file systems.
+    """
+    import fcntl  # which Windows does not have
+
+    with contextlib.ExitStack() as stack:
+        try:
+            # A lease belongs to one opening of the file, so threads cannot share a descriptor.
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            # The holder is told when someone waits. That signal has to be one which is ignored.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            is_leased = False
+        else:
+            # Closing would not end it if another thread has forked meanwhile.
+            stack.callback(_end_lease, descriptor)
+            is_leased = True
+        yield is_leased
+
+
+def _end_lease(descriptor: int) -> None:
+    import fcntl
+
+    with contextlib.suppress(OSError):  # The kernel ends a lease that makes others wait too long.
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def _seems_cached(whole: np.ndarray, offsets: np.ndarray) -> bool:
@@ -93,28 +134,14 @@ def memory_for_maps() -> int:
 
 
 def _map(descriptor: Any, size: int) -> np.ndarray | None:
-    """Python's own `mmap` is not used, since each one keeps a descriptor open."""
     if len(_sizes) >= MOST_MAPS or sum(_sizes.copy().values()) + size > memory_for_maps():
         return None
-    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor.number, 0)
-    if address == ctypes.c_void_p(-1).value:
+    try:
+        whole = map_file(descriptor.number, size, writable=False)
+    except OSError:
         return None
-    _libc().madvise(address, size, mmap.MADV_RANDOM)  # a fault is not to read megabytes around it
-    buffer = (ctypes.c_char * size).from_address(address)
+    address = whole.ctypes.data
+    libc().madvise(address, size, mmap.MADV_RANDOM)  # a fault is not to read megabytes around it
     _sizes[address] = size
-    weakref.finalize(buffer, _unmap, address).atexit = False  # a thread may still be reading then
-    return np.frombuffer(memoryview(buffer).toreadonly(), np.uint8)
-
-
-def _unmap(address: int) -> None:
-    _libc().munmap(address, _sizes.pop(address))
-
-
-@functools.cache
-def _libc() -> Any:
-    libc: Any = ctypes.CDLL(None)
-    extent = ctypes.c_void_p, ctypes.c_size_t
-    libc.mmap.argtypes = [*extent, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    libc.mmap.restype = ctypes.c_void_p
-    libc.madvise.argtypes, libc.munmap.argtypes = [*extent, ctypes.c_int], extent
-    return libc
+    weakref.finalize(whole, _sizes.pop, address).atexit = False
+    return whole

@@ -2,27 +2,35 @@
 
 import abc
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxbatch._files.file import BadFile, File, FileFault, Ranges, Status
 from jaxbatch._files.places import Entry, Place
-from jaxbatch._running.threads import Pending, ThreadPool, result_of
+from jaxbatch._running.threads import Pending, ThreadPool, result_of, wait_until_done
 
 Result = TypeVar("Result")
 
 _PAUSES = 0.1, 0.3, 0.9  # seconds before each further try
 _LONGEST_TRYING = 5.0  # seconds after the first failure; a client may have retries of its own
 _GAP = 1024  # fewer bytes than this between two ranges cost less than another request
+_LONGEST_SILENCE = 90.0  # seconds in which a server has answered no request at all
+_FIRST_PIECE = 2**23  # bytes; on a slow line, a larger request would look like silence
 
 _requests = ThreadPool(64)
+_clients = ThreadPool(1024)  # Clients are called here, so that one which hangs can be left behind.
 
 
 class Unreachable(FileFault, ConnectionError):
     pass
+
+
+class Silent(Unreachable):
+    """The server accepts requests, but does not answer them."""
 
 
 class Refused(FileFault, PermissionError):
@@ -31,6 +39,12 @@ class Refused(FileFault, PermissionError):
 
 class Server(Place):
     """Subclasses make single requests, and this gives them retries and plain errors."""
+
+    _answered_at = -math.inf
+    _given_up_at = -math.inf
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if not name.endswith("_at")}
 
     @abc.abstractmethod
     def _status(self, path: str) -> Status: ...
@@ -43,7 +57,7 @@ class Server(Place):
 
     def status(self, path: str) -> Status | None:
         try:
-            return self._ask(path, lambda: self._status(path))
+            return self._ask(path, lambda: self._watched(path, self._status, path))
         except FileNotFoundError:
             return None
 
@@ -54,17 +68,55 @@ class Server(Place):
         return RemoteFile(self, path, status)
 
     def range(self, path: str, start: int, stop: int) -> bytes:
-        def request() -> bytes:
-            if len(content := self._range(path, start, stop)) < stop - start:
-                raise ConnectionError(f"got {len(content):,} of {stop - start:,} bytes")
-            if len(content) > stop - start:
-                raise BadFile(
-                    f"The server of {self.shown(path)} does not serve ranges of bytes. Put "
-                    '"filecache::" before the URL, which downloads the files.'
-                )
-            return content
+        """Fetch a range. A long one comes in pieces, which grow while they arrive quickly."""
+        pieces = []
+        size = _FIRST_PIECE
+        while start < stop:
+            began = time.monotonic()
+            end = min(start + size, stop)
+            pieces.append(self._ask(path, functools.partial(self._piece, path, start, end)))
+            start = end
+            if time.monotonic() - began < _LONGEST_SILENCE / 10:
+                size *= 2
+        return b"".join(pieces)
 
-        return self._ask(path, request)
+    def _piece(self, path: str, start: int, stop: int) -> bytes:
+        content = self._watched(path, self._range, path, start, stop)
+        if len(content) < stop - start:
+            raise ConnectionError(f"got {len(content):,} of {stop - start:,} bytes")
+        if len(content) > stop - start:
+            raise BadFile(
+                f"The server of {self.shown(path)} does not serve ranges of bytes. Put "
+                '"filecache::" before the URL, which downloads the files.'
+            )
+        return content
+
+    def _watched(self, path: str, request: Callable[..., Result], *arguments: Any) -> Result:
+        """Make a short request, and give up if the server answers neither it nor any other.
+
+        The clients' own timeouts add up to many minutes, since each of their layers tries again.
+        """
+        began = time.monotonic()
+        answer = _clients.submit(request, *arguments)
+        answer.add_done_callback(self._note_answer)
+        while not wait_until_done([answer], _LONGEST_SILENCE / 200):
+            now = time.monotonic()
+            silent_since = max(began, self._answered_at)
+            if now - silent_since > _LONGEST_SILENCE:
+                self._given_up_at = now
+            # The requests that were queued behind one that we gave up on need not wait as long.
+            has_just_given_up = now - self._given_up_at < _LONGEST_SILENCE / 3
+            if has_just_given_up and self._answered_at < self._given_up_at:
+                raise Silent(
+                    f"{self.shown(path)} could not be read: its server has answered nothing for "
+                    f"{_LONGEST_SILENCE:.0f} seconds. Check the server and the connection, and try "
+                    "again."
+                )
+        return answer.result()
+
+    def _note_answer(self, answer: Future[Any]) -> None:
+        if answer.exception() is None:  # An error may be the client's own timeout.
+            self._answered_at = time.monotonic()
 
     def _ask(self, path: str, request: Callable[[], Result]) -> Result:
         pauses, deadline = list(_PAUSES), None
@@ -125,6 +177,8 @@ class RemoteFile(File):
             return self._server.range(self.path, start, stop)
         except FileNotFoundError as error:
             raise self.changed() from error
+        except Silent:
+            raise
         except Unreachable:
             self.check()  # a file that has shrunk fails too
             raise

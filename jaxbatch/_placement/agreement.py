@@ -4,7 +4,7 @@ import collections
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -19,14 +19,23 @@ _COMPARED_AHEAD = 2
 
 def check_agreement(values: Mapping[str, int], devices: tuple[Any, ...]) -> None:
     """Raise on every process with one of `devices`, unless all have the same int32 `values`."""
-    if found := _differences(jax.device_get(_exchange(list(values.values()), devices)), devices):
-        columns, processes = found
+    table = jax.device_get(_exchange(list(values.values()), devices))
+    columns = _differing_columns(table)
+    if columns:
         names = [name for i, name in enumerate(values) if i in columns]
         raise ValueError(
-            f"{processes} disagree on the {' and the '.join(names)}, so they would train on "
-            "overlapping rows. Give every process the same key, the whole dataset and the same "
-            "sampler; each reads only its own rows."
+            f"{_two_that_differ(table, devices)} disagree on the {' and the '.join(names)}, so "
+            "they would train on overlapping rows. Give every process the same key, the whole "
+            "dataset and the same sampler; each reads only its own rows."
         )
+
+
+class _Comparison(NamedTuple):
+    share: Any
+    """It is the error, if reading failed or ended."""
+    row_types: list[str]
+    table: jax.Array
+    """For each device: whether it reads ahead, whether it failed, and a digest of each type."""
 
 
 def with_same_shapes(
@@ -36,53 +45,54 @@ def with_same_shapes(
     devices: tuple[Any, ...],
     reads_ahead: bool,
 ) -> Iterator[Item]:
-    """Each of this process's `shares`, once it is known that all processes have its `row_types`.
+    """Yield each of this process's `shares` once all processes are known to have its `row_types`.
 
     An exchange queues behind the steps that are running. So if every process `reads_ahead`, it is
     started some batches early, and is over by the time that its batch is wanted. All processes have
     to start the same exchanges, so one whose reading has failed or ended still takes part.
     """
 
-    def start() -> tuple[Any, list[str], jax.Array]:
+    def start_next() -> _Comparison:
         share: Any
         try:
             share = next(shares)
-            kinds = row_types(share)
+            types = row_types(share)
         except Exception as error:
-            share, kinds = error, [""] * len(names)
-        digests = [zlib.crc32(kind.encode()) >> 1 for kind in kinds]
-        return (
-            share,
-            kinds,
-            _exchange([reads_ahead, isinstance(share, Exception), *digests], devices),
-        )
+            share = error
+            types = [""] * len(names)
+        digests = [zlib.crc32(text.encode()) >> 1 for text in types]
+        row = [reads_ahead, isinstance(share, Exception), *digests]
+        return _Comparison(share, types, _exchange(row, devices))
 
-    started: collections.deque[tuple[Any, list[str], jax.Array]] = collections.deque()
+    started: collections.deque[_Comparison] = collections.deque()
     while True:
-        share, kinds, exchanged = started.popleft() if started else start()
-        if isinstance(share, StopIteration):
+        comparison = started.popleft() if started else start_next()
+        if isinstance(comparison.share, StopIteration):
             return
-        table = jax.device_get(exchanged)
-        if isinstance(share, Exception):
-            raise share
-        if table[:, 1].any():
-            failed = devices[table[:, 1].argmax()].process_index
+        table = jax.device_get(comparison.table)
+        if isinstance(comparison.share, Exception):
+            raise comparison.share
+        all_read_ahead = table[:, 0].all()
+        has_failed = table[:, 1]
+        digests = table[:, 2:]
+        if has_failed.any():
+            failed = devices[has_failed.argmax()].process_index
             raise RuntimeError(
                 f"Process {failed} could not read its share of the batch. See its error."
             )
-        if found := _differences(table[:, 2:], devices):
-            (i, *_), processes = found
+        for i in _differing_columns(digests):
             raise ValueError(
-                f"{processes} collated their shares of {names[i]} into different shapes or dtypes; "
-                f"here a row is {kinds[i]}. Pad to a fixed length, as Records(..., longest=) does."
+                f"{_two_that_differ(digests, devices)} collated their shares of {names[i]} into "
+                f"different shapes or dtypes; here a row is {comparison.row_types[i]}. Pad to a "
+                "fixed length, as Records(..., longest=) does."
             )
-        while table[:, 0].all() and len(started) < _COMPARED_AHEAD:
-            started.append(start())
-        yield share
+        while all_read_ahead and len(started) < _COMPARED_AHEAD:
+            started.append(start_next())
+        yield comparison.share
 
 
 def _exchange(values: list[int], devices: tuple[Any, ...]) -> jax.Array:
-    """A table with a row of `values` for each device. It does not wait for the other processes."""
+    """Return a table with each device's row of `values`, without waiting for the others."""
     sharding, gather = _gathering(devices)
     row = np.array([values], np.int32)
     with our_launches():
@@ -91,13 +101,13 @@ def _exchange(values: list[int], devices: tuple[Any, ...]) -> jax.Array:
         )
 
 
-def _differences(table: np.ndarray, devices: tuple[Any, ...]) -> tuple[list[int], str] | None:
-    """The columns whose values differ, and two processes between which they do."""
-    if not (differs := table != table[0]).any():
-        return None
-    other = devices[differs.any(axis=1).argmax()].process_index
-    columns = np.flatnonzero(differs.any(axis=0)).tolist()
-    return columns, f"Processes {devices[0].process_index} and {other}"
+def _differing_columns(table: np.ndarray) -> list[int]:
+    return np.flatnonzero((table != table[0]).any(axis=0)).tolist()
+
+
+def _two_that_differ(table: np.ndarray, devices: tuple[Any, ...]) -> str:
+    other = devices[(table != table[0]).any(axis=1).argmax()]
+    return f"Processes {devices[0].process_index} and {other.process_index}"
 
 
 @functools.lru_cache(maxsize=16)

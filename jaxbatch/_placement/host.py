@@ -2,6 +2,8 @@
 
 They are taken out of the batch, the rest is built as any batch is, and they are put back. A dict,
 list or tuple loses such an entry in between. Any other node, such as a dataclass, holds `None`.
+
+`"process"` is `"host"` for a whole batch, of which each process gets only its share.
 """
 
 from collections.abc import Callable
@@ -13,10 +15,23 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.masked import Masked, is_masked
 
 HOST = "host"
+PROCESS = "process"
 
 
 def is_host(sharding: Any) -> bool:
-    return isinstance(sharding, str) and sharding == HOST
+    return isinstance(sharding, str) and sharding in (HOST, PROCESS)
+
+
+def is_process(sharding: Any) -> bool:
+    return isinstance(sharding, str) and sharding == PROCESS
+
+
+def check_process_is_alone(sharding: PyTree) -> None:
+    if not is_process(sharding) and any(map(is_process, jax.tree.leaves(sharding))):
+        raise ValueError(
+            f'sharding is {sharding!r:.80}, but "process" stands for the whole batch. Pass '
+            'sharding="process" by itself, or give the entries that stay NumPy "host".'
+        )
 
 
 def has_host(prefix: PyTree) -> bool:
@@ -30,7 +45,7 @@ def is_all_host(prefix: PyTree) -> bool:
 def take_out(
     prefix: PyTree, tree: PyTree, name: str, visit: Callable[[Any, PyTree], None] | None = None
 ) -> PyTree:
-    """`tree` without the entries that `prefix` keeps on the host; `None` if that is all of it.
+    """Return `tree` without the entries that `prefix` keeps on the host, or `None` if all are.
 
     With `visit`, the leaves of `tree` stand for trees that have not been read yet. It is called
     with each leaf that has something on the host, and with the part of the prefix for that leaf.
@@ -48,7 +63,8 @@ def take_out(
             return take_out(HOST, tree.mask, name, visit)
         return Masked(data, tree.mask)
 
-    wanted, entries = _entries(prefix), _entries(tree)
+    wanted = _entries(prefix)
+    entries = _entries(tree)
     is_missing = any(has_host(part) and key not in entries for key, part in wanted.items())
     is_unnamed = is_all_host(prefix) and len(entries) > len(wanted)
     if type(prefix) is not type(tree) or is_missing or is_unnamed:
@@ -58,12 +74,14 @@ def take_out(
             "in the data: it cannot come from transform."
         )
     rest = {key: take_out(wanted.get(key), x, f"{name}{key}", visit) for key, x in entries.items()}
+    if is_all_host(prefix):
+        return None
     gone = [key for key, part in wanted.items() if is_all_host(part)]
-    return None if is_all_host(prefix) else _rebuilt(tree, rest, without=gone)
+    return _rebuilt(tree, rest, without=gone)
 
 
 def put_back(prefix: PyTree, whole: PyTree, rest: PyTree, name: str = "the batch") -> PyTree:
-    """`rest`, with the entries of `whole` that `take_out` took out."""
+    """Return `rest` with the entries of `whole` that `take_out` took out."""
     if is_all_host(prefix):
         return whole
     if not has_host(prefix):
@@ -74,7 +92,8 @@ def put_back(prefix: PyTree, whole: PyTree, rest: PyTree, name: str = "the batch
     while is_masked(whole):
         whole = whole.data
 
-    wanted, given = _entries(prefix), _entries(whole)
+    wanted = _entries(prefix)
+    given = _entries(whole)
     gone = [key for key, part in wanted.items() if is_all_host(part)]
     expected = _rebuilt(prefix, wanted, without=gone)
     if _outline(rest) != _outline(expected):
@@ -105,13 +124,13 @@ def _for_data(prefix: PyTree) -> PyTree:
 
 
 def _entries(node: PyTree) -> dict[Any, PyTree]:
-    """The children of one node, by their keys. A leaf has none."""
+    """Return the children of one node, by their keys. A leaf has none."""
     children = jax.tree.leaves_with_path(node, lambda x: x is not node)
     return {path[0]: child for path, child in children if path}
 
 
 def _outline(node: PyTree) -> str:
-    """One node, with a `*` for each child."""
+    """Return one node as text, with a `*` for each child."""
     return str(jax.tree.structure(node, lambda x: x is not node)).removeprefix("PyTreeDef")[1:-1]
 
 

@@ -33,15 +33,7 @@ class PerDevice:
     devices: tuple[Any, ...] | None
 
     def __init__(self, devices: Iterable[Any] | None = None) -> None:
-        listed = tuple(devices) if isinstance(devices, Iterable) else devices
-        if listed is not None:
-            if not isinstance(listed, tuple) or not all(isinstance(d, jax.Device) for d in listed):
-                raise TypeError(
-                    f"devices must be a list of devices, like jax.devices()[:2]; got {devices!r}."
-                )
-            if not listed or len(set(listed)) < len(listed):
-                raise ValueError(f"devices must list at least one device, each once; got {listed}.")
-        object.__setattr__(self, "devices", listed)
+        object.__setattr__(self, "devices", None if devices is None else _checked_devices(devices))
 
 
 class PerLocalDevice(PerDevice):
@@ -58,7 +50,7 @@ class Layout:
     """The devices that build the batch, and how they divide its slots."""
     per_device: bool = False
     share: tuple[int, int] = (0, 1)
-    """Under `PerDevice`: which of how many equal shares of the batch this process has."""
+    """Under `PerDevice` or `"process"`: which of how many equal shares this process gets."""
     devices: tuple[Any, ...] = ()
     """Every device that gets some of the batch, in any process."""
 
@@ -66,24 +58,37 @@ class Layout:
     def spans_processes(self) -> bool:
         return len({device.process_index for device in self.devices}) > 1
 
+    @property
+    def is_shared_out(self) -> bool:
+        """Whether each process gets its own share as a batch, and not a part of a global array."""
+        return self.share[1] > 1
+
+    @functools.cached_property
+    def parts(self) -> int:
+        """Into how many parts the devices that build the batch divide its slots."""
+        return 1 if self.lead is None else count_parts(self.lead, 0)
+
+    @functools.cached_property
+    def local_parts(self) -> int:
+        """How many of those parts are on this process's devices."""
+        if self.lead is None or self.lead.is_fully_addressable:
+            return self.parts
+        return len(_local_slots(self.lead, self.parts))
+
     def check_size(self, size: int, fix: str = "") -> None:
+        """Raise if a batch of `size` does not divide among the devices or the processes."""
+        _, shares = self.share
         for sharding in filter(None, self.shardings):
-            parts = count_parts(sharding, 0) * self.share[1]
-            if size % parts:
-                lower = size // parts * parts
-                nearest = f"{lower} or {lower + parts}" if lower else f"{parts}"
-                raise ValueError(
-                    f"A batch of {size} does not divide among {parts} devices. "
-                    f"A size of {nearest} does. {fix}".strip()
-                )
+            _check_divides(size, count_parts(sharding, 0) * shares, "devices", fix)
+        _check_divides(size, shares, "processes", fix)
 
     def own(self, size: int) -> slice:
-        """The slots that this process's batch is made of."""
+        """Return the slots that this process's batch is made of."""
         index, count = self.share
         return slice(index * size // count, (index + 1) * size // count)
 
     def local(self, size: int) -> slice | np.ndarray:
-        """The slots that this process's devices hold, which are all that it has to read."""
+        """Return the slots that this process's devices hold, which are all that it has to read."""
         if self.lead is None or self.lead.is_fully_addressable:
             return self.own(size)
         return _local_slots(self.lead, size)
@@ -97,7 +102,7 @@ class Layout:
         return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
 
     def targets(self, batch: PyTree, axis: int = 0) -> PyTree:
-        """The sharding of each leaf of an arranged batch, whose slots lie along `axis`."""
+        """Return the sharding of each leaf of an arranged batch, whose slots lie along `axis`."""
         prefix = jax.tree.unflatten(self.structure, [s or self.lead for s in self.shardings])
         try:
             full = jax.tree.broadcast(_with_masks(prefix, batch, self.lead), batch)
@@ -138,6 +143,35 @@ def layout_of(sharding: Any) -> Layout:
     return Layout(structure, shardings, lead, devices=devices_of(lead))
 
 
+def process_layout() -> Layout:
+    """Return the layout of `sharding="process"`, under which no device gets anything."""
+    if jax.process_count() == 1:
+        return Layout()
+    return Layout(share=(jax.process_index(), jax.process_count()), devices=tuple(jax.devices()))
+
+
+def _checked_devices(devices: Any) -> tuple[Any, ...]:
+    listed = tuple(devices) if isinstance(devices, Iterable) else (None,)
+    if not all(isinstance(device, jax.Device) for device in listed):
+        raise TypeError(
+            f"devices must be a list of devices, like jax.devices()[:2]; got {devices!r}."
+        )
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"devices must list at least one device, each once; got {listed}.")
+    return listed
+
+
+def _check_divides(size: int, parts: int, among: str, fix: str) -> None:
+    if size % parts == 0:
+        return
+    lower = size // parts * parts
+    nearest = f"{lower} or {lower + parts}" if lower else f"{parts}"
+    raise ValueError(
+        f"A batch of {size} does not divide among {parts} {among}. "
+        f"A size of {nearest} does. {fix}".strip()
+    )
+
+
 def _as_sharding(leaf: Any) -> Sharding | None:
     if isinstance(leaf, jax.Device):
         return _on_one_device(leaf)
@@ -145,8 +179,8 @@ def _as_sharding(leaf: Any) -> Sharding | None:
         return leaf
     if is_host(leaf):
         raise TypeError(
-            'Only Loader, batch_at, epoch_batches and take can keep an entry on the "host". Here '
-            "everything goes to a device, so leave that entry out, or use a Loader."
+            f'Only Loader, batch_at, epoch_batches and take can keep an entry on the "{leaf}". '
+            "Here everything goes to a device, so leave that entry out, or use a Loader."
         )
     fix = ""
     if isinstance(leaf, Mesh | PartitionSpec):
@@ -154,14 +188,15 @@ def _as_sharding(leaf: Any) -> Sharding | None:
     elif leaf is PerDevice or isinstance(leaf, PerDevice):
         fix = " Pass PerDevice() itself, for the whole batch."
     raise TypeError(
-        'sharding must be a device, a Sharding, "host", a pytree of those, or PerDevice(); '
-        f"got {leaf!r}.{fix}"
+        'sharding must be a device, a Sharding, "host", a pytree of those, "process" or '
+        f"PerDevice(); got {leaf!r}.{fix}"
     )
 
 
 @functools.lru_cache(maxsize=16)
 def _per_device_layout(wanted: PerDevice) -> Layout:
-    me, alone = jax.process_index(), isinstance(wanted, PerLocalDevice)
+    me = jax.process_index()
+    alone = isinstance(wanted, PerLocalDevice)
     devices = wanted.devices or tuple(jax.local_devices() if alone else jax.devices())
     local = [device for device in devices if device.process_index == me]
     processes = sorted({device.process_index for device in devices})
@@ -169,9 +204,10 @@ def _per_device_layout(wanted: PerDevice) -> Layout:
         raise ValueError(f"PerDevice needs as many devices from each process, got {devices}.")
     if processes == [me] and jax.process_count() > 1 and not alone:
         # Each process has named its own devices. They still must not all get the same rows.
-        processes, devices = list(range(jax.process_count())), tuple(jax.devices())
+        processes = list(range(jax.process_count()))
+        devices = tuple(jax.devices())
     lead = NamedSharding(Mesh(np.array(local), ("devices",)), PartitionSpec("devices"))
-    share = processes.index(me), len(processes)
+    share = (processes.index(me), len(processes))
     return Layout(jax.tree.structure(0), (lead,), lead, True, share, devices)
 
 
@@ -180,7 +216,7 @@ def devices_of(sharding: Sharding) -> tuple[Any, ...]:
 
 
 def same_place(a: Sharding, b: Sharding) -> bool:
-    """Whether arrays with these shardings can meet in one program without being moved."""
+    """Return whether arrays with these shardings can meet in one program without being moved."""
     if isinstance(a, NamedSharding) and isinstance(b, NamedSharding):
         return a.mesh == b.mesh
     return a.device_set == b.device_set
@@ -193,14 +229,14 @@ def replicated(sharding: Sharding) -> Sharding:
 
 
 def along(sharding: Sharding, axis: int) -> Sharding:
-    """`sharding`, for an array with `axis` more axes in front."""
+    """Return `sharding` for an array with `axis` more axes in front."""
     if not axis or not isinstance(sharding, NamedSharding):
         return sharding
     return sharding.update(spec=PartitionSpec(*[None] * axis, *sharding.spec))
 
 
 def count_parts(sharding: Sharding, axis: int) -> int:
-    """Into how many parts `sharding` cuts an axis."""
+    """Return into how many parts `sharding` cuts an axis."""
     if not isinstance(sharding, NamedSharding):
         return 1
     names = jax.tree.leaves(tuple(sharding.spec)[axis : axis + 1])

@@ -61,13 +61,15 @@ def detach(batch: PyTree, x64: bool) -> PyTree:
         name = f"batch{jax.tree_util.keystr(path)}"
         array = dtypes.to_numpy(leaf, name, x64)
         narrowed = dtypes.narrow(array, name, x64)
-        return narrowed.copy() if narrowed is array else narrowed
+        if narrowed is array:
+            return array.copy()
+        return narrowed
 
     return jax.tree.map_with_path(copy, batch)
 
 
 def place(batch: PyTree, layout: Layout) -> PyTree:
-    """`shard`, for a batch that nobody else will write to."""
+    """Do what `shard` does, for a batch that nobody else will write to."""
     if layout.lead is None:
         return jax.device_put(batch)
     if layout.per_device:
@@ -85,6 +87,7 @@ def place(batch: PyTree, layout: Layout) -> PyTree:
 
 
 def put(array: Array, sharding: Sharding) -> Array:
+    """Place a whole array, of which each process transfers only its own devices' part."""
     if is_traced(array):
         return constrain(array, sharding)
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
@@ -93,21 +96,37 @@ def put(array: Array, sharding: Sharding) -> Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def send(local: Array, layout: Layout, size: int, axis: int) -> Array:
+def send_rows(local: Array, layout: Layout, size: int, axis: int) -> Array:
     """Build an array of `size` slots along `axis` from those that this process has read."""
     if layout.lead is None:
         return jax.device_put(local)
     sharding = along(layout.lead, axis)
     if sharding.is_fully_addressable:
         return put(local, sharding)
+    slots: Any = layout.local(size)
 
     def piece(index: Any) -> Array:
         start, stop, _ = index[axis].indices(size)
-        first = int(np.searchsorted(layout.local(size), start))  # type: ignore[arg-type]
+        first = int(np.searchsorted(slots, start))
         return local[(slice(None),) * axis + (slice(first, first + stop - start),)]
 
     shape = (*local.shape[:axis], size, *local.shape[axis + 1 :])
     return jax.make_array_from_callback(shape, sharding, piece)
+
+
+def send_to_all(tree: PyTree, layout: Layout) -> PyTree:
+    """Give each device that builds the batch a whole copy of some small arrays."""
+    if layout.lead is None:
+        return jax.device_put(tree)
+    everywhere = replicated(layout.lead)
+    return jax.tree.map(lambda array: put(array, everywhere), tree)
+
+
+def reshape_rows(array: Array, shape: tuple[int, ...], rows: Sharding | None) -> Array:
+    """Reshape a traced array whose first axis is sharded as `rows`, both before and after."""
+    if not isinstance(rows, NamedSharding) or not rows.mesh.explicit_axes:
+        return array.reshape(shape)
+    return jax.lax.reshape(array, shape, out_sharding=_only(rows, rows.mesh.explicit_axes))
 
 
 def constrain(array: Array, sharding: Sharding) -> Array:
@@ -125,15 +144,16 @@ def constrain(array: Array, sharding: Sharding) -> Array:
 
 
 def map_rows(function: Callable[..., Any], rows: Sharding | None, *arguments: Any) -> Any:
-    """`vmap` of the user's function over arguments that are sharded as `rows`.
+    """Map the user's function over arguments that are sharded as `rows`.
 
     On Explicit axes, JAX cannot map much ordinary code, such as appending a constant, and on Auto
     axes it can. But code that uses arrays of the Explicit mesh works only on that. So a function
     that cannot be traced as the axes are is traced again with Auto ones.
     """
     mapped = jax.vmap(function)
-    if not (isinstance(rows, NamedSharding) and (axes := rows.mesh.explicit_axes)):
+    if not isinstance(rows, NamedSharding) or not rows.mesh.explicit_axes:
         return mapped(*arguments)
+    axes = rows.mesh.explicit_axes
     try:
         return mapped(*arguments)
     except Exception:
@@ -143,27 +163,29 @@ def map_rows(function: Callable[..., Any], rows: Sharding | None, *arguments: An
 
 
 def _only(sharding: NamedSharding, axes: Any) -> NamedSharding:
-    kept = [
-        tuple(a for a in jax.tree.leaves(entry) if a in axes) or None for entry in sharding.spec
-    ]
+    """Return `sharding` with only these axes of its mesh."""
+    kept = []
+    for entry in sharding.spec:
+        names = tuple(name for name in jax.tree.leaves(entry) if name in axes)
+        kept.append(names or None)
     return sharding.update(spec=PartitionSpec(*kept))
 
 
 @contextlib.contextmanager
 def our_launches() -> Iterator[None]:
-    """For launching our own programs, whose transfers are all meant and whose devices are given."""
+    """Lift the user's transfer guard and mesh: our transfers are meant, and our devices given."""
     mesh = jax.sharding.get_abstract_mesh()
-    in_mesh = not mesh.empty and not mesh.manual_axes and not is_compiling()
-    with (
-        jax.transfer_guard("allow"),
-        jax.set_mesh(_no_mesh()) if in_mesh else contextlib.nullcontext(),
-    ):
-        yield
+    with jax.transfer_guard("allow"):
+        if mesh.empty or mesh.manual_axes or is_compiling():
+            yield
+            return
+        with jax.set_mesh(_no_mesh()):
+            yield
 
 
 @contextlib.contextmanager
 def mesh_of(sharding: Sharding | None) -> Iterator[None]:
-    """Around programs with the user's code. On Explicit axes, older JAX needs their mesh set."""
+    """Set the mesh for a program with the user's code, which older JAX needs on Explicit axes."""
     mesh = getattr(sharding, "mesh", None)
     if not (_IS_OLDER and mesh and mesh.explicit_axes) or is_compiling():
         yield

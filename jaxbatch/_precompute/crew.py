@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from jaxbatch._precompute.job import Job, Round
-from jaxbatch._running.processes import ProcessPool, pickled
-from jaxbatch._running.threads import ThreadPool, in_background
+from jaxbatch._running.background import in_background
+from jaxbatch._running.pickling import pickled
+from jaxbatch._running.processes import ProcessPool
+from jaxbatch._running.threads import ThreadPool
 
 Look: TypeAlias = Callable[[], None] | None
 Crew: TypeAlias = Callable[[Round], None]
@@ -38,7 +40,7 @@ def hired(
         threads = stack.enter_context(contextlib.closing(ThreadPool(workers)))
         work, compute = job.work, job.compute
         if processes:
-            pool = stack.enter_context(contextlib.closing(ProcessPool(job, workers)))
+            pool = stack.enter_context(contextlib.closing(ProcessPool(workers)))
             work, compute = (functools.partial(pool.call, name) for name in ("work", "compute"))
 
         def read_for_all(this: Round) -> None:
@@ -47,6 +49,8 @@ def hired(
                 pass
 
         def run(this: Round) -> None:
+            if processes and this.number == 0:
+                pool.start(job)
             # A chunk is one worker's. If that would leave others idle, it is read here for them.
             sizes = list(map(len, this.stretches))
             if max(sizes) > max(1, 1.25 * sum(sizes) / workers):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch._core.arrays import PyTree, locate
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
-from jaxbatch._sources.interface.cache import KEPT_WHOLE, by_table
+from jaxbatch._sources.interface.cache import by_table, room_for_whole_leaves
 from jaxbatch._sources.records.batch import Collated
 from jaxbatch._sources.records.records import Records
 
@@ -50,7 +50,7 @@ class Inputs:
         self.chunks = max(self.passing.values(), key=lambda x: x.total_bytes, default=None)
         self.kept = {i: x for i, x in stored.items() if x.edges is None}
         """The leaves that a view has shuffled. Their chunks stay decoded, if there is room."""
-        if (total := sum(x.total_bytes for x in self.kept.values())) > KEPT_WHOLE:
+        if (total := sum(x.total_bytes for x in self.kept.values())) > room_for_whole_leaves():
             warnings.warn(
                 f"{self.names[min(self.kept)]} is a shuffled view of {total / 2**30:,.1f} GiB of "
                 "chunks, which will be read many times over. Pass the data in its own order, and "

@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.experimental
-
-from jaxbatch._core import dtypes
 from jaxbatch._precompute import check, piece
 from jaxbatch._precompute.cuts import piece_edges
 from jaxbatch._precompute.folder import Folder, Overtaken, writing
@@ -19,7 +16,9 @@ from jaxbatch._precompute.gather import Gatherer
 from jaxbatch._precompute.inputs import Given, Inputs, Reading
 from jaxbatch._precompute.results import results
 from jaxbatch._precompute.schema import Schema
-from jaxbatch._running.turns import check_stopped
+from jaxbatch._running import settings as jax_settings
+from jaxbatch._running.threads import check_stopped
+from jaxbatch._running.turns import taking_turns
 from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming
 
 _BLOCK_BYTES = 2**23
@@ -56,7 +55,8 @@ class Job:
         }
         self.reports = False
         """Whether workers note in the folder how far they are."""
-        self._x64 = dtypes.x64_enabled()
+        self._jax_settings = jax_settings.of_this_thread()
+        del self._jax_settings["jax_default_device"]  # A device cannot be pickled.
         self._schema = Schema()  # as far as this worker knows it, so that errors come early
         self._checked: set[int] | None = None  # the pieces held against `f`, once there is a plan
 
@@ -103,8 +103,9 @@ class Job:
         return list(summaries.values())
 
     def work(self, this: Round, look: Callable[[], None] | None = None) -> None:
-        for number, inputs in self.claimed(this):
-            self.compute(number, inputs, look)
+        with taking_turns():  # This may be a thread of the user's executor.
+            for number, inputs in self.claimed(this):
+                self.compute(number, inputs, look)
 
     def claimed(self, this: Round) -> Iterator[tuple[int, Iterator[Given]]]:
         """Each piece that this worker is to compute, and its inputs, which are not yet read."""
@@ -128,7 +129,7 @@ class Job:
         """Make one piece, unless another worker is quicker. `look` is called now and then."""
         draft = self.folder.draft()
         try:
-            with _x64(self._x64):
+            with jax_settings.applied(self._jax_settings):
                 with writing(draft / piece.FILE) as file:
                     watched = self._watched(number, inputs, look)
                     self._write(number, watched, piece.PieceWriter(file))
@@ -197,11 +198,3 @@ class Job:
         check_stopped()
         if self.folder.needs_no_worker():
             raise Overtaken
-
-
-def _x64(is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    """The caller's setting, which a thread or an executor's worker may not have."""
-    if dtypes.x64_enabled() == is_on:
-        return contextlib.nullcontext()
-    library: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # as in JAX 0.7
-    return library.enable_x64(is_on)

@@ -1,222 +1,231 @@
-"""Worker processes, which run the reading phase. They start afresh, and open no accelerator."""
+"""A pool of worker processes, seen from the training process. `worker.py` is the other side.
 
-import contextlib
+Workers start afresh, open no accelerator, and last until the pool is closed or dropped. Each has a
+connection of its own, so one that dies takes no other's batch with it.
+"""
+
+import atexit
+import collections
 import functools
+import hashlib
 import os
 import pickle
-import queue
-import signal
-import sys
 import threading
-import time
-import traceback
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from jaxbatch._core.dtypes import x64_enabled
 from jaxbatch._core.extras import require
-from jaxbatch._running.closures import parts_of
-from jaxbatch._running.threads import TimedOut, result_of
-from jaxbatch._running.turns import check_stopped, turn
+from jaxbatch._running import settings
+from jaxbatch._running.pickling import pickled
+from jaxbatch._running.shared_memory import Borrower
+from jaxbatch._running.threads import TimedOut, check_stopped, fulfil, result_of
+from jaxbatch._running.worker import Outcome, serve
 
-_ENVIRONMENT = {
+_NO_ACCELERATOR = {
     "JAX_PLATFORMS": "cpu",
+    "JAX_PLATFORM_NAME": "cpu",
+    "JAX_DEFAULT_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
-    # loky would take a worker's chunks for a leak, and start another that has no reader.
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e30",
+    "HIP_VISIBLE_DEVICES": "",
 }
-_given: Any = None  # in a worker: its copy of the reader, or the error of unpickling that
-
-
-class CannotSend(ValueError):
-    """Raised while a file's handle is pickled, if a worker could not read the same data."""
 
 
 class ProcessPool:
-    """Workers that each get `reader` once. They start when first needed, and last until closed."""
+    """`count` workers, which each hold a copy of one object, and call its methods when asked."""
 
-    def __init__(self, reader: Any, workers: int) -> None:
-        self._loky = require("loky", "processes=True", "processes")
-        self._reader, self._count = reader, workers
-        self._payload: bytes | None = pickled(reader)  # now, so that a failure is at the call
-        self._workers: dict[int, Any] = {}
-        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for number in range(workers):
-            self._idle.put(number)
-        self._lock, self._has_ended = threading.Lock(), False
-        self._environment = _ENVIRONMENT | {"JAX_ENABLE_X64": str(x64_enabled())}
-        weakref.finalize(self, _shut_down, self._workers)
+    def __init__(self, count: int) -> None:
+        _extra("loky")
+        self.count = count
+        self._workers: list[_Worker] = []
+        self._lock = threading.Lock()
+        weakref.finalize(self, _kill, self._workers).atexit = False
         _pools.add(self)
-        _end_all_at_exit(is_loky_running=False)
+
+    def start(self, target: Any) -> None:
+        """Bring the workers up to date with `target` and with this thread's JAX settings.
+
+        A worker that is missing or dead is started. One that already has an equal `target` keeps
+        its own, with whatever that has opened or cached.
+        """
+        self._start_missing()  # They import JAX while `target` is pickled.
+        payload = pickled(target)
+        digest = hashlib.sha256(payload).digest()
+        for worker in list(self._workers):
+            worker.submit("apply_settings", settings.for_worker_process())
+            if worker.digest != digest:
+                worker.submit("load", payload)
+                worker.digest = digest
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the `reader` in whichever worker is idle."""
-        number = self._idle.get()
-        try:
-            return self.submit(number, method, *arguments)(None)
-        finally:
-            self._idle.put(number)
+        """Call a method of the target in the worker that has the least to do."""
+        with self._lock:
+            self._require_started()
+            worker = min(self._workers, key=_Worker.backlog)
+            future = worker.submit("call", method, *arguments)
+        return self._result(future)
 
-    def submit(self, number: int, method: str, *arguments: Any) -> Any:
-        """Call a method of worker `number`'s `reader`. Gives `wait(timeout)` for the result."""
-        worker = self._start()[number]
-        try:
-            future = worker.submit(_call, method, arguments)
-        except self._loky.BrokenProcessPool as error:
-            (future := Future()).set_exception(error)
-        return functools.partial(self._result, number, worker, future)
+    def submit(self, number: int, method: str, *arguments: Any) -> Callable[..., Any]:
+        """Have worker `number` call a method. Return `wait(timeout=None)`, for the result."""
+        with self._lock:
+            self._require_started()
+            future = self._workers[number].submit("call", method, *arguments)
+        return functools.partial(self._result, future)
 
-    def _result(self, number: int, worker: Any, future: Any, timeout: float | None) -> Any:
+    def tell_all(self, method: str) -> None:
+        """Have each worker that is running call a method, before any later work."""
+        for worker in list(self._workers):
+            worker.submit("call", method)
+
+    def close(self) -> None:
+        """End the workers. `start` starts others."""
+        _kill(self._workers)
+
+    def _start_missing(self) -> None:
+        with self._lock:
+            for number, worker in enumerate(self._workers):
+                if not worker.is_alive():
+                    worker.kill()
+                    self._workers[number] = _Worker()
+            while len(self._workers) < self.count:
+                self._workers.append(_Worker())
+        _end_all_at_exit()
+
+    def _require_started(self) -> None:
+        check_stopped()
+        if len(self._workers) < self.count:
+            raise RuntimeError("The worker processes have been stopped. Begin a new loop.")
+
+    def _result(self, future: Future[Outcome], timeout: float | None = None) -> Any:
         try:
-            result, trace, warned = result_of(future, timeout)
+            outcome = result_of(future, timeout)
         except TimedOut:
             self.close()
             raise
-        except self._loky.BrokenProcessPool as error:
-            if self._workers.get(number) is worker:
-                del self._workers[number]  # another takes its place, if the loop goes on
-            raise RuntimeError(
-                "A worker process died. It may have run out of memory, or crashed in a library. "
-                "Leave out processes=True to see the failure in this process."
-            ) from error
-        for message, category in warned:
+        for message, category in outcome.warnings:
             warnings.warn(message, category, stacklevel=1)
-        if trace:
-            raise result from _InWorker(trace)
-        return result
+        if outcome.trace:
+            raise outcome.result from _InWorker(outcome.trace)
+        return outcome.result
 
-    def replace(self, reader: Any) -> None:
-        """Give the workers another `reader`, without starting them again."""
-        self._reader, self._payload = reader, pickled(reader)
-        self._to_all(_receive, self._payload)
 
-    def tell_all(self, method: str) -> None:
-        """Have each worker that is running call a method of its `reader`, before any later work."""
-        self._to_all(_call, method, ())
+class _Worker:
+    """One process, and the thread that receives its replies in the order of the jobs."""
 
-    def _to_all(self, *job: Any) -> None:
-        for worker in list(self._workers.values()):
-            with contextlib.suppress(self._loky.BrokenProcessPool):
-                worker.submit(*job)
+    def __init__(self) -> None:
+        context = _extra("loky.backend").get_context("loky")
+        self._connection, theirs = context.Pipe()
+        arguments = (theirs, os.getpid())
+        self._process = context.Process(target=serve, args=arguments, env=_NO_ACCELERATOR)
+        with theirs:
+            self._process.start()
+        self.digest = b""
+        """The digest of the target that it has."""
+        self._memory = Borrower(self._connection)
+        self._unanswered: collections.deque[Future[Outcome]] = collections.deque()
+        self._jobs_sent = 0
+        self._has_ended = False
+        self._sending = threading.Lock()
+        self._receiver = threading.Thread(target=self._receive_all, name="jaxbatch", daemon=True)
+        self._receiver.start()
 
-    def close(self) -> None:
-        with self._lock:
-            _shut_down(self._workers)
+    def is_alive(self) -> bool:
+        return not self._has_ended and self._process.is_alive()
 
-    def _start(self) -> dict[int, Any]:
-        with self._lock:
-            check_stopped()
+    def backlog(self) -> tuple[bool, int, int]:
+        """Return a key that sorts idle workers first, and dead ones last."""
+        return self._has_ended, len(self._unanswered), self._jobs_sent
+
+    def submit(self, name: str, *arguments: Any) -> Future[Outcome]:
+        """Ask for a method of `worker.Jobs`."""
+        job = _extra("cloudpickle").dumps((name, arguments))
+        future: Future[Outcome] = Future()
+        with self._sending:
             if self._has_ended:
-                raise RuntimeError("Worker processes cannot run after the main thread has ended.")
-            if missing := [n for n in range(self._count) if n not in self._workers]:
-                payload, self._payload = self._payload or pickled(self._reader), None
-                # An executor to each, so that a worker which dies takes no other's batch with it.
-                for number in missing:
-                    self._workers[number] = self._loky.ProcessPoolExecutor(1, env=self._environment)
-                    self._workers[number].submit(_begin, payload, os.getpid())
-                _end_all_at_exit(is_loky_running=True)
-            return dict(self._workers)
+                future.set_exception(_died())
+                return future
+            returned = self._memory.returned
+            loans = [returned.popleft() for _ in range(len(returned))]
+            self._jobs_sent += 1
+            try:
+                self._unanswered.append(future)
+                self._connection.send_bytes(pickle.dumps((loans, job)))
+            except OSError:  # The worker has died, and the receiver is about to say so.
+                pass
+            except BaseException:  # After half a message, the connection is of no more use.
+                self.kill()
+                raise
+        return future
 
+    def kill(self) -> None:
+        if self._process.is_alive():
+            _extra("loky.backend.utils").kill_process_tree(self._process)
 
-_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
+    def join(self) -> None:
+        # The garbage collector can run this on the receiver itself.
+        if self._receiver is not threading.current_thread():
+            self._receiver.join(2.0)
 
+    def _receive_all(self) -> None:
+        try:
+            while True:
+                if self._connection.poll(1.0):
+                    self._receive_one()
+                elif not self._process.is_alive():  # A child of its own holds the connection open.
+                    raise EOFError
+                elif self._memory.returned and not self._unanswered:
+                    self.submit("free_memory")  # No loop is running, or a slow one.
+        except Exception as error:
+            self._end(error)
 
-@functools.cache
-def _end_all_at_exit(is_loky_running: bool) -> None:
-    """At exit loky waits for its workers' jobs, before `atexit` runs, so they have to end earlier.
+    def _receive_one(self) -> None:
+        unpickler = self._memory.receive()
+        fulfil(self._unanswered.popleft(), unpickler.load)
 
-    This is the hook that loky itself uses. The last one registered runs first, so it is registered
-    again once loky is running.
-    """
-
-    def end_all() -> None:
-        for pool in list(_pools):
-            pool._has_ended = True
-            pool.close()
-
-    threading._register_atexit(end_all)  # type: ignore[attr-defined]
+    def _end(self, cause: Exception) -> None:
+        with self._sending:
+            self._has_ended = True
+            self._connection.close()
+        self._memory.close()
+        while self._unanswered:
+            error = _died()
+            error.__cause__ = cause
+            self._unanswered.popleft().set_exception(error)
 
 
 class _InWorker(Exception):
     """Carries a worker's traceback."""
 
 
-def _shut_down(workers: dict[int, Any]) -> None:
+def _died() -> RuntimeError:
+    return RuntimeError(
+        "A worker process died. It may have run out of memory, or crashed in a library. "
+        "Leave out processes=True to see the failure in this process."
+    )
+
+
+def _extra(module: str) -> Any:
+    return require(module, "processes=True", "processes")
+
+
+def _kill(workers: list[_Worker]) -> None:
     while workers:
-        # Waiting fails where the garbage collector runs this on the executor's own thread.
-        with contextlib.suppress(RuntimeError):
-            workers.popitem()[1].shutdown(kill_workers=True)
+        worker = workers.pop()
+        worker.kill()
+        worker.join()
 
 
-def pickled(reader: Any, argument: str = "processes=True") -> bytes:
-    """`reader` as a worker gets it. `argument` is how the user asked for workers."""
-    dumps = require("cloudpickle", argument, "processes").dumps
-    with turn(reader):
-        try:
-            return dumps(reader)
-        except CannotSend:
-            raise
-        except Exception as error:
-            name, value = _culprit(dumps, dict(reader.named_parts())) or ("data", reader)
-            raise TypeError(
-                f"{argument} sends the data to each worker, but {name}, a "
-                f"{type(value).__name__}, cannot be pickled ({error}). Create it on first use, in "
-                f"the worker; or leave out {argument}."
-            ) from error
+_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
 
 
-def _culprit(dumps: Any, parts: Mapping[str, Any], depth: int = 8) -> tuple[str, Any] | None:
-    """The innermost thing in `parts` that cannot be pickled, and its name."""
-    for name, value in parts.items() if depth else ():
-        try:
-            dumps(value)
-        except Exception:
-            inner = dict(parts_of(value, None))
-            inner |= {f".{key}": x for key, x in getattr(value, "__dict__", {}).items()}
-            named = {
-                f"{k!r} in {name}" if k.isidentifier() else name + k: x for k, x in inner.items()
-            }
-            return _culprit(dumps, named, depth - 1) or (name, value)
-    return None
+@functools.cache
+def _end_all_at_exit() -> None:
+    """At exit `multiprocessing` waits for its processes. This hook is newer, so it runs first."""
 
+    def end_all() -> None:
+        for pool in list(_pools):
+            pool.close()
 
-def _begin(payload: bytes, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    _receive(payload)
-
-
-def _receive(payload: bytes) -> None:
-    global _given
-    try:
-        _given = pickle.loads(payload)
-    except Exception as error:
-        _given = error
-
-
-def _end_with(parent: int) -> None:
-    psutil = require("psutil", "processes=True", "processes")
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(parent)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    os._exit(1)
-
-
-def _call(method: str, arguments: Any) -> tuple[Any, str, list[Any]]:
-    """The result or the error, the error's traceback, and the warnings."""
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        try:
-            if isinstance(_given, Exception):
-                raise _given
-            result, trace = getattr(_given, method)(*arguments), ""
-        except Exception as error:
-            result, trace = error, "\n" + traceback.format_exc()
-            try:
-                pickle.loads(sys.modules["cloudpickle"].dumps(error))
-            except Exception:
-                result = RuntimeError(f"{type(error).__name__}: {error}")
-    return result, trace, [(str(warning.message), warning.category) for warning in caught]
+    atexit.register(end_all)

@@ -1,54 +1,49 @@
-"""What another thread is doing now, as far as its stack shows."""
+"""What another thread is doing now, as far as the functions on its stack show."""
 
-import dis
 import sys
 import threading
 import traceback
-from collections.abc import Hashable
+from concurrent.futures import Future
 from types import FrameType
 
-_WAITS = {"acquire", "get", "join"}  # the calls in which a lock, a queue or a thread blocks
-_NETWORK = {"threading", "selectors", "socket", "ssl"}
+_NETWORK_MODULES = {"threading", "selectors", "socket", "ssl"}
 
 
 def waits_for(thread: threading.Thread, other: threading.Thread) -> bool:
-    """Whether `thread` is joining `other`, or waiting for the future that `other` works on."""
+    """Return whether `thread` is joining `other`, or waiting for a future that needs `other`."""
     awaited = []
     for frame in _frames(thread):
         if _module(frame) not in ("threading", "concurrent.futures._base"):
             break
-        awaited += [frame.f_locals.get("self"), *frame.f_locals.get("fs", ())]
-    jobs = [x.f_locals.get("self") for x in _frames(other) if _module(x).startswith("concurrent.")]
-    own = [other, *(getattr(job, "future", other) for job in jobs)]
-    return any(a is b for a in awaited for b in own)
+        awaited.append(frame.f_locals.get("self"))
+        awaited.extend(frame.f_locals.get("fs", ()))  # These are the futures of `wait`.
+    if any(each is other for each in awaited):
+        return True
 
-
-def endless_wait(thread: threading.Thread) -> Hashable | None:
-    """The place in the code where `thread` waits for another, if it does so with no timeout."""
-    if not (frames := _frames(thread)) or frames[0].f_locals.get("timeout") not in (None, -1):
-        return None
-    on_this_line = {
-        op.argval
-        for op in dis.get_instructions(frames[0].f_code)
-        if op.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        and op.positions
-        and op.positions.lineno == frames[0].f_lineno
-    }
-    return tuple((x.f_code, x.f_lineno) for x in frames) if on_this_line & _WAITS else None
+    futures = [each for each in awaited if isinstance(each, Future) and not each.done()]
+    for frame in _frames(other):
+        if _module(frame) == "concurrent.futures.thread" and frame.f_code.co_name == "run":
+            running = getattr(frame.f_locals.get("self"), "future", None)
+            # A future that has not begun may be queued behind the one that `other` is running.
+            return any(future is running or not future.running() for future in futures)
+    return False
 
 
 def may_be_in_hdf5(thread: threading.Thread) -> bool:
     """Calls into HDF5 leave no frame, so only a wait for the network elsewhere rules one out."""
     libraries = {"h5py", "netCDF4", "tables"} & set(sys.modules)
-    modules = [_module(frame).partition(".")[0] for frame in _frames(thread)]
-    is_elsewhere = not modules or (modules[0] in _NETWORK and not libraries & set(modules))
-    return bool(libraries) and not is_elsewhere
+    packages = [_module(frame).partition(".")[0] for frame in _frames(thread)]
+    if not libraries or not packages:
+        return False
+    return packages[0] not in _NETWORK_MODULES or bool(libraries & set(packages))
 
 
 def _frames(thread: threading.Thread) -> list[FrameType]:
-    """The innermost comes first."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    """Return the thread's frames, with the innermost first."""
+    innermost = sys._current_frames().get(thread.ident or 0)
+    if innermost is None:
+        return []
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 def _module(frame: FrameType) -> str:

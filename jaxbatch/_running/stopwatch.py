@@ -1,4 +1,4 @@
-"""Time that is added up by name, and that a `jax.profiler` trace shows by name too."""
+"""The time spent reading each leaf, which a `jax.profiler` trace shows by name too."""
 
 import collections
 import contextlib
@@ -14,13 +14,15 @@ _adding = threading.Lock()
 class Stopwatch:
     """Several threads may use one at once. Their times are then summed."""
 
-    def __init__(self, activity: str) -> None:
-        self._activity = activity
+    def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stopwatch, ()  # A worker process counts its own time, from 0.
+
     def shown(self, name: str) -> contextlib.AbstractContextManager[object]:
-        """Only mark a stretch in a trace."""
-        return jax.profiler.TraceAnnotation(f"jaxbatch {self._activity} {name}")
+        """Mark a stretch in a trace, without counting its time."""
+        return jax.profiler.TraceAnnotation(f"jaxbatch reading {name}")
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -38,6 +40,7 @@ class Stopwatch:
                 self.seconds[name] += more
 
     def reset(self) -> dict[str, float]:
-        """Start again from 0, and give the times so far."""
-        seconds, self.seconds = self.seconds, collections.defaultdict(float)
+        """Start again from 0, and return the times so far."""
+        seconds = self.seconds
+        self.seconds = collections.defaultdict(float)
         return seconds

@@ -1,110 +1,180 @@
-"""Work done ahead of use: on the host in threads, and on devices by launching early."""
+"""Our threads, which can be told to stop and never hold up the program's exit."""
 
 import atexit
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
-import itertools
 import math
-import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from jaxbatch._running.stacks import may_be_in_hdf5
-from jaxbatch._running.turns import Stopped, Worker, check_stopped, stepping_out
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 Pending: TypeAlias = list[Callable[[], None]]
 """Reads that storage has been asked for. Calling one waits for it."""
 
-# A thread inside a read that never returns cannot be stopped. It is left to end by itself.
+# A thread inside a read that never returns cannot be stopped, so after these seconds it is left.
 _PATIENCE = 2.0
 # HDF5 cannot shut down if a thread is cut off inside it, so then exit waits for longer.
 _PATIENCE_WITH_HDF5 = 120.0
-_IDLE = 0.1  # seconds after which a thread of a pool ends, if it has had no work
-_END: Any = object()
+_IDLE_SECONDS = 0.1  # A thread of a pool ends when it has had no work for this long.
 
 
-def in_background(
-    items: Iterator[Item],
-    work: Callable[[Item], Result],
-    depth: int,
-    threads: int = 1,
-    timeout: float | None = None,
-    *,
-    items_here: bool = False,
-) -> Generator[Result, None, None]:
-    """`map(work, items)`, with up to `depth` results prepared ahead. `depth=0` starts no thread.
-
-    Results and exceptions arrive in order. Closing or dropping the generator stops the threads.
-    With `items_here`, `items` is advanced by the caller's thread, and not by those that work.
-    """
-    if not depth:
-        for item in items:  # `map` would take a StopIteration from `work` for the end
-            yield work(item)
-        return
-    made: collections.deque[Future[Item]] = collections.deque()
-    crew = _Crew(iter(lambda: made.popleft().result(), _END) if items_here else items, work)
-
-    def allow_one_more() -> None:
-        if items_here:
-            made.append(future := Future[Item]())
-            fulfil(future, next, items, _END)
-        crew.room.release()
-
-    try:
-        crew.start(threads)
-        for _ in range(max(depth, threads)):
-            allow_one_more()
-        while (result := crew.next_result(timeout)) is not _END:
-            allow_one_more()
-            yield result
-    finally:
-        crew.close()
+class Stopped(BaseException):
+    """Unwinds a thread whose results nobody wants any more."""
 
 
 class TimedOut(RuntimeError):
     """The `timeout` of a PyTorch-style loader has passed."""
 
 
-def one_ahead(results: Iterator[Result]) -> Iterator[Result]:
-    """Hand out each result only after computing the next. The first does not wait.
+class Worker(threading.Thread):
+    """A thread of a `ThreadPool`. It is a daemon, so that a stuck read cannot delay exit."""
 
-    The order of this work never depends on timing, since processes have to launch programs that
-    communicate in the same order.
+    def __init__(self, target: Callable[[], None], takes_turns: bool) -> None:
+        super().__init__(target=target, name="jaxbatch", daemon=True)
+        self.takes_turns = takes_turns
+        self.client = client_of(threading.current_thread())
+        self.told_to_stop: Future[None] = Future()
+        self.is_abandoned = False
+        """Whether it was left behind, because it did not stop in time."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.told_to_stop.done()
+
+
+class ThreadPool(concurrent.futures.Executor):
+    """Runs up to `most` calls at once. `submit` waits until there is room for another.
+
+    With `takes_turns`, the threads take turns in user code, as `turns.py` describes.
     """
-    yield from itertools.islice(results, 1)
-    held = next(results, _END)
-    while held is not _END:
+
+    def __init__(self, most: int, *, takes_turns: bool = False) -> None:
+        self._takes_turns = takes_turns
+        self._room = threading.Semaphore(most)
+        self._changed = threading.Condition()
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+        self._threads: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._idle_threads = 0
+        self._is_closed = False
+
+    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self.submit_to(future, functools.partial(function, *arguments, **options))
+        return future
+
+    def submit_to(self, future: Future[Any], function: Callable[[], Any]) -> None:
+        """Have a thread put the result of `function()` in `future`."""
         try:
-            upcoming = next(results, _END)
-        except Exception:
-            yield held
+            while not self._room.acquire(timeout=_IDLE_SECONDS):
+                check_stopped()
+            with self._changed:
+                if len(self._jobs) >= self._idle_threads:
+                    self._start_thread()
+                self._jobs.append(functools.partial(fulfil, future, function))
+                self._changed.notify()
+        except BaseException as error:
+            future.set_exception(error)
             raise
-        yield held
-        held = upcoming
+
+    def run_together(self, tasks: Sequence[Callable[[], None]], threads: int) -> None:
+        """Run all the tasks, on this thread and on `threads - 1` of the pool's."""
+        remaining = iter(tasks)
+
+        def run_remaining() -> None:
+            for task in remaining:
+                task()
+
+        helpers = []
+        for _ in range(threads - 1):
+            context = contextvars.copy_context()  # It holds the pool of buffers that is in use.
+            helpers.append(self.submit(context.run, run_remaining))
+        run_remaining()
+        for helper in helpers:
+            result_of(helper)
+
+    def close(self) -> None:
+        """Tell the threads to stop, and wait a little for them to do so."""
+        _join(self._tell_to_stop(), lambda _: _PATIENCE)
+
+    def _start_thread(self) -> None:
+        thread = Worker(self._run_jobs, self._takes_turns)
+        _pools.add(self)
+        self._threads.add(thread)
+        thread.start()
+
+    def _run_jobs(self) -> None:
+        while True:
+            with self._changed:
+                self._idle_threads += 1
+                self._changed.wait_for(lambda: self._jobs or self._is_closed, _IDLE_SECONDS)
+                self._idle_threads -= 1
+                if not self._jobs:
+                    return
+                job = self._jobs.popleft()
+            with contextlib.suppress(BaseException):  # The job's future has it.
+                job()
+            del job
+            self._room.release()
+
+    def _tell_to_stop(self) -> list[Worker]:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            threads = list(self._threads)
+            for thread in threads:
+                if not thread.stopped:
+                    thread.told_to_stop.set_result(None)
+        return threads
+
+
+def client_of(thread: threading.Thread) -> threading.Thread:
+    """Return the user's thread that `thread` works for."""
+    if isinstance(thread, Worker):
+        return thread.client
+    return thread
+
+
+def check_stopped() -> None:
+    """Raise `Stopped` if this thread has been told to stop. Long work calls it now and then."""
+    thread = threading.current_thread()
+    if isinstance(thread, Worker) and thread.stopped:
+        raise Stopped
 
 
 def result_of(
     future: Future[Result], timeout: float | None = None, thread: threading.Thread | None = None
 ) -> Result:
-    """`future.result`, which gives up when this thread, or `thread`, is told to stop."""
-    thread, began = thread or threading.current_thread(), time.monotonic()
-    signals: list[Future[Any]] = [thread.told_to_stop] if isinstance(thread, Worker) else []
-    while not future.done():
-        if (left := (timeout or math.inf) - (time.monotonic() - began)) <= 0:
-            raise TimedOut(f"Reading a batch timed out after {timeout} seconds. Raise timeout.")
+    """Return `future.result()`, but give up when this thread, or `thread`, is told to stop."""
+    if not wait_until_done([future], timeout or math.inf, thread):
+        raise TimedOut(f"Reading a batch timed out after {timeout} seconds. Raise timeout.")
+    return future.result()
+
+
+def wait_until_done(
+    futures: list[Future[Any]], seconds: float, thread: threading.Thread | None = None
+) -> bool:
+    """Wait up to `seconds` for one of the futures, and return whether one is done."""
+    deadline = time.monotonic() + seconds
+    thread = thread or threading.current_thread()
+    signals = [thread.told_to_stop] if isinstance(thread, Worker) else []
+    while not any(future.done() for future in futures):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return False
         # If another thread receives a Ctrl-C, Python acts on it only once the main thread wakes.
-        concurrent.futures.wait([future, *signals], min(left, 0.5), "FIRST_COMPLETED")
+        concurrent.futures.wait(futures + signals, min(left, 0.5), "FIRST_COMPLETED")
         if signals and signals[0].done():
             raise Stopped
-    return future.result()
+    return True
 
 
 def wait_for(pending: Pending) -> None:
@@ -112,129 +182,14 @@ def wait_for(pending: Pending) -> None:
         wait()
 
 
-def fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+def fulfil(future: Future[Any], function: Callable[[], Any]) -> None:
+    """Put the result or the error of `function()` in `future`."""
     try:
-        future.set_result(function(*arguments))
+        future.set_result(function())
     except BaseException as error:
         future.set_exception(error)
         if not isinstance(error, Exception):
             raise
-
-
-class _Group:
-    """Threads that stop together, at exit if not before."""
-
-    def __init__(self) -> None:
-        self._threads: weakref.WeakSet[Worker] = weakref.WeakSet()
-        self._lock = threading.RLock()
-        self._finished = False
-
-    def _start(self, target: Callable[[], None], *, takes_turns: bool) -> None:
-        with self._lock:
-            _groups.add(self)
-            self._threads.add(thread := Worker(target, takes_turns=takes_turns))
-            thread.start()
-
-    def close(self, patience: float = _PATIENCE) -> None:
-        _join(self._tell_to_stop(), lambda _: patience)
-
-    def _tell_to_stop(self) -> list[Worker]:
-        with self._lock:
-            self._finished, threads = True, list(self._threads)
-            for thread in threads:
-                with contextlib.suppress(concurrent.futures.InvalidStateError):  # told before
-                    thread.told_to_stop.set_result(None)
-        return threads
-
-
-class ThreadPool(_Group, concurrent.futures.Executor):
-    """Runs up to `most` calls at once. Unlike Python's own pool, it never holds up exit."""
-
-    def __init__(self, most: int) -> None:
-        super().__init__()
-        self._room, self._has_jobs = threading.Semaphore(most), threading.Condition(self._lock)
-        self._jobs: collections.deque[tuple[Any, ...]] = collections.deque()
-        self._idle = 0
-
-    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self.submit_to(future, functools.partial(function, *arguments, **options))
-        return future
-
-    def submit_to(self, future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
-        """Wait for room, and then have a thread put the call's result in `future`."""
-        try:
-            while not self._room.acquire(timeout=_IDLE):
-                check_stopped()
-            with self._lock:
-                if len(self._jobs) >= self._idle:
-                    self._start(self._run, takes_turns=False)
-                self._jobs.append((future, function, *arguments))
-                self._has_jobs.notify()
-        except BaseException as error:
-            future.set_exception(error)
-            raise
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                self._idle += 1
-                self._has_jobs.wait_for(lambda: self._jobs or self._finished, _IDLE)
-                self._idle -= 1
-                if not self._jobs:
-                    return
-                job = self._jobs.popleft()
-            with contextlib.suppress(BaseException):  # the future has it
-                fulfil(*job)
-            del job
-            self._room.release()
-
-    def _tell_to_stop(self) -> list[Worker]:
-        with self._lock:
-            self._has_jobs.notify_all()
-            return super()._tell_to_stop()
-
-
-class _Crew(_Group, Generic[Item, Result]):
-    """The threads of one `in_background`. They hold no reference to whoever takes the results."""
-
-    def __init__(self, items: Iterator[Item], work: Callable[[Item], Result]) -> None:
-        super().__init__()
-        self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
-        self.room = threading.Semaphore(0)
-        """A thread takes an item each time that this is released."""
-        self._items, self._work = items, work
-        self._taking = threading.Lock()
-
-    def start(self, threads: int) -> None:
-        for _ in range(threads):
-            self._start(self._run, takes_turns=threads == 1)
-
-    def _run(self) -> None:
-        while self.room.acquire() and not self._finished:
-            future: Future[Result] = Future()
-            try:
-                with self._taking:
-                    self._results.put(future)
-                    item: Any = next(self._items, _END)
-                if item is _END:
-                    self._finished = True
-                future.set_result(_END if item is _END else self._work(item))
-            except BaseException as error:
-                self._finished = True
-                future.set_exception(error)
-
-    def next_result(self, timeout: float | None) -> Result:
-        with stepping_out():
-            return result_of(self._results.get(), timeout)
-
-    def _tell_to_stop(self) -> list[Worker]:
-        threads = super()._tell_to_stop()
-        self.room.release(len(threads) + 1)
-        return threads
-
-
-_groups: weakref.WeakSet[_Group] = weakref.WeakSet()
 
 
 def _join(threads: list[Worker], patience: Callable[[Worker], float]) -> None:
@@ -242,13 +197,22 @@ def _join(threads: list[Worker], patience: Callable[[Worker], float]) -> None:
     for thread in threads:
         # The garbage collector can run this on one of the threads themselves.
         while thread.is_alive() and thread is not threading.current_thread():
-            if (left := began + patience(thread) - time.monotonic()) <= 0:
-                thread.abandoned = True
+            left = began + patience(thread) - time.monotonic()
+            if left <= 0:
+                thread.is_abandoned = True
                 break
             thread.join(min(left, _PATIENCE))
 
 
+_pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
+
+
 @atexit.register
 def _stop_all() -> None:
-    threads = [thread for group in list(_groups) for thread in group._tell_to_stop()]
-    _join(threads, lambda thread: _PATIENCE_WITH_HDF5 if may_be_in_hdf5(thread) else _PATIENCE)
+    def patience(thread: Worker) -> float:
+        return _PATIENCE_WITH_HDF5 if may_be_in_hdf5(thread) else _PATIENCE
+
+    threads = []
+    for pool in list(_pools):
+        threads += pool._tell_to_stop()
+    _join(threads, patience)

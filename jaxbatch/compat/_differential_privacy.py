@@ -12,7 +12,7 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._feed.plan import Plan
 from jaxbatch._files.paths import PathLike
-from jaxbatch._running.threads import in_background
+from jaxbatch._running.background import in_background
 from jaxbatch.datasets import load_movielens, load_npy
 
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]

@@ -11,6 +11,7 @@ from jaxbatch._sources.interface import Request, naming
 from jaxbatch._sources.records.batch import Slot
 from jaxbatch._sources.records.map_style import by_position
 from jaxbatch._sources.records.records import Records, records_of
+from jaxbatch._sources.records.snapshot import snapshot
 
 Combine: TypeAlias = Callable[[Any, list[Any], bool], PyTree]
 """A function of the records, their indices and the x64 setting. It may return anything."""
@@ -30,6 +31,9 @@ class AnyBatches(Records):
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         with turn(self.dataset):
             return self._combine(records_of(slots), [x.item.number for x in slots], request.x64)
+
+    def _snapshot(self, record: Any, request: Request) -> Any:
+        return snapshot(record)  # `combine` may do anything with the records.
 
     def batch(self, indices: Sequence[Any]) -> PyTree:
         with naming("dataset"):

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
+from jaxbatch._running.background import in_background
 from jaxbatch._running.processes import ProcessPool
-from jaxbatch._running.threads import in_background
 from jaxbatch._sources.records.default_collate import stack
 from jaxbatch._sources.records.map_style import require_map_style
 from jaxbatch._sources.records.records import call_collate
@@ -127,9 +127,9 @@ class NumpyLoader:
         workers = Workers(batches, self.worker_init_fn)
         jobs = ((i % count, seeds, group) for i, group in enumerate(groups))
         if self._processes:
-            if self._pool:  # as in PyTorch, they see what has changed in the dataset
-                self._pool.replace(workers)
-            self._pool = self._pool or ProcessPool(workers, count)
+            if self._pool is None or self._pool.count != count:
+                self._pool = ProcessPool(count)
+            self._pool.start(workers)  # As in PyTorch, they see what has changed in the dataset.
             return _in_processes(self._pool, jobs, count * self._batches_per_worker, timeout)
         for worker in range(count):
             workers.begin(worker, seeds)

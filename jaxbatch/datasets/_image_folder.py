@@ -19,6 +19,8 @@ from jaxbatch.datasets._files import describe_folder
 
 _SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"
 _OTHER_IMAGES = ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif"
+_USUAL_BYTES = 2**23  # A larger file takes more than one read.
+_BLOCK_BYTES = 512
 
 
 def load_image_folder(
@@ -126,8 +128,22 @@ class ImageFiles(Source):
         return np.fromiter(self._contents(request.rows.tolist()), object, len(request.rows))
 
     def _contents(self, rows: list[int]) -> Iterable[bytes]:
+        buffer = np.empty(_USUAL_BYTES, np.uint8).data
         for path in map(self.path, rows):
-            with open(path, "rb", buffering=0) as file:
-                encoded = Encoded(file.readall())
+            encoded = Encoded(_read_whole(path, buffer))
             encoded.path = path
             yield encoded
+
+
+def _read_whole(path: str, buffer: memoryview) -> memoryview | bytes:
+    """Read a file with three system calls, since each makes the thread queue for the GIL again."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = os.readv(descriptor, [buffer]) if hasattr(os, "readv") else 0
+        # A read stops early only at the end of the file, or on some network mounts after a block.
+        if size % _BLOCK_BYTES:
+            return buffer[:size]
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            return b"".join([buffer[:size], file.readall()])
+    finally:
+        os.close(descriptor)

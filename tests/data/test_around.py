@@ -183,7 +183,7 @@ def test_a_run_of_offsets_is_one_span(edges):
 @pytest.mark.parametrize("offsets", [range(6), range(-5, 1), [-3, 2]], ids=str)
 @pytest.mark.parametrize("edges", ["drop", "repeat"])
 def test_chunks_carry_through_and_are_read_no_more_than_by_windows(
-    edges, offsets, is_cached_whole, monkeypatch
+    edges, offsets, is_cached_whole, cache_room
 ):
     def reads(view):
         data = view(store := Store(20_000, 100))
@@ -191,14 +191,14 @@ def test_chunks_carry_through_and_are_read_no_more_than_by_windows(
         return times_read(store)
 
     if not is_cached_whole:
-        monkeypatch.setattr("jaxbatch._feed.caching.KEPT_WHOLE", 1000)
+        cache_room(1000)
     ours = reads(lambda x: jb.around({"x": x, "t": np.arange(20_000)}, {"x": offsets}, edges=edges))
     assert ours <= reads(lambda x: jb.Windows(x, 6, 1)) + 0.05
 
 
 @pytest.mark.parametrize("edges", ["drop", "repeat"])
-def test_series_that_are_chunks_are_read_once(edges, monkeypatch):
-    monkeypatch.setattr("jaxbatch._feed.caching.KEPT_WHOLE", 1000)
+def test_series_that_are_chunks_are_read_once(edges, cache_room):
+    cache_room(1000)
     store, labels = Store(4000, 100), np.arange(4000) // 100
     data = jb.around({"x": store}, {"x": [-3, 0, 2]}, groups=labels, edges=edges)
     list(jb.Loader(KEY, data, jb.Chunks(data, 40, lanes=4)))

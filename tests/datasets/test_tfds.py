@@ -100,7 +100,7 @@ def test_a_wrong_split_is_refused(split, message):
         load_tfds(NUMBERS, split)
 
 
-def test_a_shard_is_a_chunk_that_is_read_once_and_a_full_shuffle_needs_none(monkeypatch):
+def test_a_shard_is_a_chunk_read_once_and_a_full_shuffle_needs_none(cache_room, monkeypatch):
     fetched, fetch = [], LocalFile.fetch
     data = load_tfds(NUMBERS, "train[100:]+test[:6]")
     monkeypatch.setattr(LocalFile, "fetch", lambda *a: fetched.append(a[0].name) or fetch(*a))
@@ -111,7 +111,7 @@ def test_a_shard_is_a_chunk_that_is_read_once_and_a_full_shuffle_needs_none(monk
     ).all()
     assert len(fetched) == len(set(fetched)) == 6
 
-    monkeypatch.setattr("jaxbatch._feed.caching.KEPT_WHOLE", 0)  # so that chunks would be warned of
+    cache_room(0)  # so that chunks would be warned of
     assert (stack(jb.Loader(KEY, data, 4))["id"] == ids[jb.permutation_table(KEY, 56, 4)]).all()
 
 

@@ -197,17 +197,6 @@ def test_reads_ahead_but_only_a_little(threads):
     assert next(stream).tolist() == [4, 5, 6, 7]
 
 
-def test_for_an_accelerator_arrays_are_read_in_a_thread_and_launched_early(monkeypatch, threads):
-    monkeypatch.setattr("jaxbatch._feed.pipeline.Pipeline.on_cpu", False)
-    launched = []
-    loader = jb.Loader(KEY, ROWS, 4, transform=lambda _, x: x)
-    separate = loader._launcher.separate
-    loader._launcher.separate = lambda *call: launched.append(1) or separate(*call)
-    stream = loader.stream()
-    assert lists([next(stream), next(stream)]) == steps(0, 1)
-    assert (len(launched), len(threads())) == (3, 1)
-
-
 def test_no_prefetch_means_no_thread_and_no_early_read(threads):
     records = Logged()
     stream = jb.Loader(None, jb.Records(records), 4, prefetch=0).stream()

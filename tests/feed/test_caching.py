@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._feed import caching
 from tests.helpers import KEY, assert_same, stack
 from tests.servers import serving
 from tests.sources import cases
@@ -119,7 +118,8 @@ def test_memory_is_flat_at_ten_times_the_data():
     assert peak(50_000) < 1.5 * peak(5000)
 
 
-def test_what_will_hurt_is_said_at_the_call_and_the_advice_works():
+def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
+    cache_room(2**30)
     store = Store(10**6, 256, 1024)
     with pytest.warns(
         UserWarning, match=r"data\['x'\] .* about 256 times over.*Chunks\(data, batch_size\)\."
@@ -149,8 +149,8 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works():
     jb.Chunks(heavy, 8, lanes=16)
 
 
-def test_a_shuffle_too_large_to_cache_still_gives_its_rows(monkeypatch, tmp_path):
-    monkeypatch.setattr(caching, "KEPT_WHOLE", 100)
+def test_a_shuffle_too_large_to_cache_still_gives_its_rows(cache_room, tmp_path):
+    cache_room(100)
     data = {
         kind: cases.SOURCES[kind](np.arange(24), tmp_path / kind) for kind in ("zarr", "parquet")
     }
@@ -275,19 +275,19 @@ def test_rows_that_reach_into_other_chunks_open_each_about_once(kind, chunk, ord
     assert 0.99 < times_read(store) < 1.05
 
 
-def test_windows_too_large_to_cache_are_read_about_once_with_a_larger_chunk(monkeypatch):
+def test_windows_too_large_to_cache_are_read_about_once_with_a_larger_chunk(cache_room):
     def times(**options):
         windows = jb.Windows(store := Store(8005, 2), 6, 1)
         rows = stack(jb.Loader(KEY, windows, jb.Chunks(windows, 8, lanes=4, **options)))
         assert sorted(rows[..., 0, 0].ravel()) == list(range(8000))
         return times_read(store)
 
-    monkeypatch.setattr(caching, "KEPT_WHOLE", 1000)
+    cache_room(1000)
     assert times() > 2
     assert times(chunk=20 * 6) < 1.1
 
 
-def test_the_cache_gives_up_chunks_beyond_its_bytes(monkeypatch):
+def test_the_cache_gives_up_chunks_beyond_its_bytes(cache_room):
     """A rare part's chunks may lie idle for long, and the common part's must not stay that long."""
 
     def peak():
@@ -304,7 +304,7 @@ def test_the_cache_gives_up_chunks_beyond_its_bytes(monkeypatch):
         return peak
 
     uncapped = peak()
-    monkeypatch.setattr(caching, "KEPT_WHOLE", 2**20)
+    cache_room(2**20)
     assert peak() < uncapped / 4
 
 

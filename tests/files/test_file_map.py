@@ -47,7 +47,7 @@ def evict(path):
     for line in Path("/proc/self/maps").read_text().splitlines():
         if line.endswith(str(path)):
             start, end = (int(x, 16) for x in line.split()[0].split("-"))
-            file_map._libc().madvise(start, end - start, mmap.MADV_DONTNEED)
+            file_map.libc().madvise(start, end - start, mmap.MADV_DONTNEED)
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -108,7 +108,7 @@ def test_pages_that_the_sample_missed_end_the_use_of_the_map(
 
 
 def test_a_loader_reads_a_cold_file_ahead_and_a_cached_one_itself(
-    evictable, monkeypatch, preads, tmp_path
+    cpu, evictable, monkeypatch, preads, tmp_path
 ):
     loader = jb.Loader(KEY, memmap(tmp_path, X), 64, sharding="host")
     expected = jb.Loader(KEY, X, 64, sharding="host")

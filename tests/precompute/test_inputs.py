@@ -97,8 +97,8 @@ def test_views_of_chunks_are_read_once(view, tmp_path):
     assert max(store.opened.values()) == 1
 
 
-def test_a_shuffle_that_cannot_be_cached_gets_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "KEPT_WHOLE", 100)
+def test_a_shuffle_that_cannot_be_cached_gets_a_warning(tmp_path, cache_room):
+    cache_room(100)
     part = jb.split(KEY, Store(600, 50), [0.9, 0.1])[0]
     with pytest.warns(UserWarning, match="Pass the data in its own order, and split"):
         result = jb.precompute(None, part, tmp_path / "a")

@@ -13,7 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import compat
-from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running import threads as background
 from tests.helpers import KEY, compilations, run_python
 from tests.samplers.cases import Backwards
@@ -158,7 +158,7 @@ def test_a_stopped_worker_gives_up_between_records(threads):
 
 
 def test_a_read_that_never_returns_holds_up_only_its_own_dataset(monkeypatch):
-    monkeypatch.setattr(background._Group.close, "__defaults__", (0.01,))
+    monkeypatch.setattr(background, "_PATIENCE", 0.01)
     entered, release = threading.Event(), threading.Event()
 
     def collate(records):
@@ -181,17 +181,17 @@ def test_a_dataset_may_draw_from_a_loader_of_its_own():
 
 
 def test_streamed_scan_keeps_one_block_queued_and_no_more(monkeypatch):
-    from jaxbatch._drivers import scan as module
+    from jaxbatch._drivers import runner as module
 
     launched, waited, ahead = [], [], []
-    advance, wait = module._State.advance, jax.block_until_ready
+    advance, wait = module.Runner.run, jax.block_until_ready
 
     def counting(*arguments):
         launched.append(results := advance(*arguments))
         ahead.append(sum(not any(done is x for x in waited) for _, done in launched))
         return results
 
-    monkeypatch.setattr(module._State, "advance", counting)
+    monkeypatch.setattr(module.Runner, "run", counting)
     monkeypatch.setattr(jax, "block_until_ready", lambda x: waited.append(wait(x)))
     jb.scan(collect, None, None, jb.Records(ROWS), 1)
     assert ahead == [1] + [2] * 7

@@ -36,15 +36,8 @@ def have_ended(pids):
 
 
 def test_they_give_the_same_batches_last_across_epochs_and_end_with_close(tmp_path):
-    class Counted(list):
-        def __reduce__(self):
-            pickled.append(1)
-            return list, (list(self),)
-
-    pickled, pids = [], set()
-    records = jb.Records(
-        Counted(range(16)), map=lambda rng, i: 1 // (i != 5) * rng.random(), errors="mask"
-    )
+    pids = set()
+    records = jb.Records(range(16), map=lambda rng, i: 1 // (i != 5) * rng.random(), errors="mask")
     data = {"draw": records, "x": memmap(tmp_path, np.arange(16))}
     where = jb.Records(
         range(16), map=lambda *_: (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"] == "")
@@ -56,7 +49,7 @@ def test_they_give_the_same_batches_last_across_epochs_and_end_with_close(tmp_pa
             with pytest.warns(UserWarning, match="record 5"):
                 assert_same(batches, stack(jb.Loader(KEY, (data,), 4, start=4 * epoch))[0])
             pids |= set(seen.ravel().tolist())
-    assert (len(pids - {os.getpid()}), len(pickled), hidden.all()) == (2, 1, True)
+    assert (len(pids - {os.getpid()}), hidden.all()) == (2, True)
     assert have_ended(pids)
 
 

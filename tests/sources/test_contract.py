@@ -94,7 +94,7 @@ def test_another_process_reads_every_kind_without_starting_a_backend(maker, tmp_
     script = """
 import pickle, sys
 reader, block = pickle.load(open(sys.argv[1], "rb"))
-pickle.dump(list(reader.read(block, slice(None), False).leaves.values()), open(sys.argv[1], "wb"))
+pickle.dump(list(reader.read(block, slice(None)).values()), open(sys.argv[1], "wb"))
 """
     run_python("-c", script, tmp_path / "job", JAX_PLATFORMS="none")
     expected = VIEWS["nested"](table)[1][job[1].rows].tolist()

@@ -11,13 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._running.threads import ThreadPool, fulfil
-from jaxbatch._running.turns import check_stopped
+from jaxbatch._running.machine import available_memory
+from jaxbatch._running.threads import ThreadPool, check_stopped, fulfil
 from jaxbatch._sources.interface.spec import Chunking
 
 READS_IN_FLIGHT = 16
-KEPT_WHOLE = 2**30
-"""The most bytes that stay decoded for a whole epoch, over all leaves."""
+DECODED_BYTES = 2**30
+"""How much may be held decoded, where holding more would save little."""
+
+
+def room_for_whole_leaves(processes: int = 1) -> int:
+    """Return how many bytes may stay decoded for a whole epoch, to spare a shuffle rereading them.
+
+    That is a quarter of the memory that is available, shared among the `processes` of a job. One
+    machine is taken to run at most eight of those.
+    """
+    memory = available_memory()
+    share = memory // (4 * min(processes, 8))
+    return max(share, min(DECODED_BYTES, memory // 2))
 
 
 @dataclasses.dataclass

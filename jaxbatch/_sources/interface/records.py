@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree
+from jaxbatch._sources.interface.batch_arrays import BatchArrays
 from jaxbatch._sources.interface.source import Request, Source
 
 
@@ -20,6 +21,8 @@ class Fetched(NamedTuple):
     error: Exception | None = None
     whole: Any = None
     """What `__getitems__` gave for all its dataset's rows, if that was a batch and not records."""
+    is_mapped: bool = False
+    """Whether `map` has been applied already."""
     part: tuple[int, ...] = ()
     """The part that it came from, in each view from the outermost in."""
 
@@ -43,6 +46,7 @@ class RecordSource(Source):
         return False
 
     def read(self, request: Request) -> PyTree:
+        request = request._replace(batch_arrays=BatchArrays(len(request.rows)))
         return self.combine(self.fetch(request), request)
 
     def read_shaped(self, request: Request) -> PyTree:

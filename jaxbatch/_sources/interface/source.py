@@ -14,12 +14,13 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import (
     Array,
     PyTree,
-    aligned_empty,
     locate,
     offsets_of,
     with_trailing_axes,
 )
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running.threads import Pending, wait_for
+from jaxbatch._sources.interface.batch_arrays import BatchArrays
 from jaxbatch._sources.interface.cache import Extents, LeafCache
 from jaxbatch._sources.interface.index import Index
 from jaxbatch._sources.interface.spans import Spans, spans_of
@@ -40,6 +41,8 @@ class Request(NamedTuple):
     """The setting of whoever asked. The thread or process that reads may have another."""
     stays: bool = False
     """Whether the batch stays on the host, where the strings of records are Python's own."""
+    batch_arrays: BatchArrays | None = None
+    """Where the records of one batch are copied to, as they are read."""
 
     def flat(self) -> "Request":
         keys = None if self.keys is None else self.keys.reshape(-1, 2)
@@ -153,6 +156,10 @@ class Source(abc.ABC):
         if self.spec.place == "memory":
             return True
         return bool(inner := self.inner()) and all(source.is_in_memory() for source in inner)
+
+    def runs_user_code(self) -> bool:
+        """Whether a read enters the user's code or handles, which need not be safe for threads."""
+        return any(source.runs_user_code() for source in self.inner())
 
     def arrays_in_memory(self) -> list[np.ndarray]:
         """The values that are in host memory, for checking them ahead of use."""

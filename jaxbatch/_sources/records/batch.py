@@ -32,7 +32,7 @@ class Owner(Protocol):
     longest: dict[str, int]
     too_long: Literal["error", "truncate"]
 
-    def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]: ...
+    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]: ...
 
     def collated(self, slots: list["Slot"], request: Request) -> PyTree: ...
 
@@ -145,8 +145,9 @@ class Collated(RecordSource):
         for i, item in enumerate(fetched):
             by_part[item.part].append(i)
         for part, where in by_part.items():
-            owner, keys = self.owner(part), None if request.keys is None else request.keys[where]
-            for i, item in zip(where, owner.mapped([fetched[i] for i in where], keys), strict=True):
+            owner = self.owner(part)
+            own = request if len(by_part) == 1 else request.only(where)
+            for i, item in zip(where, owner.mapped([fetched[i] for i in where], own), strict=True):
                 slots[i] = Slot(owner, item)
         return [slots[i] for i in range(len(slots))]
 
@@ -177,7 +178,7 @@ class RecordView(Collated, View):
     def fetch(self, request: Request) -> list[Fetched]:
         def fetch(number: int, own: Request) -> list[Fetched]:
             items = cast(Collated, self._part(number)).fetch(own)
-            return [Fetched(*item[:4], (number, *item.part)) for item in items]
+            return [Fetched(*item[:-1], (number, *item.part)) for item in items]
 
         return self._by_part(request, fetch)
 

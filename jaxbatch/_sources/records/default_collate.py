@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
+from jaxbatch._core.buffers import aligned_empty
+from jaxbatch._sources.interface.batch_arrays import BatchArrays
 
 
 def stack(
@@ -19,18 +21,26 @@ def stack(
     like_torch: bool = False,
     uneven: Collection[str] = (),
     stays: bool = False,
+    filled: BatchArrays | None = None,
     path: tuple[Any, ...] = (),
 ) -> PyTree:
     """Stack each field of `records`. The `uneven` fields are left as lists.
 
     A list of numbers is one field, and tuples stay tuples. `like_torch` makes lists of fields of
-    both. In a batch that `stays` on the host, strings and bytes are left as they are.
+    both. In a batch that `stays` on the host, strings and bytes are left as they are. A field whose
+    rows lie in `filled` is stacked already.
     """
     if "/".join(map(str, path)) in uneven:
         return list(records)
+    stacked = filled.stacked(records) if filled else None
+    if stacked is not None:
+        return stacked
     if _are_alike_numbers(records):  # the usual case, which needs none of the checks below
+        return _stack_alike(records)
+    kinds = set(map(type, records))
+    if kinds == {float} or (kinds == {int} and max(map(abs, records)) < 2**63):
         return np.array(records)
-    if stays and set(map(type, records)) in ({str}, {bytes}):
+    if stays and kinds in ({str}, {bytes}):
         return as_objects(records)
     where = "".join(f"[{key!r}]" for key in path)
 
@@ -50,10 +60,10 @@ def stack(
     if not like_torch and _is_pytree_dataclass(first):
         shared("the structure", [jax.tree.structure(record) for record in records])
         fields = [dict(_children(record)) for record in records]
-        columns = stack(fields, numbers, x64, uneven=uneven, path=path)
+        columns = stack(fields, numbers, x64, uneven=uneven, filled=filled, path=path)
         outline = jax.tree.structure(first, lambda x: x is not first and x is not None)
         return jax.tree.unflatten(outline, list(columns.values()))
-    are_dicts = set(map(type, records)) == {dict}
+    are_dicts = kinds == {dict}
     keys = shared(
         "the fields", [x.keys() if are_dicts else _fields(x, like_torch) for x in records]
     )
@@ -63,12 +73,13 @@ def stack(
         if any(record is None for record in records):
             return as_objects(records)
         shared("shape", [array.shape for array in arrays])
-        stacked = np.array(arrays)
+        stacked = _stack_alike(arrays) if _are_alike_numbers(arrays) else np.array(arrays)
         dtypes.check_joined(arrays, stacked.dtype, names, x64)
         if stacked.dtype.kind == "O" and stacked.ndim == 1:
             return as_objects(records)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
     options: Any = {"x64": x64, "like_torch": like_torch, "uneven": uneven, "stays": stays}
+    options["filled"] = filled
     columns = {k: stack([r[k] for r in records], numbers, path=(*path, k), **options) for k in keys}
     if isinstance(first, Mapping):
         return columns
@@ -91,6 +102,12 @@ def _are_alike_numbers(records: Sequence[Any]) -> bool:
     if len(set(map(type, records))) > 1 or len({(x.dtype, x.shape) for x in records}) > 1:
         return False
     return first.dtype.kind in "biuf" and first.dtype.isnative
+
+
+def _stack_alike(arrays: Sequence[Any]) -> np.ndarray:
+    stacked = aligned_empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
+    stacked[...] = arrays
+    return stacked
 
 
 def _is_pytree_dataclass(record: Any) -> bool:

@@ -15,6 +15,7 @@ from jaxbatch._core.masked import Masked
 from jaxbatch._core.rng import Rng, bits
 from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import RecordSource, Request, Source, check_side_by_side
+from jaxbatch._sources.records.snapshot import snapshot
 from jaxbatch._sources.stores.libraries import may_have_chunks
 from jaxbatch._sources.stores.mapped import as_mapped
 from jaxbatch._sources.stores.recognise import is_sliceable
@@ -44,7 +45,7 @@ def read_together(records: Any, request: Request) -> Any:
     if not _is_batched(records):
         return NotImplemented
     with turn(records):
-        return records.__getitems__(request.rows.tolist())
+        return snapshot(records.__getitems__(request.rows.tolist()))
 
 
 def runs_user_code(records: Any) -> bool:
@@ -181,6 +182,8 @@ def _folded(keys: np.ndarray | None, name: Any) -> np.ndarray | None:
 
 def _read_column(column: Any, request: Request) -> list[Any]:
     values = read_together(column, request)
-    if values is NotImplemented:
+    if values is not NotImplemented:
+        return values
+    if not runs_user_code(column):
         return in_turns(column, column.__getitem__, request.rows.tolist())
-    return values
+    return in_turns(column, lambda row: snapshot(column[row]), request.rows.tolist())

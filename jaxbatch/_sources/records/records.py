@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._files.file import FileFault
 from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.interface import Extents, Fetched, LeafError, Request, Source, Spec
@@ -23,6 +24,7 @@ from jaxbatch._sources.records.map_style import (
     require_map_style,
     runs_user_code,
 )
+from jaxbatch._sources.records.snapshot import snapshot
 from jaxbatch._sources.records.uneven import Uneven, mark_uneven
 from jaxbatch._sources.stores.pickling import by_reference
 
@@ -149,14 +151,18 @@ class Records(Collated):
             return [Fetched(index, None, whole=records) for index in indices]
         return [Fetched(*pair) for pair in zip(indices, records, strict=True)]
 
+    def runs_user_code(self) -> bool:
+        return True
+
     def fetch_runs_user_code(self) -> bool:
         return runs_user_code(self._records)
 
-    def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
+    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]:
         if self.map is None:
             return fetched
-        pairs = zip(fetched, [None] * len(fetched) if keys is None else keys, strict=True)
-        return in_turns(self.dataset, lambda pair: self._map_one(*pair), pairs)
+        return in_turns(
+            self.dataset, lambda i: self._map_one(fetched[i], request, i), range(len(fetched))
+        )
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         # Some of the `slots` may come from other `Records` with the same `collate`.
@@ -164,7 +170,12 @@ class Records(Collated):
         with turn(self.dataset):
             if self.collate is None:
                 batch = stack(
-                    records, numbers, request.x64, uneven=request.lengths, stays=request.stays
+                    records,
+                    numbers,
+                    request.x64,
+                    uneven=request.lengths,
+                    stays=request.stays,
+                    filled=request.batch_arrays,
                 )
                 return mark_uneven(batch, numbers, request)
             batch = mark_uneven(call_collate(self.collate, records, numbers), numbers, request)
@@ -172,30 +183,43 @@ class Records(Collated):
             return jax.tree.map_with_path(check, batch, is_leaf=_is_text)
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
-        records, indices = self._records, request.rows.tolist()
+        records = self._records
+        indices = request.rows.tolist()
         is_own = isinstance(records, OwnRecords)
+        may_refill = not is_own and runs_user_code(records)
 
         def fetch(i: int) -> Fetched:
             index = indices[i]
             try:
-                return Fetched(
-                    index, records.read(request.only([i]))[0] if is_own else records[index]
-                )
+                record = records.read(request.only([i]))[0] if is_own else records[index]
             except Exception as error:
                 return self._failed(index, error, f"Reading record {index} failed")
+            if not may_refill:
+                return Fetched(index, record)
+            if self.map is None:
+                return Fetched(index, self._snapshot(record, request))
+            # Mapping it at once spares a copy of the record, which may be larger than its result.
+            return self._map_one(Fetched(index, record), request, i)
 
         return in_turns(records, fetch, range(len(indices)))
 
-    def _map_one(self, item: Fetched, key: np.ndarray | None) -> Fetched:
-        if self.map is None or item.error:
+    def _map_one(self, item: Fetched, request: Request, slot: int) -> Fetched:
+        if self.map is None or item.error or item.is_mapped:
             return item
+        rng = None if request.keys is None else np.random.default_rng(request.keys[slot])
         try:
-            record = self.map(None if key is None else np.random.default_rng(key), item.record)
+            record = self.map(rng, item.record)
         except Exception as error:
             return self._failed(item.number, error, f"map failed on record {item.number}")
         if record is None:
             raise TypeError(f"map must return the record, but gave None for record {item.number}.")
-        return Fetched(item.number, record)
+        return Fetched(item.number, self._snapshot(record, request), is_mapped=True)
+
+    def _snapshot(self, record: Any, request: Request) -> Any:
+        # Only the default collate, with nothing to pad, is sure to stack the records as they are.
+        if self.collate is None and not self.longest:
+            return snapshot(record, request.batch_arrays)
+        return snapshot(record)
 
     def _failed(self, index: Any, error: Exception, context: str) -> Fetched:
         named = reworded(error, context)
@@ -250,4 +274,6 @@ def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray |
             f"{name} has shape {array.shape} for {count} records. Every leaf must be an array "
             "with one row per record."
         )
-    return array.astype(dtypes.native(array.dtype))  # a copy, as `collate` may refill its buffer
+    copied = aligned_empty(array.shape, dtypes.native(array.dtype))
+    copied[...] = array  # `collate` may fill its buffer again.
+    return copied

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import aligned_empty, counting_within, offsets_of, with_trailing_axes
+from jaxbatch._core.arrays import counting_within, offsets_of, with_trailing_axes
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running.threads import wait_for
 from jaxbatch._sources.interface import LeafError, Request, RowType, Source, Spec
 from jaxbatch._sources.interface.spans import spans_of

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxbatch._core.arrays import locate
 from jaxbatch._files.file import BadFile, File
-from jaxbatch._running.turns import check_stopped
-from jaxbatch._sources.interface.cache import KEPT_WHOLE
+from jaxbatch._running.threads import check_stopped
+from jaxbatch._sources.interface.cache import DECODED_BYTES
 from jaxbatch._sources.shards.framing import PIECE, Framing, decompressed, naming_damage
 from jaxbatch._sources.shards.index import Index, index_of, scanned
 
@@ -158,7 +158,7 @@ class Recent:
         offsets, rows, compression, _ = shard.index
         stream, following = self._streams.pop(shard, (None, 0))
         if following > number and offsets[following] - offsets[number] <= 8 * self._room:
-            self._room = min(2 * self._room, KEPT_WHOLE)
+            self._room = min(2 * self._room, DECODED_BYTES)
         if stream is None or following > number:
             stream, following = decompressed(shard.file.stream(), compression), 0
             stream.seek(offsets[0])

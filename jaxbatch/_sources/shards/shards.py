@@ -126,7 +126,7 @@ class Shards(Collated):
     def owner(self, part: tuple[int, ...]) -> Owner:
         return self
 
-    def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
+    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]:
         return fetched
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:

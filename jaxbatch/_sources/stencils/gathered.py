@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 import jax
 import numpy as np
 
-from jaxbatch._core.arrays import Array, PyTree, aligned_empty, namespace, with_trailing_axes
+from jaxbatch._core.arrays import Array, PyTree, namespace, with_trailing_axes
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.masked import Masked, is_masked, restrict
 from jaxbatch._running.threads import wait_for
 from jaxbatch._sources.interface import Extents, LeafCache, Request, RowType, Source, Spec, shrunk

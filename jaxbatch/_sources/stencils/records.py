@@ -55,13 +55,14 @@ class GatheredRecords(Collated, Gathered):
             for row, own, fitting in zip(request.rows.tolist(), steps, fits, strict=True)
         ]
 
-    def mapped(self, fetched: list[Fetched], keys: np.ndarray | None) -> list[Fetched]:
+    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]:
         def one(item: Fetched, key: np.ndarray | None) -> Fetched:
             group, keys = item.record, None if key is None else self.stencil.keys(key[None])
             slots = self._records.slots(group.items, Request(group.steps, keys))
             return item._replace(record=group._replace(items=slots, keys=keys))
 
-        return list(map(one, fetched, itertools.repeat(None) if keys is None else keys))
+        keys = itertools.repeat(None) if request.keys is None else request.keys
+        return list(map(one, fetched, keys))
 
     def collated(self, slots: list[Slot], request: Request) -> PyTree:
         items, steps, fits, keys = zip(*(slot.item.record for slot in slots), strict=True)

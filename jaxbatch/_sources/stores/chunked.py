@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running.threads import Pending, result_of
 from jaxbatch._sources.interface import READS_IN_FLIGHT, ChunkCache, LeafCache, Request, Source
 from jaxbatch._sources.interface.spans import Spans, by_piece, group_rows

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import Array, aligned_empty, bytes_of, pick
+from jaxbatch._core.arrays import Array, bytes_of, pick
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running.threads import Pending
 from jaxbatch._sources.interface import LeafCache, Request, RowType, Source, Spec, read_all
 from jaxbatch._sources.interface.index import Index, Runs, index_on_device
@@ -41,8 +42,7 @@ class Dense(Source):
         array, rows = self.array, request.rows
         if isinstance(array, jax.Array):
             return pick(array, rows)
-        # np.take is the quicker, but it first copies the whole of any other array.
-        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        if not _suits_take(array):
             return np.ascontiguousarray(array[rows], self.dtype)
         out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
         return array.take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
@@ -54,6 +54,14 @@ class Dense(Source):
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         array: Any = self.array
+        starts, counts, at = spans.T
+        if len(spans) >= _MANY and (counts == 1).all() and (np.diff(at) == 1).all():
+            together = out[at[0] : at[-1] + 1]
+            if _suits_take(array) and array.dtype == out.dtype:
+                array.take(starts, axis=0, out=together, mode="clip")
+            else:
+                together[...] = array[starts]
+            return []
         is_plain = array.dtype == out.dtype and not out.dtype.hasobject and out.size > 0
         if len(spans) >= _MANY and is_plain and array.flags.c_contiguous and out.flags.c_contiguous:
             row = out[:1].nbytes
@@ -86,6 +94,11 @@ class Dense(Source):
             for x, name in zip(arrays, names, strict=True)
         ]
         return Dense(jax.lax.concatenate(arrays, 0))
+
+
+def _suits_take(array: np.ndarray) -> bool:
+    """`np.take` is quicker than indexing, but it first copies the whole of any other array."""
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def _copy_together(source: memoryview, out: memoryview, spans: Spans) -> Spans:

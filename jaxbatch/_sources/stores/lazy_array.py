@@ -82,6 +82,9 @@ class LazyArray(Chunked):
         except _Missing:  # give masked arrays, so that `map` can fill the missing cells
             return list(self._scattered(np.asarray(request.rows)))
 
+    def runs_user_code(self) -> bool:
+        return not self.is_thread_safe
+
     def load(self, chunk: int, cache: LeafCache) -> np.ndarray:
         return self._index(range(*self.edges[chunk : chunk + 2].tolist()))
 

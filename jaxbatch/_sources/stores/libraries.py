@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.extras import is_instance
-from jaxbatch._running.threads import ThreadPool
-from jaxbatch._running.turns import check_stopped
+from jaxbatch._running.threads import ThreadPool, check_stopped
 
 
 def may_have_chunks(array: Any) -> bool:

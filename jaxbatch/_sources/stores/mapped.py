@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import Array, aligned_empty, bytes_of
+from jaxbatch._core.arrays import Array, bytes_of
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._files.file import FileChanged
 from jaxbatch._files.local import LocalFile, cut_short
 from jaxbatch._running.threads import Pending, wait_for

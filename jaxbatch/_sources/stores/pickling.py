@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
-from jaxbatch._running.processes import CannotSend
+from jaxbatch._running.pickling import CannotSend
 from jaxbatch._sources.stores.mapped import MappedArray, as_mapped
 
 _OR_THREADS = "or leave out processes=True."

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import aligned_empty, bytes_of
+from jaxbatch._core.arrays import bytes_of
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._files.file import File
 from jaxbatch._running.threads import Pending, result_of, wait_for
 from jaxbatch._sources.interface import Extents, LeafCache, Request, RowType, Source, Spec

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import aligned_empty
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.extras import is_instance
 from jaxbatch._sources.interface import Request, RowType, Source, Spec
 from jaxbatch._sources.interface.index import Index

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core.arrays import Array, PyTree, aligned_empty, offsets_of, with_trailing_axes
+from jaxbatch._core.arrays import Array, PyTree, offsets_of, with_trailing_axes
+from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.interface import (
     Chunking,

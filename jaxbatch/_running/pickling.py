@@ -1,0 +1,58 @@
+"""Pickling the data for worker processes, with an error that names what cannot be pickled."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxbatch._core.extras import require
+from jaxbatch._running.closures import parts_of
+from jaxbatch._running.turns import taking_turns, turn
+
+
+class CannotSend(ValueError):
+    """Raised while a file's handle is pickled, if a worker could not read the same data."""
+
+
+def pickled(target: Any, argument: str = "processes=True") -> bytes:
+    """Return `target` as a worker gets it. `argument` is how the user asked for workers.
+
+    `target.named_parts()` lists the user's objects in it, by the names that the user knows.
+    """
+    dumps = require("cloudpickle", argument, "processes").dumps
+    with taking_turns(), turn(target):
+        try:
+            return dumps(target)
+        except CannotSend:
+            raise
+        except Exception as error:
+            name, value = _culprit(dumps, dict(target.named_parts())) or ("data", target)
+            raise TypeError(
+                f"{argument} sends the data to each worker, but {name}, a "
+                f"{type(value).__name__}, cannot be pickled ({error}). Create it on first use, in "
+                f"the worker; or leave out {argument}."
+            ) from error
+
+
+def _culprit(
+    dumps: Callable[[Any], bytes], parts: Mapping[str, Any], depth: int = 8
+) -> tuple[str, Any] | None:
+    """Return the name and the value of the innermost thing in `parts` that cannot be pickled."""
+    if not depth:
+        return None
+    for name, value in parts.items():
+        try:
+            dumps(value)
+        except Exception:
+            return _culprit(dumps, _parts_by_name(name, value), depth - 1) or (name, value)
+    return None
+
+
+def _parts_by_name(name: str, value: Any) -> dict[str, Any]:
+    parts = {}
+    for label, part in parts_of(value, None):
+        if label.isidentifier():  # It is a variable that a function closes over.
+            parts[f"{label!r} in {name}"] = part
+        else:
+            parts[name + label] = part
+    for attribute, part in getattr(value, "__dict__", {}).items():
+        parts[f"{name}.{attribute}"] = part
+    return parts
