@@ -24,11 +24,21 @@ def stack(batches):
     return jax.tree.map(lambda *xs: np.stack(xs), *batches)
 
 
+def device(number):
+    """That device, or another on a machine with fewer."""
+    return jax.devices()[number % jax.device_count()]
+
+
 def mesh(kinds, shape=(4, 2)):
-    """A ("data", "model") mesh, with "E" for an Explicit axis and "A" for an Auto one."""
+    """A ("data", "model") mesh, with "E" for an Explicit axis and "A" for an Auto one.
+
+    On a machine with too few devices it has one.
+    """
     types = tuple({"E": AxisType.Explicit, "A": AxisType.Auto}[kind] for kind in kinds)
     names = ("data", "model")[: len(kinds)]
     shape = shape[: len(kinds)]
+    if np.prod(shape) > jax.device_count():
+        shape = (1,) * len(shape)
     return jax.make_mesh(shape, names, types, devices=jax.devices()[: np.prod(shape)])
 
 
@@ -63,6 +73,8 @@ def compilations():
 
 
 def run_python(*arguments, timeout=180, check=True, cwd=ROOT, **environment):
+    if "JAX_NUM_CPU_DEVICES" in environment:  # It wants simulated devices, even beside a GPU.
+        environment = {"JAX_PLATFORMS": "cpu"} | environment
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,

@@ -40,11 +40,12 @@ class Refused(FileFault, PermissionError):
 class Server(Place):
     """Subclasses make single requests, and this gives them retries and plain errors."""
 
-    _answered_at = -math.inf
-    _given_up_at = -math.inf
+    _silent_since = -math.inf
+    _last_waited = -math.inf
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if not name.endswith("_at")}
+        clocks = ("_silent_since", "_last_waited")
+        return {name: x for name, x in vars(self).items() if name not in clocks}
 
     @abc.abstractmethod
     def _status(self, path: str) -> Status: ...
@@ -95,18 +96,16 @@ class Server(Place):
         """Make a short request, and give up if the server answers neither it nor any other.
 
         The clients' own timeouts add up to many minutes, since each of their layers tries again.
+        So do ours. The silence is therefore counted for the server, across requests.
         """
-        began = time.monotonic()
+        if time.monotonic() - self._last_waited > _LONGEST_SILENCE / 20:
+            self._silent_since = time.monotonic()  # Nobody was asking, so it was not silent.
+        self._last_waited = time.monotonic()
         answer = _clients.submit(request, *arguments)
         answer.add_done_callback(self._note_answer)
         while not wait_until_done([answer], _LONGEST_SILENCE / 200):
-            now = time.monotonic()
-            silent_since = max(began, self._answered_at)
-            if now - silent_since > _LONGEST_SILENCE:
-                self._given_up_at = now
-            # The requests that were queued behind one that we gave up on need not wait as long.
-            has_just_given_up = now - self._given_up_at < _LONGEST_SILENCE / 3
-            if has_just_given_up and self._answered_at < self._given_up_at:
+            self._last_waited = time.monotonic()
+            if self._last_waited - self._silent_since > _LONGEST_SILENCE:
                 raise Silent(
                     f"{self.shown(path)} could not be read: its server has answered nothing for "
                     f"{_LONGEST_SILENCE:.0f} seconds. Check the server and the connection, and try "
@@ -115,8 +114,9 @@ class Server(Place):
         return answer.result()
 
     def _note_answer(self, answer: Future[Any]) -> None:
-        if answer.exception() is None:  # An error may be the client's own timeout.
-            self._answered_at = time.monotonic()
+        # Any other error may be the client's own timeout.
+        if isinstance(answer.exception(), FileNotFoundError | None):
+            self._silent_since = time.monotonic()
 
     def _ask(self, path: str, request: Callable[[], Result]) -> Result:
         pauses, deadline = list(_PAUSES), None

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxbatch as jb
 from tests.feed.test_caching import Store, times_read
-from tests.helpers import KEY, assert_same, compilations, memmap, stack
+from tests.helpers import KEY, assert_same, compilations, device, memmap, stack
 from tests.servers import serving
 from tests.sources import cases
 
@@ -77,7 +77,7 @@ def test_it_moves_to_devices_and_is_built_inside_jit(edges):
     data = {"x": np.arange(30), "ids": jb.Ragged.from_list([range(i % 3) for i in range(30)])}
     wanted = jb.epoch_batches(KEY, windows(data), 4)
     assert_same(jax.jit(total)(jax.device_put(windows(data))), wanted)
-    assert_same(total(jb.shard_data(windows(data), jax.devices()[1])), wanted)
+    assert_same(total(jb.shard_data(windows(data), device(1))), wanted)
     inside = jax.jit(lambda x: total(windows({"x": x})))(data["x"])
     assert_same(inside["x"], wanted["x"])
     on_device = jax.device_put({"x": data["x"]})

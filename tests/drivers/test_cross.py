@@ -11,7 +11,7 @@ import pytest
 
 import jaxbatch as jb
 from tests import reference
-from tests.helpers import KEY, assert_same, memmap, mesh, named, stack
+from tests.helpers import KEY, assert_same, device, memmap, mesh, named, stack
 from tests.samplers.cases import LENGTHS, SAMPLERS, N, buckets_of
 from tests.sources import cases
 
@@ -21,7 +21,7 @@ TOKENS = np.arange(2 * N + 1, dtype=np.int32)
 
 SHARDINGS = {
     "none": lambda: None,
-    "device": lambda: jax.devices()[3],
+    "device": lambda: device(3),
     "per-device": lambda: jb.PerDevice(jax.devices()[:4]),
     "explicit": lambda: named(mesh("EE"), "data"),
     "auto": lambda: named(mesh("AA"), "data"),
@@ -92,7 +92,7 @@ def dataset(place, sharding, directory):
         },
         "host": lambda: data,
         "device": lambda: jax.device_put(data),
-        "other-device": lambda: jax.device_put(data, jax.devices()[3]),
+        "other-device": lambda: jax.device_put(data, device(3)),
         "replicated": lambda: jax.device_put(data, named(on)),
         "rows": lambda: jb.shard_data(data, named(on, "data")),
         "both": lambda: data | {"x": jnp.asarray(X)},

@@ -183,6 +183,32 @@ def test_an_error_arrives_after_the_batches_before_it(options, threads):
     assert "in __getitem__" in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.parametrize("options", [{"prefetch": 0}, {}, {"workers": 3}])
+@pytest.mark.parametrize("first_loop", [iter, jb.Loader.stream])
+def test_a_for_after_the_loaders_own_error_finishes_that_epoch(options, first_loop):
+    dataset = Logged(1248, fails_at=61)
+    loader, seen = jb.Loader(None, jb.Records(dataset), 4, **options), []
+    for loop in first_loop, iter:  # It fails at the same step for as long as the fault lasts.
+        with pytest.raises(OSError, match="record 61"):
+            for batch in loop(loader):
+                seen += batch.tolist()
+        assert loader.step == 15
+    dataset.fails_at = None
+    assert seen + np.ravel(lists(loader)).tolist() == list(range(1248))
+    with pytest.raises(ZeroDivisionError):  # An error of the loop's body is like a `break`.
+        for _ in loader:
+            raise ZeroDivisionError
+    assert lists([next(iter(loader))]) == [[0, 1, 2, 3]]
+
+
+def test_seek_goes_past_a_batch_that_keeps_failing():
+    loader = jb.Loader(None, jb.Records(Logged(12, fails_at=5)), 4)
+    with pytest.raises(OSError):
+        list(loader)
+    loader.seek(loader.step + 1)
+    assert lists(loader) == [[8, 9, 10, 11]]
+
+
 def test_reads_ahead_but_only_a_little(threads):
     records = Logged(400)
     with jb.Loader(None, jb.Records(records), 4, prefetch=3) as loader:

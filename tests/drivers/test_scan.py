@@ -109,3 +109,33 @@ def test_mistakes_are_refused():
         jb.scan(lambda carry, batch: carry, 0, KEY, data, 2)
     with pytest.raises(ValueError, match="last step"):
         jb.scan(collect, None, KEY, data, 2, start=2**31 - 2, steps=3)
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
+@pytest.mark.parametrize("unroll", [False, 3, 8, 100, True])
+def test_unroll_changes_no_batch(place, unroll):
+    data = place(np.arange(103, dtype=np.int32))
+
+    def step(total, batch, number):
+        return total + batch.data.sum(), (batch, number)
+
+    options = {"remainder": "pad", "start": 3, "steps": 37, "with_step": True}
+    expected = jb.scan(step, 0, KEY, data, 4, **options)
+    assert_same(jb.scan(step, 0, KEY, data, 4, unroll=unroll, **options), expected)
+
+
+def test_unroll_puts_so_many_steps_in_the_loops_body():
+    def step(total, batch):
+        return jnp.sin(total + batch.sum()), None
+
+    def steps_in_the_body(unroll):
+        run = jax.jit(lambda data: jb.scan(step, 0.0, KEY, data, 4, unroll=unroll)[0])
+        return run.lower(jnp.ones(256)).compile().as_text().count(" sine(")
+
+    assert steps_in_the_body(8) == 8 * steps_in_the_body(1)
+
+
+@pytest.mark.parametrize(("unroll", "error"), [(0, ValueError), (2.0, TypeError), ("8", TypeError)])
+def test_a_wrong_unroll_is_refused(unroll, error):
+    with pytest.raises(error, match="unroll must be"):
+        jb.scan(lambda c, _: (c, None), 0, KEY, np.arange(8), 4, unroll=unroll)

@@ -1,6 +1,7 @@
 """The cache of decoded chunks, and storage behind a URL."""
 
 import collections
+import contextlib
 import re
 import tracemalloc
 
@@ -147,6 +148,20 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
         with pytest.warns(UserWarning, match="64 lanes need 16.0 GiB.*lanes=16"):
             call()
     jb.Chunks(heavy, 8, lanes=16)
+
+
+@pytest.mark.parametrize(
+    ("memory", "stored", "is_cached"),
+    [(24, 1.13, True), (24, 5.9, True), (24, 6.1, False), (3, 0.9, True), (1, 0.9, False)],
+)
+def test_the_cache_follows_the_memory_that_is_there(memory, stored, is_cached, monkeypatch):
+    gibibytes = "jaxbatch._sources.interface.cache.available_memory", lambda: memory * 2**30
+    monkeypatch.setattr(*gibibytes)
+    store = Store(int(stored * 2**18), 16, 1024)
+    with contextlib.nullcontext() if is_cached else pytest.warns(UserWarning, match="too many"):
+        loader = jb.Loader(KEY, store, 8)
+    loader.peek(), loader.peek()
+    assert max(store.opened.values()) == (1 if is_cached else 2)
 
 
 def test_a_shuffle_too_large_to_cache_still_gives_its_rows(cache_room, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch._files import file_map, local
-from tests.helpers import KEY, assert_same, memmap
+from tests.helpers import KEY, assert_same, memmap, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use only pread")
 
@@ -188,3 +188,44 @@ def test_more_files_than_can_be_mapped_need_few_descriptors(tmp_path):
     assert_same(jb.take(tokens, rows), rows.astype(np.int32))
     assert 0 < maps_of(tmp_path) <= file_map.MOST_MAPS
     assert len(os.listdir("/proc/self/fd")) <= descriptors + local.MOST_DESCRIPTORS
+
+
+TRUNCATED_UNDER_A_LOOP = """
+import os, sys, threading, numpy as np, jaxbatch as jb
+path, x = sys.argv[1], np.ones((8192, 256), np.int32)
+
+def through_a_descriptor():
+    with open(path, "r+b") as file:
+        threading.Event().wait(0.01)
+        file.truncate(5000)
+
+for attempt in range(30):
+    np.save(path, x)
+    cut = [lambda: os.truncate(path, 5000), lambda: open(path, "wb").close(), through_a_descriptor]
+    timer = threading.Timer(0.001 * attempt, cut[attempt % 3])
+    data = np.load(path, mmap_mode="r")
+    jb.take(data, range(64))
+    timer.start()
+    try:
+        while True:
+            assert jb.take(data, np.arange(8192)[::-1])[:, 0].all()
+    except ValueError as error:
+        assert "was truncated" in str(error), error
+    timer.join()
+    os.remove(path)
+"""
+
+
+def test_a_file_cut_short_during_a_read_of_its_map_raises(tmp_path):
+    (tmp_path / "trial").touch()
+    with file_map._lease(str(tmp_path / "trial")) as is_leased:
+        if not is_leased:
+            pytest.skip("this file system has no leases")
+    run_python("-c", TRUNCATED_UNDER_A_LOOP, tmp_path / "x.npy")
+
+
+def test_a_file_that_the_user_has_open_for_writing_is_still_read_through_a_map(preads, tmp_path):
+    data = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", X.dtype, X.shape)
+    data[:] = X
+    assert_same(jb.take(data, ROWS), X[ROWS])
+    assert not preads

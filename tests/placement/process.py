@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -122,6 +123,52 @@ def report(key):
     ]
     seen["mapped"] = [whole(batch) for batch in jb.Loader(key, drawn_records(), 4, sharding=both)]
     seen["staying"] = staying(key, both)
+    seen["own shares"] = own_shares(key, both)
+    seen["own errors"] = [
+        refused(lambda: jb.Loader(key, rows, 3, sharding="process")),
+        refused(lambda: jb.Loader(jax.random.key(me), rows, 4, sharding="process")),
+        refused(lambda: list(jb.Loader(None, uneven, 4, sharding="process"))),
+    ]
+
+    # The same as an accelerator is fed: packed, and sent ahead by threads.
+    with mock.patch("jaxbatch._feed.tuning.step_runs_on_cpu", lambda _: False):
+        for name, sharding in ("sent", both), ("sent interleaved", auto):
+            loader = jb.Loader(key, table(), 8, sharding=sharding, remainder="pad")
+            seen[name] = [whole(batch) for batch in loader]
+        loader = jb.Loader(key, drawn_records(), 4, sharding=both)
+        seen["sent records"] = [whole(batch) for batch in loader]
+        placed = jb.prefetch_to_device([rows[:8], jb.shard(rows[:8], both)], sharding=both)
+        seen["prefetched"] = [whole(batch) for batch in placed]
+    return seen
+
+
+def table():
+    numbers = np.arange(301, dtype=np.int32)
+    return {"a": numbers, "b": numbers[:, None] * [2, 3], "c": numbers / 2, "d": numbers / 4}
+
+
+def own_shares(key, sharding):
+    """What `sharding="process"` gives, and which records it read for that."""
+    rows, reads = np.arange(10, dtype=np.int32), []
+    data = {
+        "records": jb.Records(range(10), lambda batch: reads.append(batch) or np.array(batch)),
+        "names": rows.astype(str),
+        "spread": jb.shard_data(rows, sharding),
+        "words": jb.Ragged.from_list([[i] for i in range(10)]),
+    }
+    options = {"sharding": "process", "remainder": "pad"}
+    batches = list(jb.Loader(key, data, 4, **options))
+    seen = {"reads": list(reads)}
+    batches.append(jb.batch_at(key, data, 4, 2, **options))
+    with jb.Loader(key, data, 4, workers=2, processes=True, **options) as loader:
+        batches += list(loader)
+    assert {type(x) for x in jax.tree.leaves(batches)} == {np.ndarray}
+    seen["batches"] = [
+        [x.astype(int).ravel().tolist() for x in jax.tree.leaves(b)] for b in batches
+    ]
+    alone = jb.Loader(key, data["records"], 4, **options)
+    if jax.process_index():  # One process may peek by itself.
+        seen["peek"] = alone.peek().data.tolist()
     return seen
 
 

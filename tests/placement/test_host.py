@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import KEY, assert_same, compilations, memmap, mesh, named, stack
+from tests.helpers import KEY, assert_same, compilations, device, memmap, mesh, named, stack
 
 N = 22
 IDS = np.arange(N, dtype=np.int32)
@@ -122,7 +122,7 @@ def test_a_long_run_has_the_same_rows(remainder, on_disk, tmp_path):
         assert_same(stack(loader), jax.tree.map(lambda x: x[7:], table))
 
 
-@pytest.mark.parametrize("sharding", [None, jax.devices()[2], ROWS])
+@pytest.mark.parametrize("sharding", [None, device(2), ROWS])
 @pytest.mark.parametrize(
     "pair",
     [
@@ -289,3 +289,25 @@ def test_the_advice_for_a_list_of_strings_works():
         jb.Loader(KEY, DATA | {"name": NAMES.tolist()}, 4, sharding=STAYS)
     data = DATA | {"name": np.array(NAMES.tolist(), object)}
     assert_same(stack(jb.Loader(KEY, data, 4, sharding=STAYS))["name"], NAMES[TABLE])
+
+
+def test_with_one_process_its_share_is_the_whole_batch():
+    data = DATA | {"device": jnp.asarray(IDS), "records": jb.Records(RECORDS)}
+    batches = by_every_driver(data, sharding="process", remainder="pad")
+    assert_same(batches, by_every_driver(data, sharding="host", remainder="pad"))
+    assert {type(x) for x in jax.tree.leaves(batches)} == {np.ndarray}
+    assert_same(
+        jb.take(DATA, [3, 1], sharding="process"), {"id": IDS[[3, 1]], "name": NAMES[[3, 1]]}
+    )
+
+
+def test_process_stands_for_the_whole_batch_in_numpy():
+    for sharding in {"id": None, "name": "process"}, {"id": "process", "name": "process"}:
+        with pytest.raises(ValueError, match="stands for the whole batch"):
+            jb.Loader(KEY, DATA, 4, sharding=sharding)
+    with pytest.raises(ValueError, match="transform runs on the devices"):
+        jb.Loader(KEY, IDS, 4, sharding="process", transform=lambda _, x: x)
+    with pytest.raises(ValueError, match="use a Loader"):
+        jb.scan(lambda c, _: (c, None), None, KEY, IDS, 4, sharding="process")
+    with pytest.raises(TypeError, match="Only Loader"):
+        jb.shard(IDS, "process")

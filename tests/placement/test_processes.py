@@ -122,3 +122,23 @@ def test_stages_are_the_same_on_two_processes(reports):
         == reports[1]["stages"]
         == lists(jb.Loader(KEY, ROWS, staged).stream(4))
     )
+
+
+def test_process_gives_each_its_share_in_numpy_and_reads_only_that(reports):
+    table, mask = map(np.asarray, jb.permutation_table(KEY, 10, 4, remainder="pad"))
+    for report, own in zip(reports, (slice(2), slice(2, 4)), strict=True):
+        rows, real = table[:, own].tolist(), mask[:, own].astype(int).tolist()
+        steps = [[rows[step]] * 4 + [real[step]] * 2 for step in (0, 1, 2, 2, 0, 1, 2)]
+        assert (report["own shares"]["batches"], report["own shares"]["reads"]) == (steps, rows)
+        size, key, shapes = report["own errors"]
+        assert "among 2 processes" in size and "disagree on the key" in key
+        assert "different shapes" in shapes
+    assert reports[1]["own shares"]["peek"] == table[0, 2:].tolist()
+
+
+def test_transfers_that_are_packed_and_sent_ahead_give_the_same_global_batches(reports):
+    alone = lists(jb.Loader(KEY, process.table(), 8, remainder="pad"))
+    for report in reports:
+        assert report["sent"] == report["sent interleaved"] == alone
+        assert report["sent records"] == report["mapped"]
+        assert report["prefetched"] == [[list(range(8))]] * 2

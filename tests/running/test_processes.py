@@ -5,6 +5,8 @@ import io
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -16,7 +18,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import compat
-from tests.helpers import KEY, assert_same, memmap, run_python, stack
+from tests.helpers import KEY, ROOT, assert_same, memmap, run_python, stack
 from tests.sources import cases
 
 psutil = pytest.importorskip("psutil")
@@ -25,7 +27,8 @@ psutil = pytest.importorskip("psutil")
 def have_ended(pids):
     def is_gone(pid):
         try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+            process = psutil.Process(pid)
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
         except psutil.NoSuchProcess:
             return True
 
@@ -217,3 +220,178 @@ def test_python_that_reads_beside_one_chunk_is_still_shared_among_the_workers(tm
             2,
             list(range(64)),
         )
+
+
+class Epochal:
+    """It tells its epoch, and which copy of it is being read."""
+
+    epoch = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.copy = getattr(self, "copy", None) or int.from_bytes(os.urandom(3)) + 1
+        return self.epoch, self.copy, os.getpid()
+
+
+def test_each_loop_sees_the_data_as_it_is_and_only_a_change_is_sent():
+    dataset, x = Epochal(), np.zeros(8, np.int32)
+    data = {"own": jb.Records(dataset), "array": x, "inside": jb.Records({"x": x})}
+    copies, pids = [], set()
+    with jb.Loader(KEY, data, 2, processes=True) as loader:
+        for value, loop in [(1, iter), (1, iter), (2, iter), (3, lambda x: x.stream(4))]:
+            dataset.epoch = x[:] = value
+            batches = stack(loop(loader))
+            epoch, copy, pid = batches["own"]
+            assert np.unique([epoch, batches["array"], batches["inside"]["x"]]).tolist() == [value]
+            copies += np.unique(copy).tolist()
+            pids |= set(pid.ravel().tolist())
+    assert (len(copies), copies[0] == copies[1], len(set(copies)), len(pids)) == (4, True, 3, 1)
+
+
+def test_arrays_in_memory_stay_in_the_parent():
+    def resident(_, row):
+        return psutil.Process().memory_info().rss // 2**20
+
+    def workers_size(**leaves):
+        data = {"size": jb.Records(range(64), map=resident), **leaves}
+        with jb.Loader(None, data, 8, processes=True) as loader:
+            batch = next(iter(loader))
+        for name, leaf in leaves.items():
+            assert_same(batch[name], jb.take(leaf, range(8)))
+        return int(batch["size"].max())
+
+    large = np.ones((64, 2**20), np.float32)
+    beside = workers_size(x=large, words=jb.Ragged(large.ravel() * 2, np.arange(65) * 2**20))
+    assert beside - workers_size() < 30
+
+    children = psutil.Process().children()
+    with jb.Loader(None, large, 8, workers=2, processes=True) as loader:
+        next(iter(loader))
+        assert psutil.Process().children() == children
+
+
+def test_they_have_the_parents_settings_and_open_no_accelerator(monkeypatch):
+    def draw(_, row):
+        assert jax.default_backend() == "cpu"
+        return jax.random.normal(jax.random.key(row), (3,))
+
+    jax.devices()
+    for name in "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE":
+        monkeypatch.setenv(name, "gpu")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    data, seen = jb.Records(range(4), map=draw), set()
+    changes = {"threefry_partitionable": False, "default_prng_impl": "rbg", "random_seed_offset": 3}
+    with jb.Loader(None, data, 4, sharding="host", processes=True) as loader:
+        for name, value in changes.items():
+            before = getattr(jax.config, f"jax_{name}")
+            jax.config.update(f"jax_{name}", value)
+            try:
+                expected = [jax.random.normal(jax.random.key(row), (3,)) for row in range(4)]
+                (batch,) = loader
+            finally:
+                jax.config.update(f"jax_{name}", before)
+            np.testing.assert_allclose(batch, np.stack(expected), rtol=1e-5)
+            seen.add(batch.tobytes())
+    assert len(seen) == 3
+
+
+def images(_, row):
+    return {"pixels": np.full((224, 224, 3), row % 251, np.uint8), "pid": os.getpid()}
+
+
+@pytest.mark.parametrize("when", ["in a loop", "between loops"])
+def test_a_killed_worker_is_replaced_and_no_row_is_lost(when):
+    rows = []
+
+    def use(batch):
+        rows.extend(batch["pixels"][:, -1, -1, -1].tolist())
+        return int(batch["pid"][0])
+
+    data = jb.Records(range(96), map=images)
+    with jb.Loader(None, data, 4, sharding="host", processes=True) as loader:
+        kept = next(iter(loader.stream()))
+        loader.seek(0)
+        if when == "in a loop":
+            with pytest.raises(RuntimeError, match="worker process died"):
+                for step, batch in enumerate(loader):
+                    pid = use(batch)
+                    if step == 5:
+                        os.kill(pid, signal.SIGKILL)
+        else:
+            os.kill(pid := int(kept["pid"][0]), signal.SIGKILL)
+        assert have_ended([pid])
+        pids = {use(batch) for batch in loader}
+    assert rows == list(range(96)) and pid not in pids and have_ended(pids)
+    assert kept["pixels"][:, 0, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+RUNS_FOR_EVER = """
+import os, numpy as np, jaxbatch as jb, tests.ctrl_c
+data = jb.Records(range(4096), map=lambda _, row: np.full((224, 224, 3), row % 251, np.uint8))
+loader = jb.Loader(None, data, 256, sharding="host", workers=2, processes=True)
+for step, batch in enumerate(loader.stream()):
+    assert (batch[:, -1, -1, -1] == (np.arange(256) + step % 16 * 256) % 251).all()
+    if step == 6:
+        print("running", flush=True)
+"""
+IN_A_SMALL_SHM = "mount -t tmpfs -o size=64m none /dev/shm && exec"
+
+
+def can_mount():
+    command = ["unshare", "-rm", "sh", "-c", f"{IN_A_SMALL_SHM} true"]
+    return shutil.which("unshare") and not subprocess.run(command, capture_output=True).returncode
+
+
+@pytest.mark.parametrize(
+    ("ending", "shell"),
+    [
+        ("kill the parent", "exec"),
+        ("kill all", "exec"),
+        ("ctrl-c", "exec"),
+        ("ctrl-c", IN_A_SMALL_SHM),
+        ("ctrl-c", "ulimit -f 1000 && exec"),  # No shared memory can be had at all.
+    ],
+)
+def test_a_run_of_large_batches_is_right_and_leaves_nothing_behind(ending, shell, tmp_path):
+    command = ["sh", "-c", f'{shell} "$@"', "sh", sys.executable, "-c", RUNS_FOR_EVER]
+    if shell == IN_A_SMALL_SHM:
+        if not can_mount():
+            pytest.skip("needs a namespace of its own for /dev/shm")
+        command = ["unshare", "-rm", *command]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        start_new_session=True,
+    ) as run:
+        assert run.stdout.readline() == "running\n", run.stderr.read()
+        processes = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+        mapped = {each.path for process in processes for each in process.memory_maps()}
+        if ending == "kill the parent":
+            run.kill()
+        else:
+            os.killpg(run.pid, signal.SIGKILL if ending == "kill all" else signal.SIGINT)
+        errors = run.communicate(timeout=90)[1]
+    assert run.returncode == (-signal.SIGINT if ending == "ctrl-c" else -signal.SIGKILL)
+    assert errors.count("Traceback") == (ending == "ctrl-c"), errors
+    assert len(processes) >= 3 and have_ended([process.pid for process in processes])
+    # Shared memory with no name is freed with the last process that maps it.
+    assert any("memfd:jaxbatch" in path for path in mapped) == ("ulimit" not in shell)
+    assert not [path for path in mapped if path.startswith("/dev/shm")]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_loop_that_ctrl_c_ends_leaves_a_loader_that_goes_on(threads):
+    data = jb.Records(range(32), map=images)
+    with jb.Loader(None, data, 4, sharding="host", workers=2, processes=True) as loader:
+        with pytest.raises(KeyboardInterrupt):
+            for batch in loader:
+                os.kill(int(batch["pid"][0]), signal.SIGINT)  # A terminal sends it to all.
+                raise KeyboardInterrupt
+        assert stack(loader.stream(7))["pixels"][..., 0, 0, 0].ravel().tolist() == [*range(4, 32)]
+    assert not threads()
