@@ -103,29 +103,31 @@ def tf_data(paths):
     return crops.batch(BATCH).prefetch(2).as_numpy_iterator()
 
 
-def grain_batches(source, processes):
+def grain_batches(source, processes, size=BATCH, workers=CORES):
     import grain
 
     dataset = grain.MapDataset.source(source).shuffle(0).repeat()
-    reading = grain.ReadOptions(0 if processes else CORES, 0 if processes else 2 * BATCH)
-    batches = dataset.to_iter_dataset(reading).batch(BATCH)
+    reading = grain.ReadOptions(0 if processes else workers, 0 if processes else 2 * size)
+    batches = dataset.to_iter_dataset(reading).batch(size)
     if processes:
         from absl import flags
 
         flags.FLAGS.mark_as_parsed()
-        batches = batches.mp_prefetch(grain.MultiprocessingOptions(CORES))
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(workers))
     return iter(batches)
 
 
-def torch_batches(dataset, **options):
+def torch_batches(dataset, size=BATCH, workers=CORES, endless=False, **options):
     import torch
 
+    if endless:  # Its workers then never run dry at the end of an epoch.
+        options["sampler"] = torch.utils.data.RandomSampler(dataset, True, 10**8)
     options |= {
-        "num_workers": CORES,
+        "num_workers": workers,
         "persistent_workers": True,
         "multiprocessing_context": "spawn",
     }
-    loader = torch.utils.data.DataLoader(dataset, BATCH, drop_last=True, **options)
+    loader = torch.utils.data.DataLoader(dataset, size, drop_last=True, **options)
     return (batch.numpy() for _ in itertools.count() for batch in loader)
 
 

@@ -6,9 +6,12 @@ class Report:
         self.ratios = []
 
     def table(self, title, header, rows):
-        lines = [header, ["---"] * len(header), *rows]
         print(f"\n### {title}\n")
-        print("\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines), flush=True)
+        for line in header, ["---"] * len(header), *rows:
+            self.row(line)
+
+    def row(self, cells):
+        print(f"| {' | '.join(map(cell, cells))} |", flush=True)
 
     def per_batch(self, title, seconds):
         self.table(title, ["", "µs per batch"], [[who, s * 1e6] for who, s in seconds.items()])

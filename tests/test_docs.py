@@ -30,6 +30,11 @@ def check(example):
     assert not report, "".join(report)
 
 
+def skip_without_devices(code):
+    if jax.device_count() < 8 and re.search(r"make_mesh\(\(\d|devices\(\)\[:\d", code):
+        pytest.skip("needs several devices")
+
+
 def docstring_examples():
     names = {"jb": jb, "jax": jax, "jnp": jnp, "np": np}
     for module in map(importlib.import_module, MODULES):
@@ -38,6 +43,7 @@ def docstring_examples():
 
 @pytest.mark.parametrize("example", list(docstring_examples()), ids=lambda example: example.name)
 def test_docstring(example):
+    skip_without_devices("".join(each.source for each in example.examples))
     check(example)
 
 
@@ -46,6 +52,7 @@ def test_docstring(example):
     "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.stem
 )
 def test_page(page, tmp_path, monkeypatch):
+    skip_without_devices("".join(code for _, code in BLOCK.findall(page.read_text())))
     monkeypatch.chdir(tmp_path)
     if page.stem == "recipes":
         shutil.copytree(ROOT / "tests/recipes/data", tmp_path, dirs_exist_ok=True)

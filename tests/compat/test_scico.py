@@ -56,6 +56,7 @@ def test_longer_leaves_warn_and_shorter_ones_are_refused():
         jb.IterateData(DATA, 21)
 
 
+@pytest.mark.devices(8)
 def test_prepare_data_only_reshapes():
     prepared = jb.prepare_data({"x": DATA["image"][:16]})["x"]
     assert prepared.shape == (8, 2)
@@ -66,6 +67,7 @@ def test_prepare_data_only_reshapes():
 
 @pytest.mark.parametrize("train", [True, False])
 @pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.devices(8)
 def test_create_input_iter_lays_the_same_batches_out_for_pmap(train, prefetch):
     batches = jb.create_input_iter(KEY, DATA, 8, prefetch, train=train)
     assert labels(batches, 5) == labels(jb.IterateData(DATA, 8, train, KEY), 5)

@@ -18,11 +18,12 @@ from tests.sources import cases
 SEQUENCES = [np.arange(n, dtype=np.int32) + 100 * i for i, n in enumerate(LENGTHS)]
 X = np.arange(N * 6, dtype=np.float32).reshape(N, 6)
 TOKENS = np.arange(2 * N + 1, dtype=np.int32)
+PARTS = min(4, jax.device_count())
 
 SHARDINGS = {
     "none": lambda: None,
     "device": lambda: device(3),
-    "per-device": lambda: jb.PerDevice(jax.devices()[:4]),
+    "per-device": lambda: jb.PerDevice(jax.devices()[:PARTS]),
     "explicit": lambda: named(mesh("EE"), "data"),
     "auto": lambda: named(mesh("AA"), "data"),
     "mixed": lambda: named(mesh("EA", (2, 2)), ("data", "model")),
@@ -131,7 +132,9 @@ def expected_batch(sampler, step, transform, per_device):
         keys = [reference.words(KEY, 0xBA7C0002, step, slot) for slot in range(len(rows))]
         batch["key"] = np.array(keys, np.uint32)
     batch = batch if mask is None else jb.Masked(batch, mask)
-    return jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch) if per_device else batch
+    return (
+        jax.tree.map(lambda x: x.reshape(PARTS, -1, *x.shape[1:]), batch) if per_device else batch
+    )
 
 
 def checksum(batch):
@@ -192,6 +195,7 @@ def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transfor
         return deliver(driver, data, sampler, steps, sharding, transform)
 
     divides = layout in ("none", "device", "replicated") or not name.endswith("keep")
+    divides |= jax.device_count() == 1
     one_shape = len(sampler.shapes) == 1 or driver not in ("jit-batch_at", "epoch_batches")
     if not (divides and one_shape):
         with pytest.raises(ValueError, match="does not divide|one shape"):

@@ -7,8 +7,11 @@ import pytest
 import jaxbatch as jb
 from tests.helpers import assert_same, mesh, named
 
+DEVICES = jax.local_device_count()
+
 
 @pytest.mark.parametrize("size", [0, 1, 3])
+@pytest.mark.devices(8)
 def test_each_entry_of_the_first_axis_goes_to_its_device(size):
     devices = jax.devices()[2:4]
     batches = [{"x": np.arange(6).reshape(2, 3) + i} for i in range(5)]
@@ -37,13 +40,13 @@ def test_the_iterator_may_reuse_its_buffer():
 def test_an_error_arrives_after_the_batches_before_it(threads):
     seen = []
     with pytest.raises(ZeroDivisionError):
-        for batch in jb.prefetch_to_device(np.full(8, 6 // i) for i in (3, 2, 1, 0)):
+        for batch in jb.prefetch_to_device(np.full(DEVICES, 6 // i) for i in (3, 2, 1, 0)):
             seen.append(int(batch[0]))
     assert (seen, threads()) == ([2, 3, 6], [])
 
 
 def test_break_stops_the_thread(threads):
-    for _ in jb.prefetch_to_device(itertools.repeat(np.ones(8))):
+    for _ in jb.prefetch_to_device(itertools.repeat(np.ones(DEVICES))):
         assert threads()
         break
     assert not threads()

@@ -105,7 +105,10 @@ def test_a_mixture_of_chunks_does_not_count_the_lengths_of_its_lists(tmp_path):
     assert "counted" not in vars(lists)
 
 
-def test_memory_is_flat_at_ten_times_the_data():
+@pytest.mark.parametrize(("feed", "rows"), [("cpu", 5000), ("accelerator", 20_000)])
+def test_memory_is_flat_at_ten_times_the_data(feed, rows, request):
+    request.getfixturevalue(feed)
+
     def peak(n):
         store = Store(n, 50, 2048)
         loader = jb.Loader(KEY, store, jb.Chunks(store, 512, lanes=16))
@@ -116,7 +119,7 @@ def test_memory_is_flat_at_ten_times_the_data():
         tracemalloc.stop()
         return peak
 
-    assert peak(50_000) < 1.5 * peak(5000)
+    assert peak(10 * rows) < 1.5 * peak(rows)
 
 
 def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):

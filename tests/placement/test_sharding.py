@@ -101,6 +101,7 @@ def test_vmap_over_keys_keeps_the_batch_axis_sharded(kinds):
     assert batches["y"].sharding.is_equivalent_to(named(on, None, "data"), 2)
 
 
+@pytest.mark.devices(8)
 def test_leaves_can_come_from_and_go_to_different_devices():
     devices = jax.devices()
     data = {"x": jax.device_put(DATA["x"], devices[1]), "y": jax.device_put(DATA["y"], devices[2])}
@@ -124,6 +125,7 @@ def test_per_device_batches_enter_pmap_without_a_copy(place):
 
 
 @pytest.mark.parametrize("mapped", ["pmap", "shard_map"])
+@pytest.mark.devices(8)
 def test_each_device_can_batch_its_own_data(mapped):
     keys, data = jax.random.split(KEY, 4), DATA["y"].reshape(4, 10)
     samplers = (
@@ -146,6 +148,7 @@ def test_each_device_can_batch_its_own_data(mapped):
 
 
 @pytest.mark.parametrize("kinds", ["E", "A"])
+@pytest.mark.devices(8)
 def test_data_sharded_by_uneven_rows_is_never_gathered_whole(kinds):
     rows = named(mesh(kinds, (8,)), "data")
     x = np.arange(10_001 * 16, dtype=np.float32).reshape(-1, 16)
@@ -163,6 +166,7 @@ def test_data_sharded_by_uneven_rows_is_never_gathered_whole(kinds):
     assert_same(program(data), jb.epoch_batches(KEY, x, 16)[:2])
 
 
+@pytest.mark.devices(8)
 def test_a_batch_that_does_not_divide_is_refused_at_the_call():
     sharding = named(mesh("E"), "data")
     for call in jb.Loader, jb.epoch_batches:

@@ -273,9 +273,12 @@ def test_arrays_in_memory_stay_in_the_parent():
 
 
 def test_they_have_the_parents_settings_and_open_no_accelerator(monkeypatch):
+    def keys_of(row):
+        return jax.random.key_data(jax.random.split(jax.random.key(row)))
+
     def draw(_, row):
         assert jax.default_backend() == "cpu"
-        return jax.random.normal(jax.random.key(row), (3,))
+        return keys_of(row)
 
     jax.devices()
     for name in "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE":
@@ -288,11 +291,11 @@ def test_they_have_the_parents_settings_and_open_no_accelerator(monkeypatch):
             before = getattr(jax.config, f"jax_{name}")
             jax.config.update(f"jax_{name}", value)
             try:
-                expected = [jax.random.normal(jax.random.key(row), (3,)) for row in range(4)]
+                expected = [keys_of(row) for row in range(4)]
                 (batch,) = loader
             finally:
                 jax.config.update(f"jax_{name}", before)
-            np.testing.assert_allclose(batch, np.stack(expected), rtol=1e-5)
+            assert_same(batch, np.stack(expected))
             seen.add(batch.tobytes())
     assert len(seen) == 3
 

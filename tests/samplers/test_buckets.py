@@ -117,6 +117,7 @@ def test_bad_arguments_are_refused(lengths, options, message):
 
 
 @pytest.mark.parametrize("records", [False, True])
+@pytest.mark.devices(8)
 def test_a_length_that_does_not_divide_a_sharded_axis_is_refused_at_the_call(records):
     sequences = [[1] * n for n in [4] * 8 + [7] * 8]
     lengths = list(map(len, sequences))

@@ -233,6 +233,7 @@ def test_a_state_with_another_part_is_refused_by_name(part, message):
         loader(SAMPLERS["custom"], part).set_state(state)
 
 
+@pytest.mark.devices(8)
 def test_a_part_whose_batches_do_not_divide_among_the_devices_is_refused_with_the_fix():
     def build(remainder, multiple_of):
         buckets = jb.Buckets([1] * 6, 3, multiple_of=multiple_of)
