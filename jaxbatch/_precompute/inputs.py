@@ -55,7 +55,7 @@ class Inputs:
                 f"{self.names[min(self.kept)]} is a shuffled view of {total / 2**30:,.1f} GiB of "
                 "chunks, which will be read many times over. Pass the data in its own order, and "
                 "split or shuffle the result.",
-                stacklevel=3,
+                stacklevel=4,
             )
             self.kept = {}
 

@@ -20,11 +20,13 @@ from jaxbatch._precompute.join import join, manifest_of
 from jaxbatch._precompute.piece import Witness
 from jaxbatch._precompute.progress import Progress
 from jaxbatch._precompute.schema import Schema
+from jaxbatch._running.turns import taking_turns
 from jaxbatch.datasets._precomputed import assemble, blaming, open_fields, read_manifest
 
 _FEWEST_TASKS = 8
 
 
+@taking_turns()
 def precompute(
     f: Callable[[Any], Any] | None,
     data: PyTree,

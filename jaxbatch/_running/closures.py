@@ -13,21 +13,26 @@ from typing import Any
 from jaxbatch._core.extras import is_instance
 from jaxbatch._running.programs import UserFunction
 
-_DEPTH, _WIDTH = 4, 32  # how far to look, through helpers and containers
+# The search for models goes this many helpers deep, and looks at this many items of a container.
+_DEPTH = 4
+_WIDTH = 32
 
 
 @contextlib.contextmanager
 def warning_of_stale_models(**functions: UserFunction | None) -> Iterator[None]:
-    """Around a call that traces the functions, unless it finds them in a cache."""
-    before = {name: f.traces for name, f in functions.items() if f and f.traces}
+    """Warn if the call inside finds a function in a cache, and that closes over an NNX model."""
+    traces_before = {name: handle.traces for name, handle in functions.items() if handle}
     yield
-    for name, traces in before.items() if "flax.nnx" in sys.modules else ():
-        handle = functions[name]
-        assert handle
-        function = handle.function
-        if handle.traces != traces or (handle.watches and not hasattr(function, "__code__")):
+    if "flax.nnx" not in sys.modules:
+        return
+    for name, handle in functions.items():
+        if handle is None or not handle.traces or handle.traces != traces_before[name]:
             continue
-        if found := next(_models(name, function, getattr(function, "__module__", None)), None):
+        function = handle.function
+        if handle.watches and not hasattr(function, "__code__"):
+            continue  # It is an object, which is traced again when its attributes change.
+        found = next(_models(name, function, getattr(function, "__module__", None)), None)
+        if found:
             warnings.warn(
                 f"{name} closes over the NNX object {found!r}, and its program is cached, so it "
                 f"still has the values that {found!r} had at the first call. Pass it in "
@@ -37,7 +42,7 @@ def warning_of_stale_models(**functions: UserFunction | None) -> Iterator[None]:
 
 
 def _models(name: str, value: Any, module: str | None, depth: int = _DEPTH) -> Iterator[str]:
-    """The names of the variables through which `value` reaches an NNX object."""
+    """Yield the names of the variables through which `value` reaches an NNX object."""
     if is_instance(value, "flax.nnx", "Pytree", "Module", "Variable"):
         yield name
     elif depth:
@@ -46,18 +51,22 @@ def _models(name: str, value: Any, module: str | None, depth: int = _DEPTH) -> I
 
 
 def parts_of(value: Any, module: str | None, most: int | None = None) -> Iterator[tuple[str, Any]]:
-    """What a container or a function holds, each with a variable's name or a suffix like `[0]`.
+    """Yield what a container or a function holds, with a variable's name or a suffix like `[0]`.
 
     It gives the first `most` items of a container, and the globals of functions of `module` only.
     """
     if isinstance(value, functools.partial):
-        yield from ((".func", value.func), *value.keywords.items())
-        yield from ((f".args[{i}]", part) for i, part in enumerate(value.args))
+        yield ".func", value.func
+        yield from value.keywords.items()
+        for i, part in enumerate(value.args):
+            yield f".args[{i}]", part
     elif isinstance(value, types.MethodType):
-        yield from ((".__self__", value.__self__), (".__func__", value.__func__))
+        yield ".__self__", value.__self__
+        yield ".__func__", value.__func__
     elif isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"[{key!r}]", part) for key, part in itertools.islice(items, most))
+        for key, part in itertools.islice(items, most):
+            yield f"[{key!r}]", part
     elif callable(value) and not isinstance(value, type) and hasattr(value, "__wrapped__"):
         yield ".__wrapped__", value.__wrapped__
     elif isinstance(value, types.FunctionType):
@@ -65,7 +74,8 @@ def parts_of(value: Any, module: str | None, most: int | None = None) -> Iterato
             with contextlib.suppress(ValueError):  # not assigned yet
                 yield variable, cell.cell_contents
         if module in (value.__module__, None, "functools"):
-            yield from ((n, value.__globals__.get(n)) for n in _globals_of(value.__code__))
+            for variable in _globals_of(value.__code__):
+                yield variable, value.__globals__.get(variable)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,6 @@ Workers start afresh, open no accelerator, and last until the pool is closed or 
 connection of its own, so one that dies takes no other's batch with it.
 """
 
-import atexit
 import collections
 import functools
 import hashlib
@@ -42,7 +41,6 @@ class ProcessPool:
         self._workers: list[_Worker] = []
         self._lock = threading.Lock()
         weakref.finalize(self, _kill, self._workers).atexit = False
-        _pools.add(self)
 
     def start(self, target: Any) -> None:
         """Bring the workers up to date with `target` and with this thread's JAX settings.
@@ -91,7 +89,6 @@ class ProcessPool:
                     self._workers[number] = _Worker()
             while len(self._workers) < self.count:
                 self._workers.append(_Worker())
-        _end_all_at_exit()
 
     def _require_started(self) -> None:
         check_stopped()
@@ -118,7 +115,10 @@ class _Worker:
         context = _extra("loky.backend").get_context("loky")
         self._connection, theirs = context.Pipe()
         arguments = (theirs, os.getpid())
-        self._process = context.Process(target=serve, args=arguments, env=_NO_ACCELERATOR)
+        # At exit, `multiprocessing` ends its daemons, and would wait for any other process.
+        self._process = context.Process(
+            target=serve, args=arguments, env=_NO_ACCELERATOR, daemon=True
+        )
         with theirs:
             self._process.start()
         self.digest = b""
@@ -215,17 +215,3 @@ def _kill(workers: list[_Worker]) -> None:
         worker = workers.pop()
         worker.kill()
         worker.join()
-
-
-_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
-
-
-@functools.cache
-def _end_all_at_exit() -> None:
-    """At exit `multiprocessing` waits for its processes. This hook is newer, so it runs first."""
-
-    def end_all() -> None:
-        for pool in list(_pools):
-            pool.close()
-
-    atexit.register(end_all)

@@ -7,13 +7,17 @@ import pickle
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 _HASHED_BYTES = 2**20  # a larger array counts as unchanged while it is the same object
-_State: TypeAlias = tuple[bytes, list[weakref.ref[Any]]]
+
+
+class _State(NamedTuple):
+    digest: bytes
+    objects: list[weakref.ref[Any]]
 
 
 class UserFunction:
@@ -29,7 +33,8 @@ class UserFunction:
             self._reference = weak(function, lambda _: _forget(key))
         except TypeError:  # it takes no weak reference, so the latest of its type is kept alive
             self._reference = lambda: function
-        self.watches, self.traces = watches, 0
+        self.watches = watches
+        self.traces = 0
         self._state = _state_of(function) if watches else None
 
     @property
@@ -55,7 +60,7 @@ _programs: dict[tuple[Any, ...], Any] = {}
 
 
 def user_function(function: Callable[..., Any], *, watch: bool = False) -> UserFunction:
-    """The same `UserFunction` for the same function. The caller has to keep `function` alive."""
+    """Return the same `UserFunction` for the same function, which the caller has to keep alive."""
     owner = function.__self__ if isinstance(function, types.MethodType) else function
     identity = id(owner) if type(owner).__weakrefoffset__ else type(owner)
     key = identity, getattr(function, "__func__", None), watch
@@ -68,24 +73,30 @@ def user_function(function: Callable[..., Any], *, watch: bool = False) -> UserF
 def jit_for(
     owners: Sequence[UserFunction | None], function: Callable[..., Any], **options: Any
 ) -> Callable[..., Any]:
-    """`jax.jit(function, **options)`, cached until one of the `owners` is gone."""
+    """Return `jax.jit(function, **options)`, cached until one of the `owners` is gone."""
     leaves, structure = jax.tree.flatten(options)
     key = tuple(owners), function, structure, *leaves
-    if (program := _programs.get(key)) is None:
+    program = _programs.get(key)
+    if program is None:
         # JAX keeps what it compiles for as long as the function lives, so give it a new one.
         fresh = functools.wraps(function)(functools.partial(function))
-        program = _programs[key] = jax.jit(fresh, **options)
+        program = jax.jit(fresh, **options)
+        _programs[key] = program
     return program
 
 
 def _forget(key: Any) -> None:
-    if gone := _functions.pop(key, None):
-        for program in [program for program in list(_programs) if gone in program[0]]:
-            _programs.pop(program, None)
+    gone = _functions.pop(key, None)
+    if gone is None:
+        return
+    for program_key in list(_programs):
+        owners = program_key[0]
+        if gone in owners:
+            _programs.pop(program_key, None)
 
 
 def _state_of(value: Any) -> _State | None:
-    """A digest of what an object holds now, and the code and the arrays in it.
+    """Return a digest of what an object holds now, and the code and the arrays in it.
 
     Code and large arrays count only by their identity. Small arrays count by that as well as by
     their values: a program may share the memory of the array that it was traced with, so it cannot
@@ -102,14 +113,18 @@ def _state_of(value: Any) -> _State | None:
             is_small = isinstance(part, np.ndarray) and part.nbytes <= _HASHED_BYTES
             return None if is_small else id(part)
 
+    stream = io.BytesIO()
     try:
-        Pickler(stream := io.BytesIO()).dump(value)
+        Pickler(stream).dump(value)
     except Exception:  # what cannot be looked into counts as changed
         return None
-    return hashlib.sha256(stream.getbuffer()).digest(), objects
+    return _State(hashlib.sha256(stream.getbuffer()).digest(), objects)
 
 
 def _is_unchanged(state: _State | None, value: Any) -> bool:
-    if state is None or (now := _state_of(value)) is None or now[0] != state[0]:
+    if state is None:
         return False
-    return all(a() is b() for a, b in zip(state[1], now[1], strict=True))
+    now = _state_of(value)
+    if now is None or now.digest != state.digest:
+        return False
+    return all(a() is b() for a, b in zip(state.objects, now.objects, strict=True))

@@ -3,6 +3,7 @@
 A worker holds one object, its *target*, and a job calls a method of that.
 """
 
+import multiprocessing
 import os
 import pickle
 import queue
@@ -58,6 +59,8 @@ class Jobs:
 def serve(connection: Any, parent: int) -> None:
     """Run the jobs that come through `connection`, in order, and reply to each."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # A daemon could start no process of its own.
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, parent, messages), daemon=True).start()
     memory = Lender(connection)

@@ -398,3 +398,23 @@ def test_a_loop_that_ctrl_c_ends_leaves_a_loader_that_goes_on(threads):
                 raise KeyboardInterrupt
         assert stack(loader.stream(7))["pixels"][..., 0, 0, 0].ravel().tolist() == [*range(4, 32)]
     assert not threads()
+
+
+def test_a_process_of_multiprocessing_ends_with_a_loader_open_and_a_worker_may_start_one(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import multiprocessing, jaxbatch as jb
+
+def has_a_child(_, row):
+    child = multiprocessing.get_context("spawn").Process(target=int)
+    child.start(), child.join()
+    return child.exitcode
+
+def train():
+    global batches
+    batches = jb.Loader(None, jb.Records([0], map=has_a_child), 1, processes=True).stream()
+    print(next(batches))
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=train).start()
+""")
+    assert run_python(tmp_path / "script.py", timeout=90).stdout == "[0]\n"
