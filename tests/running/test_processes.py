@@ -404,12 +404,12 @@ def test_a_process_of_multiprocessing_ends_with_a_loader_open_and_a_worker_may_s
     (tmp_path / "script.py").write_text("""
 import multiprocessing, jaxbatch as jb
 
-def has_a_child(_, row):
-    child = multiprocessing.get_context("spawn").Process(target=int)
-    child.start(), child.join()
-    return child.exitcode
-
 def train():
+    def has_a_child(_, row):
+        child = multiprocessing.get_context().Process(target=int)
+        child.start(), child.join()
+        return child.exitcode
+
     global batches
     batches = jb.Loader(None, jb.Records([0], map=has_a_child), 1, processes=True).stream()
     print(next(batches))
