@@ -1,5 +1,6 @@
 """Pickling the data for worker processes, with an error that names what cannot be pickled."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,12 @@ def pickled(target: Any, argument: str = "processes=True") -> bytes:
 
     `target.named_parts()` lists the user's objects in it, by the names that the user knows.
     """
-    dumps = require("cloudpickle", argument, "processes").dumps
+    cloudpickle = require("cloudpickle", argument, "processes")
+    script = sys.modules["__main__"]
+    if script.__name__ == "__mp_main__":
+        # `multiprocessing` started this process and renamed the script. Workers cannot import it.
+        cloudpickle.register_pickle_by_value(script)
+    dumps = cloudpickle.dumps
     with taking_turns(), turn(target):
         try:
             return dumps(target)

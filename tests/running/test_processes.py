@@ -404,12 +404,12 @@ def test_a_process_of_multiprocessing_ends_with_a_loader_open_and_a_worker_may_s
     (tmp_path / "script.py").write_text("""
 import multiprocessing, jaxbatch as jb
 
-def train():
-    def has_a_child(_, row):
-        child = multiprocessing.get_context().Process(target=int)
-        child.start(), child.join()
-        return child.exitcode
+def has_a_child(_, row):
+    child = multiprocessing.get_context().Process(target=int)
+    child.start(), child.join()
+    return child.exitcode
 
+def train():
     global batches
     batches = jb.Loader(None, jb.Records([0], map=has_a_child), 1, processes=True).stream()
     print(next(batches))
@@ -418,3 +418,25 @@ if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=train).start()
 """)
     assert run_python(tmp_path / "script.py", timeout=90).stdout == "[0]\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_training_in_a_process_of_multiprocessing_sends_what_the_script_defines(tmp_path, method):
+    (tmp_path / "script.py").write_text(f"""
+import multiprocessing, typing, jaxbatch as jb
+
+class Example(typing.NamedTuple):
+    value: int
+
+def double(_, row):
+    return Example(2 * row)
+
+def train():
+    with jb.Loader(None, jb.Records([1, 2], map=double), 2, processes=True) as loader:
+        (batch,) = loader
+    print(type(batch) is Example, batch.value)
+
+if __name__ == "__main__":
+    multiprocessing.get_context("{method}").Process(target=train).start()
+""")
+    assert run_python(tmp_path / "script.py", timeout=90).stdout == "True [2 4]\n"
