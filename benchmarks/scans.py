@@ -185,7 +185,7 @@ def run(options, report):
         loader = jb.Loader(KEY, work.data, work.batch_size, sharding="host")
         if not is_on:  # there is no option for this, so the clocks are taken out
             loader._stats.hand_out = itertools.chain.from_iterable
-            loader._pipeline.reader.timing = lambda _: contextlib.nullcontext()
+            loader._feed.pipeline.reader.stopwatch.timing = lambda _: contextlib.nullcontext()
         return training(loader.__iter__, model, work.steps, options.limit / 8)
 
     cost = compare({on: counting(on) for on in (False, True)}, 12 * options.rounds)
