@@ -82,8 +82,10 @@ def _needs_no_program(pipeline: Pipeline, block: Block, tuning: Tuning) -> bool:
     if pipeline.layout.spans_processes:  # This process has only its own rows.
         return False
     arrays = jax.tree.leaves((block.leaves, block.mask))
-    # With a program there would be a transfer for each dtype, and a launch, which costs as much.
-    saved = len(arrays) * len(block) - len({array.dtype for array in arrays}) - 1
+    saved = len(arrays) * len(block)
+    if not tuning.program_takes_numpy:
+        # A program still needs a transfer for each dtype, and a launch, which costs as much.
+        saved -= len({array.dtype for array in arrays}) + 1
     saved *= max(1, len(pipeline.layout.devices))
     return saved * tuning.bytes_copied_per_transfer <= sum(array.nbytes for array in arrays)
 

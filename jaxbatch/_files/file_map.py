@@ -52,7 +52,9 @@ class FileMap:
     @contextlib.contextmanager
     def if_cached(self, offsets: np.ndarray, end: int) -> Iterator[np.ndarray | None]:
         """The bytes of the file up to `end` at least, if those at `offsets` seem to be cached."""
-        with _lease(self._path) as is_leased:
+        lease = _take_lease(self._path)
+        try:
+            is_leased = lease is not None
             # If a lease could be had before, someone has since opened the file to write to it.
             is_being_written = self._was_leased and not is_leased
             self._was_leased |= is_leased
@@ -60,6 +62,9 @@ class FileMap:
             faults = _major_faults()
             is_cached = whole is not None and _seems_cached(whole, offsets)
             yield whole if is_cached else None
+        finally:
+            if lease is not None:
+                _end_lease(lease)
         self.is_in_use = is_cached and _major_faults() == faults
         if self.is_in_use:
             self._pause //= 2
@@ -79,37 +84,39 @@ class FileMap:
         return self._bytes
 
 
-@contextlib.contextmanager
-def _lease(path: str) -> Iterator[bool]:
-    """Make whoever opens the file for writing, or truncates it, wait. It gives whether that worked.
+def _take_lease(path: str) -> int | None:
+    """Make whoever opens the file for writing, or truncates it, wait. Return a descriptor, or None.
 
     Linux refuses if the file is open for writing already, or belongs to another user, and so do
     most network file systems.
     """
     import fcntl  # which Windows does not have
 
-    with contextlib.ExitStack() as stack:
-        try:
-            # A lease belongs to one opening of the file, so threads cannot share a descriptor.
-            descriptor = os.open(path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            # The holder is told when someone waits. That signal has to be one which is ignored.
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except OSError:
-            is_leased = False
-        else:
-            # Closing would not end it if another thread has forked meanwhile.
-            stack.callback(_end_lease, descriptor)
-            is_leased = True
-        yield is_leased
+    try:
+        # A lease belongs to one opening of the file, so threads cannot share a descriptor.
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        # The holder is told when someone waits. That signal has to be one which is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
 
 
 def _end_lease(descriptor: int) -> None:
     import fcntl
 
-    with contextlib.suppress(OSError):  # The kernel ends a lease that makes others wait too long.
+    try:
+        # Closing alone would not end it if another thread has forked meanwhile.
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError:
+        pass  # The kernel ends a lease that makes others wait too long.
+    finally:
+        os.close(descriptor)
 
 
 def _seems_cached(whole: np.ndarray, offsets: np.ndarray) -> bool:

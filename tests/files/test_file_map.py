@@ -218,9 +218,10 @@ for attempt in range(30):
 
 def test_a_file_cut_short_during_a_read_of_its_map_raises(tmp_path):
     (tmp_path / "trial").touch()
-    with file_map._lease(str(tmp_path / "trial")) as is_leased:
-        if not is_leased:
-            pytest.skip("this file system has no leases")
+    lease = file_map._take_lease(str(tmp_path / "trial"))
+    if lease is None:
+        pytest.skip("this file system has no leases")
+    file_map._end_lease(lease)
     run_python("-c", TRUNCATED_UNDER_A_LOOP, tmp_path / "x.npy")
 
 
