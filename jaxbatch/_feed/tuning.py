@@ -110,6 +110,8 @@ def choose(
         wanted = min(cost // _BYTES_PER_THREAD, _MOST_COPY_THREADS)
         copy_threads = max(1, min(wanted, free_cores // threads))
 
+    # In a job of several processes, `jit` shards no NumPy array, not even over local devices.
+    jit_accepts_numpy = pipeline.layout.lead is None or jax.process_count() == 1
     return Tuning(
         depth=depth,
         threads=threads,
@@ -117,8 +119,8 @@ def choose(
         # On a CPU, a thread that only copies memory takes a core from the step, and hides nothing.
         reads_memory_inline=on_cpu and threads == 1 and not options.processes,
         sends_ahead=bool(depth) and not on_cpu and not pipeline.host_leaves.is_everything,
-        # A global array has to be put together first, and `scan` does not tell `jit` the shardings.
-        program_takes_numpy=on_cpu and not pipeline.layout.spans_processes and not is_for_scan,
+        # `scan` does not tell `jit` the shardings.
+        program_takes_numpy=on_cpu and jit_accepts_numpy and not is_for_scan,
         bytes_copied_per_transfer=device.bytes_copied_per_transfer,
         steps_per_block=length,
         steps_per_late_block=late_length if compiles else length,

@@ -79,6 +79,12 @@ def test_shard_is_global_and_create_input_iter_is_per_process(reports):
         assert np.shape(report["input-iter"]) == (2, 2)
 
 
+@pytest.mark.parametrize("driver", ["loader", "transform", "scan", "batch_at"])
+def test_a_mesh_of_one_process_s_own_devices_gets_whole_batches(reports, driver):
+    for report in reports:
+        assert report["own-mesh"][driver] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
 def test_a_state_continues_on_one_process(reports, alone):
     alone.set_state(reports[1]["state"])
     assert (alone.step, alone.epoch) == (3, 1)
