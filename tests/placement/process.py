@@ -73,13 +73,14 @@ def report(key):
     seen["input-iter"] = next(jb.create_input_iter(None, {"image": rows}, 4))["image"].tolist()
 
     own = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("data",)), jax.P("data"))
-    scanned = jb.scan(lambda c, b: (c, b), 0, None, rows, 4, sharding=own)[1]
-    negated = jb.Loader(None, rows, 4, sharding=own, transform=lambda _, row: -row)
+    eight = rows[:8]
+    scanned = jb.scan(lambda c, b: (c, b), 0, None, eight, 4, sharding=own)[1]
+    negated = jb.Loader(None, eight, 4, sharding=own, transform=lambda _, row: -row)
     seen["own-mesh"] = {
-        "loader": [batch.tolist() for batch in jb.Loader(None, rows, 4, sharding=own)],
+        "loader": [batch.tolist() for batch in jb.Loader(None, eight, 4, sharding=own)],
         "transform": [(-batch).tolist() for batch in negated],
         "scan": scanned.tolist(),
-        "batch_at": [jb.batch_at(None, rows, 4, step, sharding=own).tolist() for step in range(2)],
+        "batch_at": [jb.batch_at(None, eight, 4, step, sharding=own).tolist() for step in range(2)],
     }
 
     ragged = sequences()
