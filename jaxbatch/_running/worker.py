@@ -61,6 +61,8 @@ def serve(connection: Any, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # A daemon could start no process of its own.
+    # loky has made itself the default method, and a spawned child would not know that name.
+    multiprocessing.set_start_method(None, force=True)
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, parent, messages), daemon=True).start()
     memory = Lender(connection)

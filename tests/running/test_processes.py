@@ -404,20 +404,21 @@ def test_a_process_of_multiprocessing_ends_with_a_loader_open_and_a_worker_may_s
     (tmp_path / "script.py").write_text("""
 import multiprocessing, jaxbatch as jb
 
-def has_a_child(_, row):
-    child = multiprocessing.get_context().Process(target=int)
+def exit_code_of_a_child(_, method):
+    child = multiprocessing.get_context(method or None).Process(target=int)
     child.start(), child.join()
     return child.exitcode
 
 def train():
     global batches
-    batches = jb.Loader(None, jb.Records([0], map=has_a_child), 1, processes=True).stream()
+    data = jb.Records(["", "spawn", "forkserver"], map=exit_code_of_a_child)
+    batches = jb.Loader(None, data, 3, processes=True).stream()
     print(next(batches))
 
 if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=train).start()
 """)
-    assert run_python(tmp_path / "script.py", timeout=90).stdout == "[0]\n"
+    assert run_python(tmp_path / "script.py", timeout=90).stdout == "[0 0 0]\n"
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
