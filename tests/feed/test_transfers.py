@@ -205,7 +205,7 @@ def test_threads_have_the_callers_settings():
 
 
 def noisy(key, example):
-    return jnp.tanh(example * 1.1 + jax.random.normal(key, example.shape)) / 3
+    return jnp.tanh(example * 1.1 + jax.random.normal(key, example.shape, example.dtype)) / 3
 
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
@@ -277,9 +277,10 @@ def test_a_table_is_split_by_columns_if_cores_are_free(options, cores, is_split,
 def test_a_value_that_does_not_fit_is_found_in_a_split_batch():
     data = IMAGES.astype(np.int64).repeat(3, axis=0)  # It is too large to be checked ahead.
     data[200, 5] = 2**40
-    loader = jb.Loader(None, data, 128)
-    with pytest.raises(ValueError, match="in row 200"):
-        list(loader)
+    with jax.enable_x64(False):
+        loader = jb.Loader(None, data, 128)
+        with pytest.raises(ValueError, match="in row 200"):
+            list(loader)
     assert loader.step == 1
 
 

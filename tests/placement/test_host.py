@@ -53,7 +53,7 @@ COLUMNS = {
     "bfloat16": IDS.astype(jnp.bfloat16),
     "strings": NAMES,
     "bytes": NAMES.astype("S"),
-    "dates": np.datetime64("2020-02-27") + IDS,
+    "dates": np.datetime64("2020-02-27") + IDS.astype("m8[D]"),
     "durations": IDS.astype("m8[ns]"),
     "structured": np.array([(i, i / 2) for i in range(N)], "i8,f4"),
     "objects": np.array([{"answer": i} for i in range(N)]),
