@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 
@@ -31,6 +32,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--as-accelerator", action="store_true", help="feed every loop as an accelerator is fed"
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Many tests collect garbage, and need not search the imported libraries for it.
 
 
 def pytest_runtest_setup(item):
