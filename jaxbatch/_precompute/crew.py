@@ -90,7 +90,7 @@ def _on_executor(executor: Executor, parcel: "_Parcel", own: Path, look: Look, t
                 )
             if not any(futures[i] in running for i in begun):
                 return
-        else:
+        elif not any(future.done() for future in futures):  # none ended during the listing
             while len(futures) < min(max(2, (3 * len(begun) + 1) // 2), len(this.stretches)):
                 futures.append(executor.submit(_task, parcel, this, own, len(futures)))
         running = _wait(futures, look)

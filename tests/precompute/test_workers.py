@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +89,13 @@ def test_an_executor_that_cannot_see_the_folder(tmp_path):
         jb.precompute(None, range(9), tmp_path / "out", executor=executor)
 
 
-def test_an_executor_gets_the_job_about_once_a_worker(tmp_path):
+@pytest.mark.parametrize("listing_seconds", [0, 0.5])
+def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path, monkeypatch):
+    def slow_glob(folder, pattern):
+        if pattern.startswith("task-"):
+            time.sleep(listing_seconds)  # Tasks end meanwhile, and others begin in their place.
+        return glob(folder, pattern)
+
     class Counting(ThreadPoolExecutor):
         def submit(self, *job):
             submitted.append(job)
@@ -100,6 +107,8 @@ def test_an_executor_gets_the_job_about_once_a_worker(tmp_path):
             time.sleep(0.02)
         return row
 
+    glob = Path.glob
+    monkeypatch.setattr(Path, "glob", slow_glob)
     submitted, seen = [], set()
     with Counting(6) as executor:
         jb.precompute(f, range(20_000), tmp_path, executor=executor)
