@@ -214,12 +214,14 @@ def test_python_that_reads_beside_one_chunk_is_still_shared_among_the_workers(tm
         "map": jb.Records({"y": labels}, map=lambda _, x: x | {"pid": os.getpid()}),
     }
     for records in data.values():
+        pids, deadline = set(), time.monotonic() + 60
         with jb.Loader(None, records, 4, workers=2, processes=True) as loader:
-            batches = stack(loader)
-        assert (len(np.unique(batches["pid"])), batches["y"].ravel().tolist()) == (
-            2,
-            list(range(64)),
-        )
+            # One worker can read a whole epoch while the other is still starting.
+            while len(pids) < 2 and time.monotonic() < deadline:
+                batches = stack(loader)
+                assert batches["y"].ravel().tolist() == list(range(64))
+                pids = set(batches["pid"].ravel().tolist())
+        assert len(pids) == 2
 
 
 class Epochal:
