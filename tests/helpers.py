@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -49,6 +50,16 @@ def named(on, *spec):
 def memmap(directory, array, name="array"):
     np.save(directory / f"{name}.npy", array)
     return np.load(directory / f"{name}.npy", mmap_mode="r")
+
+
+def eventually(condition, seconds):
+    """Whether `condition()` comes true within that time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 _collecting = []

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import KEY, assert_same, compilations, run_python
+from tests.helpers import KEY, assert_same, compilations, eventually, run_python
 
 ROWS = np.arange(12, dtype=np.int32)
 places = pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
@@ -214,9 +214,7 @@ def test_reads_ahead_but_only_a_little(threads):
     with jb.Loader(None, jb.Records(records), 4, prefetch=3) as loader:
         stream = loader.stream()
         next(stream)
-        deadline = time.monotonic() + 20
-        while len(records.reads) < 16 and time.monotonic() < deadline:
-            time.sleep(0.01)
+        assert eventually(lambda: len(records.reads) >= 16, seconds=20)
         time.sleep(0.05)
         assert (records.reads, loader.step) == (list(range(16)), 1)
     assert not threads()

@@ -1,7 +1,6 @@
 """A batch is the user's, although its memory is used again."""
 
 import gc
-import time
 import tracemalloc
 
 import jax
@@ -11,7 +10,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch._core import buffers
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY, assert_same, eventually
 
 psutil = pytest.importorskip("psutil")
 
@@ -121,9 +120,7 @@ def test_shared_memory_goes_with_the_batches_and_takes_no_descriptor():
         assert psutil.Process().num_fds() <= descriptors
         last = batches[-1]
         del batches
-        deadline = time.monotonic() + 60
-        while shared_bytes() > 2**20 and time.monotonic() < deadline:  # with no loop running
-            time.sleep(0.1)
+        assert eventually(lambda: shared_bytes() <= 2**20, seconds=60)  # with no loop running
         assert shared_bytes() == 2**20
     assert_same(last[:, 0], rows_of(207))
     del last

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import warnings
 
 import jax
@@ -18,7 +17,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import compat
-from tests.helpers import KEY, ROOT, assert_same, memmap, run_python, stack
+from tests.helpers import KEY, ROOT, assert_same, eventually, memmap, run_python, stack
 from tests.sources import cases
 
 psutil = pytest.importorskip("psutil")
@@ -32,10 +31,7 @@ def have_ended(pids):
         except psutil.NoSuchProcess:
             return True
 
-    deadline = time.monotonic() + 30
-    while not all(map(is_gone, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return all(map(is_gone, pids))
+    return eventually(lambda: all(map(is_gone, pids)), seconds=30)
 
 
 def test_they_give_the_same_batches_last_across_epochs_and_end_with_close(tmp_path):
@@ -208,20 +204,20 @@ def test_python_that_reads_beside_one_chunk_is_still_shared_among_the_workers(tm
         def __getitem__(self, index):
             return os.getpid()
 
+    def two_workers_share_an_epoch():
+        batches = stack(loader)
+        assert batches["y"].ravel().tolist() == list(range(64))
+        return len(np.unique(batches["pid"])) == 2
+
     labels = cases.zarr(np.arange(64), tmp_path / "y", chunks=(64,))
     data = {
         "column": jb.Records({"pid": Pids(range(64)), "y": labels}),
         "map": jb.Records({"y": labels}, map=lambda _, x: x | {"pid": os.getpid()}),
     }
     for records in data.values():
-        pids, deadline = set(), time.monotonic() + 60
         with jb.Loader(None, records, 4, workers=2, processes=True) as loader:
             # One worker can read a whole epoch while the other is still starting.
-            while len(pids) < 2 and time.monotonic() < deadline:
-                batches = stack(loader)
-                assert batches["y"].ravel().tolist() == list(range(64))
-                pids = set(batches["pid"].ravel().tolist())
-        assert len(pids) == 2
+            assert eventually(two_workers_share_an_epoch, seconds=60)
 
 
 class Epochal:
