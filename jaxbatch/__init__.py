@@ -22,9 +22,9 @@ from jaxbatch._drivers.shard_data import shard_data
 from jaxbatch._placement.layout import PerDevice
 from jaxbatch._placement.shard import shard, unshard
 from jaxbatch._precompute.precompute import precompute
-from jaxbatch._sources.records.records import Records
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.sequences.windows import Windows
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.records import Records
+from jaxbatch._sources.windows import Windows
 from jaxbatch.compat import IterateData, create_input_iter, prepare_data
 from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
 

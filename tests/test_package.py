@@ -95,7 +95,6 @@ def test_imports_run_one_way():
     assert not [(a, b) for a in imports for b in imports[a] if level(b) > level(a)]
     assert {x for x in imports if level(x) == len(folders)} == {
         "__init__",
-        "_sources/__init__",
         "images",
     }
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle

@@ -14,12 +14,13 @@ from jaxbatch._core.arrays import PyTree, counting_within
 from jaxbatch._core.masked import is_masked
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.labels import labels_of
-from jaxbatch._sources.interface import RecordSource, Source
-from jaxbatch._sources.interface.index import Listed, consecutive, index_on_device
-from jaxbatch._sources.stencils.gathered import Role
-from jaxbatch._sources.stencils.records import gathered
-from jaxbatch._sources.stencils.stencil import Offsets
-from jaxbatch._sources.views.view import view_rows
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.index import Listed, consecutive, index_on_device
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.gathered import Role
+from jaxbatch._sources.gathered_records import gathered
+from jaxbatch._sources.stencil import Offsets
+from jaxbatch._sources.view import view_rows
 
 _FEW_ALONE = 32  # up to this many, series of one step are taken to be meant
 

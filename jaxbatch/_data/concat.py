@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._sources.interface import RecordSource, RowType, Source
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.views.view import join_rows
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.source import Source
+from jaxbatch._reading.spec import RowType
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.view import join_rows
 
 
 def concat(datasets: Iterable[PyTree]) -> PyTree:

@@ -11,9 +11,11 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, is_traced, is_typed_key, short_name
-from jaxbatch._sources.interface import Chunking, RecordSource, Source, check_side_by_side
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.tables.columns import as_source
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.source import Source
+from jaxbatch._reading.spec import Chunking, check_side_by_side
+from jaxbatch._sources.columns import as_source
+from jaxbatch._sources.ragged import Ragged
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
 _CHECKED_AHEAD = 2**24

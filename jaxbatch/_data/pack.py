@@ -12,12 +12,12 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.masked import Masked, is_masked, restrict
 from jaxbatch._core.rng import PACK, from_key
 from jaxbatch._data.pack_entries import NUMBERS, Entries, is_source
-from jaxbatch._sources.interface import Request, Source, naming, read_all
-from jaxbatch._sources.sequences.pack_plan import PackPlan, plan_budgets, plan_length
-from jaxbatch._sources.sequences.packed import Indices, Numbers, Packing, Values
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stencils.records import gathered
-from jaxbatch._sources.stencils.stencil import Table
+from jaxbatch._data.pack_plan import PackPlan, plan_budgets, plan_length
+from jaxbatch._reading.source import Request, Source, naming, read_all
+from jaxbatch._sources.gathered_records import gathered
+from jaxbatch._sources.packed import Indices, Numbers, Packing, Values
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.stencil import Table
 
 
 def pack(

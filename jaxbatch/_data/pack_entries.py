@@ -9,8 +9,9 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import first_difference, is_traced, short_name
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._sources.interface import RecordSource, Source
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.ragged import Ragged
 
 NUMBERS = "segment_ids", "positions"
 

@@ -16,8 +16,8 @@ from jaxbatch._core.arrays import PyTree, is_traced, namespace
 from jaxbatch._core.rng import SPLIT, from_key, whole_order
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.stratify import grouped, stratified
-from jaxbatch._sources.interface.index import Index, Listed, Shuffled, consecutive
-from jaxbatch._sources.views.view import select_rows
+from jaxbatch._reading.index import Index, Listed, Shuffled, consecutive
+from jaxbatch._sources.view import select_rows
 
 
 def subset(data: PyTree, rows: Any) -> PyTree:

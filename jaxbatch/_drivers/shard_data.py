@@ -12,8 +12,8 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.shard import put
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.stores.dense import Dense
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.dense import Dense
 
 
 def shard_data(data: PyTree, sharding: Any) -> PyTree:

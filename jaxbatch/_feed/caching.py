@@ -11,9 +11,17 @@ from jaxbatch._core.arrays import offsets_of
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Caching
-from jaxbatch._sources.interface import ChunkCache, Chunking, Extents, LeafCache, Source
-from jaxbatch._sources.interface.cache import DECODED_BYTES, by_table, room_for_whole_leaves
-from jaxbatch._sources.interface.spans import Spans, spans_of
+from jaxbatch._reading.cache import (
+    DECODED_BYTES,
+    ChunkCache,
+    Extents,
+    LeafCache,
+    by_table,
+    room_for_whole_leaves,
+)
+from jaxbatch._reading.source import Source
+from jaxbatch._reading.spans import Spans, spans_of
+from jaxbatch._reading.spec import Chunking
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
 

@@ -20,11 +20,11 @@ from jaxbatch._feed.transfer import Transferred, transfer
 from jaxbatch._feed.tuning import Options, Tuning
 from jaxbatch._feed.workers import WorkerProcesses
 from jaxbatch._placement.agreement import with_same_shapes
+from jaxbatch._reading.source import shrunk
 from jaxbatch._running import settings
 from jaxbatch._running.background import in_background, one_behind
 from jaxbatch._running.threads import ThreadPool
 from jaxbatch._running.turns import taking_turns
-from jaxbatch._sources.interface import shrunk
 
 
 class _Prepared(NamedTuple):

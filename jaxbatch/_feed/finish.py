@@ -16,8 +16,8 @@ from jaxbatch._feed.block import Block
 from jaxbatch._feed.packing import unpack
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.shard import constrain, map_rows
+from jaxbatch._reading.source import Request, Source
 from jaxbatch._running.programs import UserFunction, jit_for
-from jaxbatch._sources.interface import Request, Source
 
 Transform: TypeAlias = Callable[[Any, PyTree], PyTree]
 _STATIC = {"static": True}

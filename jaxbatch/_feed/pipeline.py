@@ -34,8 +34,8 @@ from jaxbatch._placement.layout import (
     same_place,
 )
 from jaxbatch._placement.shard import mesh_of, our_launches
+from jaxbatch._reading.source import Source
 from jaxbatch._running.programs import user_function
-from jaxbatch._sources.interface import Source
 
 
 class Pipeline:

@@ -16,11 +16,12 @@ from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import Block
+from jaxbatch._reading.cache import DECODED_BYTES, ChunkCache, LeafCache, by_table
+from jaxbatch._reading.source import Request, Source, naming
+from jaxbatch._reading.spans import Spans, spans_of
+from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.stopwatch import Stopwatch
 from jaxbatch._running.threads import ThreadPool, wait_for
-from jaxbatch._sources.interface import ChunkCache, Chunking, LeafCache, Request, Source, naming
-from jaxbatch._sources.interface.cache import DECODED_BYTES, by_table
-from jaxbatch._sources.interface.spans import Spans, spans_of
 
 Slots: TypeAlias = slice | np.ndarray
 """The places in a batch that this process reads."""

@@ -13,7 +13,7 @@ import jax
 from jaxbatch._core import dtypes
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import Block
-from jaxbatch._sources.interface import RowType
+from jaxbatch._reading.spec import RowType
 
 RecordTypes: TypeAlias = dict[str, dict[str, RowType]]
 """For each leaf of records, the type of a row of each of its fields. Both go by their names."""

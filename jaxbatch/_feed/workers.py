@@ -20,9 +20,11 @@ from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.extras import require
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.read import Reader, Slots
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.source import Source
+from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.pickling import pickled
 from jaxbatch._running.processes import ProcessPool
-from jaxbatch._sources.interface import Chunking, RecordSource, Source
 
 Places: TypeAlias = dict[int, np.ndarray]
 """For each leaf, some places among its rows in a block."""

@@ -28,9 +28,9 @@ from jaxbatch._precompute.values import (
     take_apart,
     values_of,
 )
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stores.texts import ENCODING
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.texts import ENCODING
 
 Item = TypeVar("Item")
 Stored: TypeAlias = Iterator[list[tuple[np.ndarray, tuple[int, ...]]]]

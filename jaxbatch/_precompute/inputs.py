@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, locate
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._sources.interface import ChunkCache, LeafCache, Request, Source, naming
-from jaxbatch._sources.interface.cache import by_table, room_for_whole_leaves
-from jaxbatch._sources.records.batch import Collated
-from jaxbatch._sources.records.records import Records
+from jaxbatch._reading.cache import ChunkCache, LeafCache, by_table, room_for_whole_leaves
+from jaxbatch._reading.source import Request, Source, naming
+from jaxbatch._sources.collate import Collated
+from jaxbatch._sources.records import Records
 
 Given: TypeAlias = tuple[range, Any]
 """Some input rows, and what `f` gets or gives for them."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxbatch._precompute.inputs import Given
 from jaxbatch._precompute.values import rows_named
-from jaxbatch._sources.records.records import reworded
+from jaxbatch._sources.records import reworded
 
 
 def results(f: Callable[[Any], Any] | None, inputs: Iterable[Given]) -> Iterator[Given]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._sources.stores.texts import ENCODING
+from jaxbatch._sources.texts import ENCODING
 from jaxbatch.datasets._precomputed import assemble
 
 Structure: TypeAlias = Any

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._feed.plan import Plan
 from jaxbatch._running.turns import turn
-from jaxbatch._sources.records.map_style import by_position
+from jaxbatch._sources.map_style import by_position
 from jaxbatch.samplers import Buckets
 
 

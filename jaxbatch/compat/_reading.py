@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
+from jaxbatch._reading.snapshot import snapshot
+from jaxbatch._reading.source import Request, naming
 from jaxbatch._running.turns import turn
-from jaxbatch._sources.interface import Request, naming
-from jaxbatch._sources.records.batch import Slot
-from jaxbatch._sources.records.map_style import by_position
-from jaxbatch._sources.records.records import Records, records_of
-from jaxbatch._sources.records.snapshot import snapshot
+from jaxbatch._sources.collate import Slot
+from jaxbatch._sources.map_style import by_position
+from jaxbatch._sources.records import Records, records_of
 
 Combine: TypeAlias = Callable[[Any, list[Any], bool], PyTree]
 """A function of the records, their indices and the x64 setting. It may return anything."""

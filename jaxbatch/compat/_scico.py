@@ -16,10 +16,11 @@ from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
-from jaxbatch._sources.interface import RecordSource, Source
-from jaxbatch._sources.interface.index import consecutive
-from jaxbatch._sources.tables.columns import as_source
-from jaxbatch._sources.views.view import View
+from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.index import consecutive
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.columns import as_source
+from jaxbatch._sources.view import View
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree
+from jaxbatch._reading.stack import stack
 from jaxbatch._running.background import in_background
 from jaxbatch._running.processes import ProcessPool
-from jaxbatch._sources.records.default_collate import stack
-from jaxbatch._sources.records.map_style import require_map_style
-from jaxbatch._sources.records.records import call_collate
+from jaxbatch._sources.map_style import require_map_style
+from jaxbatch._sources.records import call_collate
 from jaxbatch.compat._reading import AnyBatches
 from jaxbatch.compat._workers import Workers, epoch_seeds
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._data.dataset import count_examples
-from jaxbatch._sources.records.default_collate import as_array, stack
-from jaxbatch._sources.records.map_style import require_map_style
+from jaxbatch._reading.stack import as_array, stack
+from jaxbatch._sources.map_style import require_map_style
 from jaxbatch.compat._reading import AnyBatches
 from jaxbatch.samplers._ramp import plateaus_of, ramp_size, steps_before
 

@@ -11,9 +11,9 @@ from typing import IO, Any
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, File
+from jaxbatch._files.framing import Found, Framing, Tables
 from jaxbatch._files.local import MOST_DESCRIPTORS
-from jaxbatch._sources.shards.framing import Found, Framing, Tables
-from jaxbatch._sources.shards.shard import Recent, Run, Shard, Streamed
+from jaxbatch._sources.shard import Recent, Run, Shard, Streamed
 
 
 def array_record_shard(file: File, size: int) -> Shard:

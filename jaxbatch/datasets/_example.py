@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import require
-from jaxbatch._sources.shards.shards import Decoder
+from jaxbatch._sources.shards import Decoder
 
 # The fields of each message, numbered from 1. A type with a star is repeated.
 _SCHEMA = {

@@ -13,8 +13,9 @@ from jaxbatch._core.arrays import offsets_of
 from jaxbatch._files.find import holds_two_splits, walk
 from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
-from jaxbatch._sources.interface import Request, Source, Spec
-from jaxbatch._sources.stores.arrow import OBJECTS
+from jaxbatch._reading.source import Request, Source
+from jaxbatch._reading.spec import Spec
+from jaxbatch._sources.arrow import OBJECTS
 from jaxbatch.datasets._files import describe_folder
 
 _SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"

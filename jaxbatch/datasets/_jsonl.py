@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxbatch._files import framing
 from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import Wanted, find
+from jaxbatch._files.framing import PIECE, Found, Framing, Tables
 from jaxbatch._files.paths import PathLike, Paths
-from jaxbatch._sources.shards import framing
-from jaxbatch._sources.shards.framing import PIECE, Found, Framing, Tables
-from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
+from jaxbatch._sources.shards import Decoder, Shards, indexed
 from jaxbatch.datasets._files import COMPRESSED, refuse_impostor, refuse_other_format
 
 _WANTED = Wanted("JSONL", rf"\.(jsonl|ndjson)({COMPRESSED})?$|\.json{COMPRESSED}$")

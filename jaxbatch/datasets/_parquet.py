@@ -13,9 +13,9 @@ from jaxbatch._files.file import BadFile, File
 from jaxbatch._files.find import Wanted, find
 from jaxbatch._files.paths import Paths, as_list
 from jaxbatch._files.places import in_threads
-from jaxbatch._sources.sequences.deferred import Deferred
-from jaxbatch._sources.stores.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow
-from jaxbatch._sources.tables.parquet import Column, PaddedColumn, Table, TableFile, counted
+from jaxbatch._sources.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow
+from jaxbatch._sources.deferred import Deferred
+from jaxbatch._sources.parquet import Column, PaddedColumn, Table, TableFile, counted
 from jaxbatch.datasets._files import first_bytes, refuse_other_format
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 

@@ -18,12 +18,12 @@ from jaxbatch._core.masked import Masked
 from jaxbatch._files.file import BadFile
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.paths import PathLike, local_folder
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.stores.dense import Dense
-from jaxbatch._sources.stores.mapped import MappedArray
-from jaxbatch._sources.stores.texts import Texts
-from jaxbatch._sources.views.view import end_to_end
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.dense import Dense
+from jaxbatch._sources.mapped import MappedArray
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.texts import Texts
+from jaxbatch._sources.view import end_to_end
 from jaxbatch.datasets._files import describe_folder
 from jaxbatch.datasets._npy import read_header
 

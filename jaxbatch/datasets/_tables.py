@@ -10,11 +10,11 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.extras import is_instance
 from jaxbatch._data.split import subset
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.stores.arrow import Kind, decode_column, kind_of, pyarrow
-from jaxbatch._sources.tables.columns import column_leaf
-from jaxbatch._sources.views.composite import Composite
-from jaxbatch._sources.views.view import View
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.arrow import Kind, decode_column, kind_of, pyarrow
+from jaxbatch._sources.columns import column_leaf
+from jaxbatch._sources.composite import Composite
+from jaxbatch._sources.view import View
 
 Nulls: TypeAlias = Literal["raise"] | Sequence[str]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import Wanted, find
+from jaxbatch._files.framing import PIECE, Contents, Found, Framing, Tables, compression_of
 from jaxbatch._files.paths import PathLike, Paths
-from jaxbatch._sources.shards.framing import PIECE, Contents, Found, Framing, Tables, compression_of
-from jaxbatch._sources.shards.shards import Decoder, Shards, indexed
+from jaxbatch._sources.shards import Decoder, Shards, indexed
 from jaxbatch.datasets._files import refuse_empty, refuse_impostor, refuse_other_format
 
 _WANTED = Wanted(".tar", r"\.(tar|tgz|tar\.gz)$", r"\.tar\.(zst|xz|bz2|lz4)$")

@@ -12,8 +12,8 @@ from jaxbatch._files.filesystems import place_of
 from jaxbatch._files.find import listed, opened
 from jaxbatch._files.paths import PathLike, cache_folder, one_path
 from jaxbatch._files.places import Place
-from jaxbatch._sources.shards.shard import Plain, Shard, Streamed
-from jaxbatch._sources.shards.shards import Part, Shards
+from jaxbatch._sources.shard import Plain, Shard, Streamed
+from jaxbatch._sources.shards import Part, Shards
 from jaxbatch.datasets._array_record import array_record_shard
 from jaxbatch.datasets._files import refuse_impostor
 from jaxbatch.datasets._tfds_features import Features

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.arrays import as_objects, offsets_of
-from jaxbatch._sources.shards import framing
-from jaxbatch._sources.shards.shards import Decoder
+from jaxbatch._files import framing
+from jaxbatch._sources.shards import Decoder
 from jaxbatch.datasets._example import Examples
 
 _TEXT = {"dtype": "string", "is_text": True}

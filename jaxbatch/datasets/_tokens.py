@@ -11,15 +11,15 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._files.file import File
 from jaxbatch._files.find import Wanted, file_at, find, listed
+from jaxbatch._files.framing import compression_of
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.paths import PathLike, Paths, one_path
 from jaxbatch._files.places import in_threads
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.sequences.ragged import Ragged
-from jaxbatch._sources.shards.framing import compression_of
-from jaxbatch._sources.stores.mapped import MappedArray
-from jaxbatch._sources.stores.remote_array import RemoteArray
-from jaxbatch._sources.views.view import View
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.mapped import MappedArray
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.remote_array import RemoteArray
+from jaxbatch._sources.view import View
 from jaxbatch.datasets._files import COMPRESSED, first_bytes, truncated
 from jaxbatch.datasets._npy import read_header
 

@@ -13,7 +13,7 @@ from jaxbatch._core.arrays import Array, is_traced, namespace, short_name, uint3
 from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._data.labels import numbered
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers._partition import best_ceilings
 from jaxbatch.samplers._protocol import (
     Sampler,

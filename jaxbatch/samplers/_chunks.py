@@ -12,7 +12,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, namespace, offsets_of, pick, uint32, varying_like
 from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import Dataset, count_examples, is_count
-from jaxbatch._sources.interface import Chunking
+from jaxbatch._reading.spec import Chunking
 from jaxbatch.samplers._lanes import Lanes
 from jaxbatch.samplers._passes import Passes, Remainder
 from jaxbatch.samplers._protocol import Stream, slots

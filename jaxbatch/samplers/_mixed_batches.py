@@ -13,7 +13,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, namespace, offsets_of, pick, uint32, varying_like
 from jaxbatch._core.rng import Rng
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers._dealing import Dealing, rarest
 from jaxbatch.samplers._protocol import (
     Sampler,

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import Array, namespace, offsets_of, uint32
 from jaxbatch._core.rng import Rng, unpermute
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._dealing import Dealing, rarest

@@ -10,8 +10,8 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, locate, offsets_of
 from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import count_examples
-from jaxbatch._sources.interface import Source
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._chunks import Chunks
 from jaxbatch.samplers._dealing import Dealing

@@ -9,7 +9,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, namespace, uint32
 from jaxbatch._core.rng import Rng
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers import _stages
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape, epoch_count, running_on, slots
 

@@ -17,7 +17,7 @@ from jaxbatch._core.arrays import Array, PyTree, namespace, repeat_while, uint32
 from jaxbatch._core.rng import Rng, bits
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, round_up, slots
 
 

@@ -14,7 +14,7 @@ from jaxbatch._core.arrays import Array, uint32
 from jaxbatch._core.rng import Rng
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import NotData
-from jaxbatch._sources.sequences.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged
 
 Size = TypeVar("Size", int, np.ndarray)
 Check = TypeVar("Check", bound=Callable[..., None])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch._sources.shards import framing
+from jaxbatch._files import framing
 from jaxbatch.datasets import _jsonl, load_jsonl
 from tests.datasets.test_idx import write
 from tests.helpers import KEY

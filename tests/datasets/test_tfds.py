@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch._files import framing
 from jaxbatch._files.local import LocalFile
-from jaxbatch._sources.shards import framing
 from jaxbatch.datasets import _tfrecord, load_tfds, load_tfrecord
 from tests.helpers import KEY, run_python, stack
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch._sources.records.default_collate import stack
+from jaxbatch._reading.stack import stack
 from jaxbatch.datasets import _example, load_tfrecord
 from tests.datasets.test_idx import write
 from tests.datasets.test_tfds import WRITTEN, plain

@@ -158,7 +158,7 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
     [(24, 1.13, True), (24, 5.9, True), (24, 6.1, False), (3, 0.9, True), (1, 0.9, False)],
 )
 def test_the_cache_follows_the_memory_that_is_there(memory, stored, is_cached, monkeypatch):
-    gibibytes = "jaxbatch._sources.interface.cache.available_memory", lambda: memory * 2**30
+    gibibytes = "jaxbatch._reading.cache.available_memory", lambda: memory * 2**30
     monkeypatch.setattr(*gibibytes)
     store = Store(int(stored * 2**18), 16, 1024)
     with contextlib.nullcontext() if is_cached else pytest.warns(UserWarning, match="too many"):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from jaxbatch._sources.interface import Source
+from jaxbatch._reading.source import Source
 
 
 def is_column(node):

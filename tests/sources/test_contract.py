@@ -17,8 +17,8 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Reader
 from jaxbatch._files import local
-from jaxbatch._sources.interface import Request
-from jaxbatch._sources.tables.columns import as_source
+from jaxbatch._reading.source import Request
+from jaxbatch._sources.columns import as_source
 from tests.helpers import KEY, run_python
 from tests.sources import cases
 from tests.sources.cases import CHUNKED, MAPPED, SOURCES, STORED, VIEWS, ids_of, table

@@ -1,1 +1,0 @@
-"""Sources whose rows are read one record at a time, and then collated."""

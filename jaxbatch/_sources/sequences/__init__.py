@@ -1,1 +1,0 @@
-"""Sources whose rows are runs of consecutive values in a store."""

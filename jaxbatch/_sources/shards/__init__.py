@@ -1,1 +1,0 @@
-"""Files of records, such as tar, JSONL and TFRecord, read by position."""

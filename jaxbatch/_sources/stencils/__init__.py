@@ -1,1 +1,0 @@
-"""Sources whose every row is several rows of another: those of `around`, and of `pack`."""

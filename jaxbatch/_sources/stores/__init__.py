@@ -1,1 +1,0 @@
-"""Sources that hold values: in memory, on a device, in a file or in chunks."""

@@ -1,1 +1,0 @@
-"""The columns of Arrow tables and Parquet files."""

@@ -1,1 +1,0 @@
-"""Sources that give chosen rows of other sources."""
