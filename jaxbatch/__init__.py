@@ -6,7 +6,8 @@ from jaxbatch._core.rng import permutation
 from jaxbatch._data.around import around
 from jaxbatch._data.concat import concat
 from jaxbatch._data.pack import pack
-from jaxbatch._data.split import split, subset
+from jaxbatch._data.split import split
+from jaxbatch._data.subset import subset
 from jaxbatch._drivers.functions import (
     batch_at,
     epoch_batches,

@@ -1,1 +1,5 @@
-"""A whole dataset: its leaves checked together, and the functions that cut and join it."""
+"""Whole datasets. `dataset` checks a user's pytree and wraps its leaves in sources.
+
+The other files are the functions that make one dataset from others: `split`, `subset`, `concat`,
+`around` and `pack`.
+"""

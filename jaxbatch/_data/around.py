@@ -1,4 +1,7 @@
-"""Time steps, each with others at some offsets from it."""
+"""Time steps, each with the steps at some offsets from it.
+
+This file checks the arguments and finds the anchors. `_sources/gathered.py` reads the rows.
+"""
 
 import dataclasses
 import functools
@@ -14,15 +17,15 @@ from jaxbatch._core.arrays import PyTree, counting_within
 from jaxbatch._core.masked import is_masked
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.labels import labels_of
-from jaxbatch._reading.fetched import RecordSource
-from jaxbatch._reading.index import Listed, consecutive, index_on_device
+from jaxbatch._data.subset import select_rows
 from jaxbatch._reading.source import Source
-from jaxbatch._sources.gathered import Role
-from jaxbatch._sources.gathered_records import gathered
-from jaxbatch._sources.stencil import Offsets
-from jaxbatch._sources.view import view_rows
+from jaxbatch._sources.gathered import Role, gathered
+from jaxbatch._sources.index import Listed, consecutive, tables_on_device
+from jaxbatch._sources.neighbours import Offsets
+from jaxbatch._sources.recognise import as_leaf
+from jaxbatch._sources.view import gaps_in
 
-_FEW_ALONE = 32  # up to this many, series of one step are taken to be meant
+_FEW_SINGLE_STEPS = 32  # Up to this many, series of one step are taken to be meant.
 
 
 def around(
@@ -32,7 +35,7 @@ def around(
     groups: Any = None,
     edges: Literal["drop", "repeat"] = "drop",
 ) -> dict[Any, PyTree]:
-    """A dataset with a row for each anchor step `t`, which also holds steps before and after it.
+    """Return a dataset with a row for each anchor step `t`, which also holds steps around it.
 
     Nothing is copied. It is a pytree, so `jit` accepts it once `shard_data` has moved it.
 
@@ -57,121 +60,164 @@ def around(
     if not isinstance(data, Mapping):
         raise TypeError(f'data must be a dict, got a {type(data).__name__}. Pass {{"x": data}}.')
     checks.choice("edges", edges, ("drop", "repeat"))
-    dataset, wanted = Dataset(dict(data), numeric=False), _checked(offsets, data)
-    total, repeats = count_examples(dataset.size), edges == "repeat"
-    every = [0, *(offset for each, _ in wanted.values() for offset in each)]
-    back, ahead, starts = -min(every), max(every), _series(groups, total)
+    dataset = Dataset(dict(data), numeric=False)
+    wanted = _checked_offsets(offsets, data)
+    series = _series_edges(groups, count_examples(dataset.size))
+    every_offset = np.concatenate([[0], *map(np.ravel, wanted.values())])
+    back = -int(every_offset.min())
+    ahead = int(every_offset.max())
     if back or ahead:
-        _warn_of_gaps(dataset, starts)
-    anchors, bounds, size = None, None, total
-    if not repeats:
-        anchors, size = _anchors(starts, back, ahead)
-    elif len(starts) > 2:
-        bounds = np.repeat(np.c_[starts[:-1], starts[1:] - 1].astype(np.int32), np.diff(starts), 0)
-    shared = Offsets(anchors, bounds, (), (), back, size, total, repeats, bool(back or ahead))
-    shared_on_device = functools.cache(lambda: index_on_device(shared))
+        _warn_of_gaps(dataset, series)
 
-    def leaf(path: Any, name: str, source: Source, role: Role) -> Any:
-        stencil = shared_on_device() if source.spec.place == "device" else shared
-        if (key := path[0].key) in wanted:
-            _refuse_ragged(source, name)
-            each, shape = wanted[key]
-            return gathered(source, dataclasses.replace(stencil, offsets=each, shape=shape), role)
-        if size == total:
-            return source.as_leaf()
-        index = consecutive(back, size) if stencil.anchors is None else Listed(stencil.anchors)
-        return view_rows(source, index, size)
-
+    # All the leaves share one table of anchors, and those on a device share one copy of it.
+    on_host = _find_anchors(series, back, ahead, repeats=edges == "repeat")
+    on_device = functools.cache(lambda: tables_on_device(on_host))
     roles = _roles(jax.tree.unflatten(dataset.structure, ["alone"] * len(dataset.sources)))
-    leaves = list(map(leaf, dataset.paths, dataset.names, dataset.sources, jax.tree.leaves(roles)))
+    leaves = []
+    for i, role in enumerate(jax.tree.leaves(roles)):
+        source = dataset.sources[i]
+        anchors = on_device() if source.spec.place == "device" else on_host
+        entry = dataset.paths[i][0].key
+        if entry in wanted:
+            leaves.append(_at_offsets(source, dataset.names[i], anchors, wanted[entry], role))
+        else:
+            leaves.append(_at_anchors(source, anchors))
     result = jax.tree.unflatten(dataset.structure, leaves)
-    return {key: result[key] for key in data}
+    return {entry: result[entry] for entry in data}
 
 
-def _checked(offsets: Any, data: Mapping[Any, Any]) -> dict[Any, tuple[tuple[int, ...], Any]]:
-    """For each name, its offsets, and the shape that they add to a row."""
+def _at_offsets(
+    source: Source, name: str, anchors: Offsets, offsets: np.ndarray, role: Role
+) -> Source:
+    if source.spec.padded and source.spec.is_typed:
+        raise TypeError(
+            f"{name} is a Ragged, which cannot have offsets. If its sequences are the episodes, "
+            "pass its .values, with groups=np.repeat(np.arange(len(ragged)), ragged.lengths). If "
+            "each step has a sequence, leave it out of offsets, or pad it with ragged[:]."
+        )
+    own = dataclasses.replace(anchors, offsets=tuple(offsets.ravel().tolist()), shape=offsets.shape)
+    return gathered(source, own, role)
+
+
+def _at_anchors(source: Source, anchors: Offsets) -> Any:
+    if anchors.size == anchors.total:
+        return as_leaf(source)
+    if anchors.anchors is None:
+        index: Any = consecutive(anchors.back, anchors.size)
+    else:
+        index = Listed(anchors.anchors)
+    return select_rows(source, index, anchors.size, may_copy=False)
+
+
+def _checked_offsets(offsets: Any, data: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
+    """Return the offsets of each entry, as a scalar or a vector."""
     if not isinstance(offsets, Mapping):
         raise TypeError(
             f"offsets must be a dict by the names of data, such as {{{next(iter(data))!r}: "
             f"[-1, 0]}}; got {offsets!r:.60}."
         )
-    if unknown := [key for key in offsets if key not in data]:
+    unknown = [entry for entry in offsets if entry not in data]
+    if unknown:
         raise ValueError(
             f"offsets names {unknown}, but the entries of data are {list(data)}. An offset applies "
             "to a whole entry. To see one array in two ways, put it in data under two names."
         )
+
     checked = {}
-    for key, given in offsets.items():
-        is_one = not isinstance(given, Iterable) or getattr(given, "shape", None) == ()
-        each = [given] if is_one else list(given)
-        if isinstance(given, set | Mapping | str | slice) or not each:
+    for entry, given in offsets.items():
+        name = f"offsets[{entry!r}]"
+        is_single = not isinstance(given, Iterable) or getattr(given, "shape", None) == ()
+        listed = [given] if is_single else list(given)
+        if isinstance(given, set | Mapping | str | slice) or not listed:
             raise ValueError(
-                f"offsets[{key!r}] must be an integer or a list of some, such as range(4); got "
-                f"{given!r}."
+                f"{name} must be an integer or a list of some, such as range(4); got {given!r}."
             )
-        name = f"offsets[{key!r}]" if is_one else f"Each of offsets[{key!r}]"
-        numbers = tuple(checks.integer(name, x, -checks.LIMIT) for x in each)
-        checked[key] = numbers, () if is_one else (len(numbers),)
+        if is_single:
+            checked[entry] = np.array(checks.integer(name, given, low=-checks.LIMIT))
+        else:
+            numbers = [checks.integer(f"Each of {name}", x, low=-checks.LIMIT) for x in listed]
+            checked[entry] = np.array(numbers)
     return checked
 
 
-def _series(groups: Any, total: int) -> np.ndarray:
-    """The step at which each series begins, and the end."""
+def _series_edges(groups: Any, total: int) -> np.ndarray:
+    """Return the step at which each series begins, and then the end."""
     if groups is None:
         return np.array([0, total])
     labels = labels_of("groups", groups, total)
-    starts = np.r_[0, np.flatnonzero(labels[1:] != labels[:-1]) + 1, total]
-    alone, count = labels[starts[:-1][np.diff(starts) == 1]], len(starts) - 1
-    if len(alone) > max(count // 3, _FEW_ALONE) and len(set(alone.tolist())) < len(alone):
+    changes = np.flatnonzero(labels[1:] != labels[:-1]) + 1
+    edges = np.concatenate([[0], changes, [total]])
+
+    count = len(edges) - 1
+    single_steps = edges[:-1][np.diff(edges) == 1]
+    singles = len(single_steps)
+    are_many = singles > max(count // 3, _FEW_SINGLE_STEPS)
+    if are_many and len(set(labels[single_steps].tolist())) < singles:
         warnings.warn(
-            f"groups makes {count:,} series, of which {len(alone):,} are single steps whose labels "
+            f"groups makes {count:,} series, of which {singles:,} are single steps whose labels "
             "recur, so it does not seem to label whole episodes. For flags, pass "
             "np.cumsum(done) - done, or np.cumsum(is_first). If split shuffled the steps, give it "
             "sort=True. If episodes are interleaved, first take "
             'subset(data, np.argsort(episode, kind="stable")).',
             stacklevel=3,
         )
-    return starts
+    return edges
 
 
-def _anchors(starts: np.ndarray, back: int, ahead: int) -> tuple[np.ndarray | None, int]:
-    """The steps whose offsets all fit, if they are of several series; and their number."""
-    counts = np.maximum(np.diff(starts) - back - ahead, 0)
+def _find_anchors(series: np.ndarray, back: int, ahead: int, repeats: bool) -> Offsets:
+    """Return the rows that all the leaves have. Each leaf then adds its own offsets."""
+    lengths = np.diff(series)
+    total = int(series[-1])
+    every_step = Offsets(
+        anchors=None,
+        bounds=None,
+        offsets=(),
+        shape=(),
+        back=back,
+        size=total,
+        total=total,
+        repeats=repeats,
+        overlaps=bool(back or ahead),
+    )
+    if repeats and len(lengths) == 1:
+        return every_step
+    if repeats:
+        first_and_last = np.stack([series[:-1], series[1:] - 1], axis=1).astype(np.int32)
+        return dataclasses.replace(every_step, bounds=np.repeat(first_and_last, lengths, axis=0))
+
+    # The anchors are the steps whose offsets all stay in their series.
+    counts = np.maximum(lengths - back - ahead, 0)
     if not counts.any():
         raise ValueError(
             f"Offsets from {-back} to {ahead} need {back + ahead + 1:,} steps, but the longest "
-            f"series has {np.diff(starts).max():,}, so there is no anchor. Give all the steps of "
-            'an episode one label in groups, use smaller offsets, or pass edges="repeat".'
+            f"series has {lengths.max():,}, so there is no anchor. Give all the steps of an "
+            'episode one label in groups, use smaller offsets, or pass edges="repeat".'
         )
-    if len(counts) == 1 or not back + ahead:
-        return None, int(counts.sum())
-    anchors = np.repeat(starts[:-1] + back, counts) + counting_within(counts)
-    return anchors.astype(np.int32), len(anchors)
+    size = int(counts.sum())
+    if len(lengths) == 1 or size == total:
+        return dataclasses.replace(every_step, size=size)
+    anchors = np.repeat(series[:-1] + back, counts) + counting_within(counts)
+    return dataclasses.replace(every_step, size=size, anchors=anchors.astype(np.int32))
 
 
 def _roles(tree: PyTree) -> PyTree:
-    """`tree`, with each leaf inside a `Masked` saying which part of it it is."""
+    """Return `tree`, with each leaf inside a `Masked` saying which part of that it is."""
 
     def visit(node: PyTree) -> PyTree:
         if not is_masked(node):
             return node
-        return node._make([_roles(jax.tree.map(lambda _: "data", node.data)), "mask"])
+        data = jax.tree.map(lambda _: "data", node.data)
+        return node._make([_roles(data), "mask"])
 
     return jax.tree.map(visit, tree, is_leaf=is_masked)
 
 
-def _refuse_ragged(source: Source, name: str) -> None:
-    if source.spec.padded and not isinstance(source, RecordSource):
-        raise TypeError(
-            f"{name} is a Ragged, which cannot have offsets. If its sequences are the episodes, "
-            "pass its .values, with groups=np.repeat(np.arange(len(ragged)), ragged.lengths). If "
-            "each step has a sequence, leave it out of offsets, or pad it with ragged[:]."
-        )
-
-
-def _warn_of_gaps(dataset: Dataset, starts: np.ndarray) -> None:
+def _warn_of_gaps(dataset: Dataset, series: np.ndarray) -> None:
     for name, source in zip(dataset.names, dataset.sources, strict=True):
-        if source.spec.place != "device" and len(gaps := np.setdiff1d(source.gaps(), starts)):
+        if source.spec.place == "device":
+            continue
+        gaps = np.setdiff1d(gaps_in(source), series)
+        if len(gaps):
             warnings.warn(
                 f"{name} is a view that skips rows before its row {gaps[0]}, so some offsets reach "
                 "across that gap. Choose the rows in order, and pass groups= with another label "

@@ -1,4 +1,4 @@
-"""A user's pytree as a checked list of sources."""
+"""A user's pytree as a checked list of sources. Every driver begins by making a `Dataset`."""
 
 import functools
 import math
@@ -11,67 +11,72 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, is_traced, is_typed_key, short_name
-from jaxbatch._reading.fetched import RecordSource
-from jaxbatch._reading.source import Source
-from jaxbatch._reading.spec import Chunking, check_side_by_side
+from jaxbatch._reading.source import Source, innermost
+from jaxbatch._reading.spec import Chunking
 from jaxbatch._sources.columns import as_source
+from jaxbatch._sources.dense import Dense
+from jaxbatch._sources.mistakes import check_rows_pair_up
 from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.sparse import Sparse
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
-_CHECKED_AHEAD = 2**24
+_MOST_VALUES_CHECKED = 2**24
 
 
 class NotData:
-    """The base of samplers, which are pytrees of arrays too, and so could pass for a dataset."""
-
-
-_LEAVES = Source, Iterator, NotData
+    """The base of samplers. They are pytrees of arrays too, and so could pass for a dataset."""
 
 
 class Dataset:
-    """The leaves of `data`, which all have `size` rows."""
+    """The leaves of `data`, which all have `size` rows. Elsewhere a leaf is known by its position.
+
+    With `numeric`, leaves that no device can hold are refused.
+    """
 
     def __init__(self, data: PyTree, name: str = "data", *, numeric: bool = True) -> None:
-        # JAX deprecates iterators as leaves unless they are named. They are refused below.
-        leaves, structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, _LEAVES))
-        self.structure: Any = structure
+        leaves, structure = jax.tree.flatten_with_path(data, _is_leaf)
         if not leaves:
             raise ValueError(f"{name} is empty: {data!r} holds no array. Pass a pytree of arrays.")
+        self.structure: Any = structure
         self.paths = [path for path, _ in leaves]
         self.names = [name + jax.tree_util.keystr(path) for path in self.paths]
         self.sources = [_source(x, name) for (_, x), name in zip(leaves, self.names, strict=True)]
         self.size = len(self.sources[0])
-        self.records = [i for i, x in enumerate(self.sources) if isinstance(x, RecordSource)]
-        """The positions of the leaves whose shapes are known only when a batch is read."""
+        self.untyped = [i for i, source in enumerate(self.sources) if not source.spec.is_typed]
+        """The leaves whose shapes and dtypes are known only when a batch is read."""
+
         if numeric:
             self.check_numeric()
-        for name, source in zip(self.names, self.sources, strict=True):
+        by_name = dict(zip(self.names, self.sources, strict=True))
+        for name, source in by_name.items():
             if len(source) != self.size:
                 raise ValueError(
                     f"{name} has {len(source)} rows, but {self.names[0]} has {self.size}. All "
                     "leaves must have the same length; for uneven sequences use Ragged.from_list, "
                     "and to put datasets end to end use concat."
                 )
-        check_side_by_side(
-            {x: source.spec for x, source in zip(self.names, self.sources, strict=True)}
-        )
+        check_rows_pair_up(by_name)
 
     def ragged(self) -> dict[str, Ragged]:
-        """The `Ragged` leaves by their short names, as `Sampler.check` takes them."""
+        """Return the `Ragged` leaves by their short names, as `Sampler.check` takes them."""
         pairs = zip(self.paths, self.sources, strict=True)
         return {short_name(path): source for path, source in pairs if isinstance(source, Ragged)}
 
     def chunked(self) -> dict[str, Chunking]:
+        """Return the chunks of the leaves that are stored in chunks, by their names."""
         pairs = zip(self.names, self.sources, strict=True)
         return {name: source.spec.chunks for name, source in pairs if source.spec.chunks}
 
     def listings(self) -> list[int]:
-        """Checksums of the names and sizes of the files that readers found, in order."""
-        return [
-            x.spec.listing for source in self.sources for x in source.stores() if x.spec.listing
-        ]
+        """Return the checksums of the names and sizes of the files that readers found, in order."""
+        stores = [store for source in self.sources for store in innermost(source)]
+        return [store.spec.listing for store in stores if store.spec.listing]
+
+    def is_traced(self) -> bool:
+        return is_traced([source for source in self.sources if source.spec.place == "device"])
 
     def require_on_device(self, reason: str) -> None:
+        """Raise if a leaf is on the host, although rows are chosen in a program for `reason`."""
         for name, source in zip(self.names, self.sources, strict=True):
             if source.spec.place != "device":
                 raise ValueError(
@@ -90,45 +95,42 @@ class Dataset:
                     dtypes.check_numeric(row.dtype, self.names[i], dtypes.OR_HOST)
 
     def check_values(self, skip: Container[int] = ()) -> None:
-        """Refuse now what would not survive the transfer to a device."""
-        x64 = dtypes.x64_enabled()
-        for i, (name, source) in enumerate(zip(self.names, self.sources, strict=True)):
-            for array in () if i in skip else source.arrays_in_memory():
-                if array.itemsize >= 8 and 0 < array.size <= _CHECKED_AHEAD and not x64:
-                    step = math.ceil(len(array) * 2**16 / array.size)
-                    for start in range(0, len(array), step):
-                        piece = array[start : start + step]
-                        rows = range(start, start + len(piece))
-                        is_rows = source.spec.is_array and array.shape == source.shape
-                        dtypes.narrow(piece, name, x64, rows if is_rows else None)
+        """Refuse now the 64-bit values in memory that would not survive a transfer to a device."""
+        if dtypes.x64_enabled():
+            return
+        for i, source in enumerate(self.sources):
+            if i not in skip:
+                for array in _arrays_in_memory(source):
+                    _check_narrowing(array, source, self.names[i])
 
     def check_device_values(self) -> None:
-        """Likewise for 64-bit arrays that were put on a device before x64 was turned off."""
+        """Refuse the same in 64-bit arrays that were put on a device before x64 was turned off."""
         for name, array in self._wide_on_device:
             if not dtypes.x64_enabled():
                 dtypes.narrow(np.asarray(array), name, x64=False)
 
     @functools.cached_property
     def _wide_on_device(self) -> list[tuple[str, jax.Array]]:
-        return [
-            (name, array)
-            for name, source in zip(self.names, self.sources, strict=True)
-            if source.spec.place == "device"
-            for array in jax.tree.leaves(source)
-            if isinstance(array, jax.Array) and dtypes.is_wide(array.dtype) and not is_traced(array)
-        ]
-
-    def is_traced(self) -> bool:
-        return is_traced([source for source in self.sources if source.spec.place == "device"])
+        wide = []
+        for name, source in zip(self.names, self.sources, strict=True):
+            if source.spec.place != "device":
+                continue
+            for array in jax.tree.leaves(source):
+                is_concrete = isinstance(array, jax.Array) and not is_traced(array)
+                if is_concrete and dtypes.is_wide(array.dtype):
+                    wide.append((name, array))
+        return wide
 
 
 def is_count(data: PyTree | int) -> bool:
-    is_scalar = isinstance(data, jax.Array | np.ndarray) and not data.shape
-    return isinstance(data, numbers.Number) or (is_scalar and not is_typed_key(data))
+    """Return whether the number of examples was given in place of the data."""
+    if isinstance(data, jax.Array | np.ndarray):
+        return not data.shape and not is_typed_key(data)
+    return isinstance(data, numbers.Number)
 
 
 def count_examples(data: PyTree | int) -> int:
-    """The number of examples in `data`, which may be that number itself."""
+    """Return the number of examples in `data`, which may be that number itself."""
     size = data if is_count(data) else Dataset(data, numeric=False).size
     if is_traced(size):
         raise TypeError(
@@ -140,6 +142,11 @@ def count_examples(data: PyTree | int) -> int:
     return checks.integer("The number of examples", size)
 
 
+def _is_leaf(node: Any) -> bool:
+    # JAX warns of an iterator that is not named as a leaf. It is refused later, with advice.
+    return isinstance(node, Source | Iterator | NotData)
+
+
 def _source(leaf: Any, name: str) -> Source:
     if isinstance(leaf, NotData):
         raise TypeError(
@@ -147,3 +154,25 @@ def _source(leaf: Any, name: str) -> Source:
             "its number of examples where that is enough."
         )
     return as_source(leaf, name)
+
+
+def _arrays_in_memory(source: Source) -> Iterator[np.ndarray]:
+    """Yield the NumPy arrays whose values reach a batch as they are."""
+    if not source.spec.is_typed:
+        return  # A `map` may yet change them.
+    for store in innermost(source):
+        if isinstance(store, Dense) and isinstance(store.array, np.ndarray):
+            yield store.array
+        elif isinstance(store, Sparse):
+            yield store.matrix.data
+
+
+def _check_narrowing(array: np.ndarray, source: Source, name: str) -> None:
+    if array.itemsize < 8 or not 0 < array.size <= _MOST_VALUES_CHECKED:
+        return
+    has_leafs_rows = source.spec.is_array and array.shape == source.shape
+    rows_at_once = math.ceil(len(array) * 2**16 / array.size)
+    for start in range(0, len(array), rows_at_once):
+        piece = array[start : start + rows_at_once]
+        rows = range(start, start + len(piece)) if has_leafs_rows else None
+        dtypes.narrow(piece, name, x64=False, rows=rows)

@@ -1,4 +1,8 @@
-"""Whole examples packed into rows: of one length, or of a budget for each kind of sequence."""
+"""Whole examples packed into rows: of one length, or with a budget for each kind of sequence.
+
+`pack_entries.py` sorts and checks the arguments, `pack_plan.py` decides which examples share a
+row, and `_sources/packed.py` reads such rows. This file makes the leaves of the result.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -14,10 +18,10 @@ from jaxbatch._core.rng import PACK, from_key
 from jaxbatch._data.pack_entries import NUMBERS, Entries, is_source
 from jaxbatch._data.pack_plan import PackPlan, plan_budgets, plan_length
 from jaxbatch._reading.source import Request, Source, naming, read_all
-from jaxbatch._sources.gathered_records import gathered
-from jaxbatch._sources.packed import Indices, Numbers, Packing, Values
+from jaxbatch._sources.gathered import gathered
+from jaxbatch._sources.neighbours import Members
+from jaxbatch._sources.packed import PackedIndices, PackedNumbers, PackedValues, Packing
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.stencil import Table
 
 
 def pack(
@@ -71,65 +75,98 @@ def pack(
         (array([6, 8, 7, 7, 0]), array([1, 2, 4]), array([5, 9]))
     """
     checks.choice("too_long", too_long, ("error", "split", "truncate"))
-    most = None if max_segments is None else checks.integer("max_segments", max_segments)
-    entries, rng = Entries(ragged, length, too_long, shift or {}), from_key(key).fold(PACK)
-    stores, budgets, fills = entries.stores, entries.budgets, entries.fills(fill)
+    if max_segments is not None:
+        max_segments = checks.integer("max_segments", max_segments)
+    entries = Entries(ragged, length, too_long, shift or {}, fill)
+    rng = from_key(key).fold(PACK)
+
+    budgets = entries.budgets
     offsets = {name: entries.offsets(name) for name in budgets}
-    if None in budgets:
-        plan = plan_length(offsets[None], budgets[None], too_long, rng, most, bool(entries.others))
+    if isinstance(length, Mapping):
+        pointed_at = set(entries.shift.values())
+        plan = plan_budgets(offsets, budgets, pointed_at, rng, max_segments)
     else:
-        plan = plan_budgets(offsets, budgets, set(entries.shift.values()), rng, most)
+        has_others = bool(entries.others)
+        plan = plan_length(offsets[None], budgets[None], too_long, rng, max_segments, has_others)
 
-    def column(name: str, rows: Packing) -> Any:
-        if (target := entries.shift.get(name)) is not None:
-            source: Source = Indices(rows, stores[name], plan.budgets[target], plan.examples)
-        elif stores[name].spec.is_array:
-            source = Values(rows, stores[name], fills[name])
-        else:
-            source = gathered(stores[name], _table(plan, rows))
-        return delivered(source, name)
-
-    def delivered(source: Source, name: str) -> Any:
-        return source if lazy else _loaded(source, name, entries.on_device)
-
-    packed: dict[Any, Any] = {}
-    for name, group in entries.groups.items():
-        rows = plan.budgets[name]
-        entry = {key: column(x.name, rows) for key, x in group.items()}
-        entry |= {key: delivered(Numbers(rows, key), key) for key in NUMBERS}
-        packed |= entry if name is None else {name: entry}
+    leaves = _Leaves(entries, plan, lazy)
+    if isinstance(length, Mapping):
+        packed = {name: leaves.of_budget(name) for name in budgets}
+    else:
+        packed = leaves.of_budget(None)
     if entries.others:
-        rows, names = plan.by_example(most), iter(entries.others)
-        mask = delivered(Numbers(rows, "mask"), "mask")
-
-        def by_example(node: Any) -> Masked:
-            """A `Masked` needs no other mask, since its own is padded with false."""
-            if is_masked(node):
-                return jax.tree.map(lambda _: column(next(names), rows), node, is_leaf=is_source)
-            values = column(next(names), rows)
-            values = values if lazy else restrict(values, mask)
-            return values if is_masked(values) else Masked(values, mask)
-
-        packed |= jax.tree.map(
-            by_example, entries.rest, is_leaf=lambda x: is_masked(x) or is_source(x)
-        )
+        packed |= leaves.of_examples(plan.by_example(max_segments))
     return packed
 
 
-def _table(plan: PackPlan, rows: Packing) -> Table:
-    """The examples of each row. Its empty slots repeat the last."""
-    pieces = rows.firsts[:-1, None] + np.arange(rows.length)
-    return Table(plan.examples[np.minimum(pieces, rows.firsts[1:, None] - 1)])
+class _Leaves:
+    """Makes the leaves of the result: as sources if it is `lazy`, and otherwise as arrays."""
 
+    def __init__(self, entries: Entries, plan: PackPlan, lazy: bool) -> None:
+        self._entries = entries
+        self._plan = plan
+        self._lazy = lazy
 
-def _loaded(source: Source, name: str, on_device: bool) -> PyTree:
-    x64 = dtypes.x64_enabled()
+    def of_budget(self, budget: Any) -> dict[str, Any]:
+        """Return the sequences under one budget, beside their segments and positions."""
+        packing = self._plan.budgets[budget]
+        leaves = {}
+        for key, column in self._entries.groups[budget].items():
+            leaves[key] = self._column(column.name, packing)
+        for name in NUMBERS:
+            leaves[name] = self._delivered(PackedNumbers(packing, name), name)
+        return leaves
 
-    def place(x: np.ndarray) -> Any:
-        fits = on_device and dtypes.is_numeric(x.dtype)
-        return jnp.asarray(dtypes.narrow(x, repr(name), x64)) if fits else x
+    def of_examples(self, packing: Packing) -> dict[str, Any]:
+        """Return the leaves that have one value for each example. Each is a `Masked`."""
+        names = iter(self._entries.others)  # They are in the order of the pytree's leaves.
+        mask = self._delivered(PackedNumbers(packing, "mask"), "mask")
 
-    with naming(repr(name)):
-        if source.spec.is_array:
-            return place(read_all(source, len(source), np.asarray))
-        return jax.tree.map(place, source.read(Request(np.arange(len(source)), x64=x64)))
+        def next_column(_: Any) -> Any:
+            return self._column(next(names), packing)
+
+        def with_mask(node: Any) -> Masked:
+            if is_masked(node):  # It needs no other mask, since its own is padded with false.
+                return jax.tree.map(next_column, node, is_leaf=is_source)
+            values = next_column(node)
+            if not self._lazy:
+                values = restrict(values, mask)
+            return values if is_masked(values) else Masked(values, mask)
+
+        def is_leaf(node: Any) -> bool:
+            return is_masked(node) or is_source(node)
+
+        return jax.tree.map(with_mask, self._entries.rest, is_leaf=is_leaf)
+
+    def _column(self, name: str, packing: Packing) -> Any:
+        entries = self._entries
+        values = entries.values[name]
+        if name in entries.shift:
+            target = self._plan.budgets[entries.shift[name]]
+            source: Source = PackedIndices(packing, values, target, self._plan.examples)
+        elif values.spec.is_array:
+            source = PackedValues(packing, values, entries.fills[name])
+        else:
+            source = gathered(values, self._members(packing))
+        return self._delivered(source, name)
+
+    def _members(self, packing: Packing) -> Members:
+        """Return the examples of each row. Its empty slots repeat its last example."""
+        slots = packing.firsts[:-1, None] + np.arange(packing.length)
+        last_pieces = packing.firsts[1:, None] - 1
+        return Members(self._plan.examples[np.minimum(slots, last_pieces)])
+
+    def _delivered(self, source: Source, name: str) -> PyTree:
+        if self._lazy:
+            return source
+        x64 = dtypes.x64_enabled()
+
+        def place(array: np.ndarray) -> Any:
+            if self._entries.is_on_device and dtypes.is_numeric(array.dtype):
+                return jnp.asarray(dtypes.narrow(array, repr(name), x64))
+            return array
+
+        with naming(repr(name)):
+            if source.spec.is_array:
+                return place(read_all(source, len(source), np.asarray))
+            return jax.tree.map(place, source.read(Request(np.arange(len(source)), x64=x64)))

@@ -14,6 +14,10 @@ from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.shard import put
 from jaxbatch._reading.source import Source
 from jaxbatch._sources.dense import Dense
+from jaxbatch._sources.gathered import Gathered
+from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.recognise import as_leaf
+from jaxbatch._sources.windows import Windows
 
 
 def shard_data(data: PyTree, sharding: Any) -> PyTree:
@@ -36,7 +40,7 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     layout = layout_of(sharding)
     if layout.lead is None or layout.per_device:
         raise TypeError(f"sharding must be a device or a Sharding, got {sharding!r}.")
-    arrays = [source.stored() for source in dataset.sources]
+    arrays = [_stored_array(source) for source in dataset.sources]
     for array, name in zip(arrays, dataset.names, strict=True):
         if not array.spec.is_array:
             raise TypeError(
@@ -47,9 +51,29 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     targets = jax.tree.leaves(layout.targets(jax.tree.unflatten(dataset.structure, shapes)))
     leaves = []
     for source, target, name in zip(dataset.sources, targets, dataset.names, strict=True):
-        values = _place(source.stored(), target, name)
-        leaves.append(source.over(values, functools.partial(_place_table, target)))
+        values = _place(_stored_array(source), target, name)
+        leaves.append(_reading_from(source, values, target))
     return jax.tree.unflatten(dataset.structure, leaves)
+
+
+def _stored_array(source: Source) -> Source:
+    """Return the array behind a leaf. It is moved as it is, and not as the leaf's rows."""
+    if isinstance(source, Gathered):
+        return _stored_array(source.source)
+    if isinstance(source, Ragged | Windows):
+        return source.store
+    return source
+
+
+def _reading_from(source: Any, values: Any, sharding: Sharding) -> Any:
+    """Return the same leaf, with `values` as its stored array, and its tables on every device."""
+    if isinstance(source, Gathered):
+        values = _reading_from(source.source, values, sharding)
+    elif isinstance(source, Windows) and isinstance(source.tokens, Ragged):
+        values = _reading_from(source.tokens, values, sharding)
+    elif not isinstance(source, Ragged | Windows):
+        return values
+    return source._with_data(values, functools.partial(_place_table, sharding))
 
 
 def _place_table(sharding: Sharding, table: Any) -> Any:
@@ -73,4 +97,4 @@ def _place(source: Source, sharding: Sharding, name: str) -> Any:
             return values
         return np.pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1), "edge")
 
-    return Dense(jax.make_array_from_callback(shape, sharding, piece), size).as_leaf()
+    return as_leaf(Dense(jax.make_array_from_callback(shape, sharding, piece), size))

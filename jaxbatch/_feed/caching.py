@@ -10,17 +10,9 @@ import numpy as np
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.plan import Plan
-from jaxbatch._feed.read import Caching
-from jaxbatch._reading.cache import (
-    DECODED_BYTES,
-    ChunkCache,
-    Extents,
-    LeafCache,
-    by_table,
-    room_for_whole_leaves,
-)
+from jaxbatch._reading.cache import DECODED_BYTES, ChunkCache, Eviction, room_for_whole_leaves
 from jaxbatch._reading.source import Source
-from jaxbatch._reading.spans import Spans, spans_of
+from jaxbatch._reading.spans import Extents, Spans, spans_of
 from jaxbatch._reading.spec import Chunking
 from jaxbatch.samplers._chunks import lane_bytes, warn_of_heavy_lanes
 from jaxbatch.samplers._protocol import Stream
@@ -28,7 +20,7 @@ from jaxbatch.samplers._protocol import Stream
 _SMALL_LEAF = 2**27
 
 
-def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
+def choose_cache(plan: Plan, dataset: Dataset) -> ChunkCache | None:
     """Choose one of three ways to read each leaf that is stored in chunks.
 
     1. Keep it whole. That is for a leaf whose chunks the order comes back to all through the epoch,
@@ -43,7 +35,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     for i, source in enumerate(dataset.sources):
         if source.spec.chunks:
             stored[i] = source.spec.chunks.with_all_columns()
-        if any(store.spec.is_remote for store in source.stores()):
+        if source.spec.place == "remote":
             remote[i] = source
     if not stored and not remote:
         return None
@@ -71,16 +63,13 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     lanes = sum(stream.lanes or 0 for stream in laned)
     lifetime = max(map(_lifetime, laned), default=0)
     needed_bytes = sum(lane_bytes(stream, every_chunking, dataset.size) for stream in laned)
-    cache = ChunkCache(lanes, lifetime, max(4 * needed_bytes, DECODED_BYTES))
-    is_in_order = not plan.key.keyed and len(laned) == len(streams)
-    leaves = {}
-    for way in (True, False):
-        alike = [i for i, is_whole in is_kept_whole.items() if is_whole == way]
-        columns = by_table(chunkings[i] for i in alike)
-        for i in alike:
-            is_shared = chunkings[i].is_shared
-            leaves[i] = LeafCache(cache, way, is_shared, columns, is_in_order, extents.get(i, {}))
-    return Caching(cache, leaves, {i: chunkings[i] for i in is_kept_whole})
+    return ChunkCache(
+        {i: chunkings[i] for i in is_kept_whole},
+        kept_whole={i for i, is_whole in is_kept_whole.items() if is_whole},
+        eviction=Eviction(lanes, lifetime, most_bytes=max(4 * needed_bytes, DECODED_BYTES)),
+        is_in_order=not plan.key.keyed and len(laned) == len(streams),
+        extents=extents,
+    )
 
 
 def _choose_ways(
@@ -152,13 +141,13 @@ def _chunk_spans(streams: list[Stream]) -> Spans:
 
 
 def _extents(source: Source, spans: Spans) -> dict[Hashable, Extents]:
-    by_store = collections.defaultdict[Hashable, list[Extents]](list)
+    by_source = collections.defaultdict[Hashable, list[Extents]](list)
     if not len(spans):
         return {}
     for extents in source.extents(spans):
         if len(extents.starts):
-            by_store[extents.store].append(extents)
-    return {store: Extents.merged(some) for store, some in by_store.items()}
+            by_source[extents.source].append(extents)
+    return {remote: Extents.merged(some) for remote, some in by_source.items()}
 
 
 def _as_chunks(extents: dict[Hashable, Extents], spans: Spans, n: int) -> Chunking:

@@ -11,7 +11,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.buffers import BufferPool
 from jaxbatch._feed import tuning as tunings
 from jaxbatch._feed.block import Block
-from jaxbatch._feed.caching import plan_caching
+from jaxbatch._feed.caching import choose_cache
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Helpers
@@ -20,7 +20,7 @@ from jaxbatch._feed.transfer import Transferred, transfer
 from jaxbatch._feed.tuning import Options, Tuning
 from jaxbatch._feed.workers import WorkerProcesses
 from jaxbatch._placement.agreement import with_same_shapes
-from jaxbatch._reading.source import shrunk
+from jaxbatch._reading.source import check_not_shrunk, naming
 from jaxbatch._running import settings
 from jaxbatch._running.background import in_background, one_behind
 from jaxbatch._running.threads import ThreadPool
@@ -48,7 +48,7 @@ class Feed:
 
         reader = pipeline.reader
         if reader.sources:
-            reader.caching = plan_caching(plan, pipeline.dataset)
+            reader.cache = choose_cache(plan, pipeline.dataset)
         # An array in memory is quicker to copy from here than to send to every worker.
         stored = [i for i, source in reader.sources.items() if source.spec.place != "memory"]
         self._processes = None
@@ -86,9 +86,9 @@ class Feed:
             self._processes.forget_chunks()
 
     def close(self) -> None:
-        caching = self.pipeline.reader.caching
-        if caching:
-            caching.cache.close()
+        cache = self.pipeline.reader.cache
+        if cache:
+            cache.close()
         if self._processes:
             self._processes.close()
 
@@ -171,8 +171,8 @@ class Feed:
             if now == size:
                 continue
             name = self.pipeline.dataset.names[i]
-            if now < size:
-                raise ValueError(f"{name} {shrunk(size, now)}")
+            with naming(name):
+                check_not_shrunk(source, size)
             if i not in self._grown:
                 self._grown.add(i)
                 warnings.warn(
@@ -201,13 +201,13 @@ def compared_between_hosts(
 ) -> Iterator[Transferred]:
     """Each host collates its own share of records, and all have to come to one shape."""
     dataset = pipeline.dataset
-    if not (dataset.records and pipeline.layout.spans_processes):
+    if not (dataset.untyped and pipeline.layout.spans_processes):
         return blocks
 
     def row_types(block: Transferred) -> list[str]:
         return [describe(fields) for fields in block.record_types.values()]
 
-    names = [dataset.names[i] for i in dataset.records]
+    names = [dataset.names[i] for i in dataset.untyped]
     return with_same_shapes(blocks, names, row_types, pipeline.layout.devices, reads_ahead)
 
 

@@ -16,7 +16,7 @@ from jaxbatch._feed.block import Block
 from jaxbatch._feed.packing import unpack
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.shard import constrain, map_rows
-from jaxbatch._reading.source import Request, Source
+from jaxbatch._reading.source import Request, Source, read_shaped
 from jaxbatch._running.programs import UserFunction, jit_for
 
 Transform: TypeAlias = Callable[[Any, PyTree], PyTree]
@@ -93,14 +93,14 @@ def gather(finisher: Finisher, block: Block) -> dict[int, PyTree]:
     for i, source in finisher.resident.items():
         rows = block.rows[i] if isinstance(block.rows, dict) else block.rows
         request = Request(_spread(rows[own], finisher.layout), None, block.lengths(i))
-        leaves[i] = source.read_shaped(request)
+        leaves[i] = read_shaped(source, request)
     return leaves
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def gather_in_place(source: Source, block: Block, leaf: int) -> PyTree:
     """Return rows of a leaf on its own devices, whichever those are."""
-    return source.read_shaped(Request(block.rows, None, block.lengths(leaf)))
+    return read_shaped(source, Request(block.rows, None, block.lengths(leaf)))
 
 
 def join(structure: Any, leaves: dict[int, PyTree], mask: Array | None) -> PyTree:

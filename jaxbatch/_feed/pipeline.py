@@ -124,7 +124,7 @@ class Pipeline:
         """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
         shardings = self.layout.shardings
         second_axis_parts = max((count_parts(each, 1) for each in shardings if each), default=1)
-        if self.dataset.records:
+        if self.dataset.untyped:
             # Of the shapes of records, only the padded lengths are known before they are read.
             if len(shardings) == 1 and not self.finisher.transform:
                 _check_bucket_lengths(plan.shapes, second_axis_parts)

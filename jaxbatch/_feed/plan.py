@@ -18,6 +18,7 @@ from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.shapes import batch_shapes
 from jaxbatch._placement.shard import our_launches
+from jaxbatch._sources.mistakes import concat_sizes
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection
 from jaxbatch.samplers._protocol import select, select_on_host
 
@@ -35,8 +36,8 @@ class Plan:
             dataset = data
             sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
-            for parts in {source.spec.parts for source in dataset.sources if source.spec.parts}:
-                sampler._check_parts(parts)
+            for sizes in set(map(concat_sizes, dataset.sources)) - {()}:
+                sampler._check_parts(sizes)
         else:
             dataset = None
             sampler = _as_sampler(sampler, count_examples(data), remainder)

@@ -16,8 +16,8 @@ from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.rng import MAP, Rng, bits
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.block import Block
-from jaxbatch._reading.cache import DECODED_BYTES, ChunkCache, LeafCache, by_table
-from jaxbatch._reading.source import Request, Source, naming
+from jaxbatch._reading.cache import DECODED_BYTES, ChunkCache
+from jaxbatch._reading.source import Request, Source, naming, read_shaped
 from jaxbatch._reading.spans import Spans, spans_of
 from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.stopwatch import Stopwatch
@@ -25,14 +25,6 @@ from jaxbatch._running.threads import ThreadPool, wait_for
 
 Slots: TypeAlias = slice | np.ndarray
 """The places in a batch that this process reads."""
-
-
-class Caching(NamedTuple):
-    cache: ChunkCache
-    leaves: dict[int, LeafCache]
-    """The leaves that go through it, by position."""
-    chunks: dict[int, Chunking]
-    """The chunks that each of them is read by."""
 
 
 class Helpers(NamedTuple):
@@ -64,10 +56,10 @@ class Reader:
         self.short_names = [short_name(path) or "data" for path in dataset.paths]
         self.unshared = frozenset(unshared)
         self.stopwatch = Stopwatch()
-        self.caching: Caching | None = None
+        self.cache: ChunkCache | None = None
         self._on_host = on_host or {}
         self._rng = None
-        if key and key.keyed and any(source.spec.random for source in self.sources.values()):
+        if key and key.keyed and any(source.spec.needs_keys for source in self.sources.values()):
             self._rng = key.fold(MAP)
         self._tables: dict[int, Chunking] = {}
         for i, source in self.sources.items():
@@ -96,8 +88,8 @@ class Reader:
         rows = np.asarray(block.rows)
         if rows.ndim:
             rows = rows[..., slots]
-        keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.random else None
-        cache = self.caching.leaves.get(leaf) if self.caching else None
+        keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.needs_keys else None
+        cache = self.cache.for_leaf(leaf) if self.cache else None
         x64 = self._on_host.get(leaf, False) or dtypes.x64_enabled()
         return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self._on_host)
 
@@ -107,7 +99,7 @@ class Reader:
 
     def read_leaf(self, leaf: int, request: Request, narrows: bool = True) -> PyTree:
         with self.reading(leaf):
-            values = self.sources[leaf].read_shaped(request)
+            values = read_shaped(self.sources[leaf], request)
             return self.narrowed(leaf, values, request) if narrows else values
 
     @contextlib.contextmanager
@@ -118,19 +110,19 @@ class Reader:
 
     def narrowed(self, leaf: int, values: PyTree, request: Request) -> PyTree:
         """Return a leaf's values in the dtypes for where they are going."""
-        if request.stays:
+        if request.stays_on_host:
             return values
         return narrow(values, self.names[leaf], request.x64, request.rows)
 
     def counting(self, block: Block) -> contextlib.AbstractContextManager[None]:
         """Tell the cache that a block is being read, which is how time passes for it."""
-        if self.caching:
-            return self.caching.cache.block(block.rows.size)
+        if self.cache:
+            return self.cache.reading_block(block.rows.size)
         return contextlib.nullcontext()
 
     def forget_chunks(self) -> None:
-        if self.caching:
-            self.caching.cache.forget()
+        if self.cache:
+            self.cache.forget()
 
     @functools.cached_property
     def copying_costs(self) -> dict[int, int]:
@@ -186,9 +178,8 @@ class Reader:
         if not columns or opened_bytes > DECODED_BYTES:
             yield requests
             return
-        with contextlib.closing(ChunkCache()) as cache:
-            shared = LeafCache(cache, columns=by_table(columns.values()))
-            yield requests | {i: requests[i]._replace(cache=shared) for i in columns}
+        with contextlib.closing(ChunkCache(columns)) as cache:
+            yield requests | {i: requests[i]._replace(cache=cache.for_leaf(i)) for i in columns}
 
     def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
         if self._rng is None or block.steps is None:
@@ -212,11 +203,9 @@ def narrow(values: PyTree, name: str, x64: bool, rows: Array | None = None) -> P
 def _is_only_copied(source: Source) -> bool:
     """Return whether reading it is copying from memory or a disk, which needs no GIL."""
     spec = source.spec
-    if spec.row is None or spec.chunks or source.runs_user_code():
+    if not spec.is_typed or spec.chunks or spec.runs_user_code or spec.place == "remote":
         return False
-    if any(row.dtype.hasobject for row in jax.tree.leaves(spec.row)):
-        return False
-    return not any(store.spec.is_remote for store in source.stores())
+    return not any(row.dtype.hasobject for row in jax.tree.leaves(spec.row))
 
 
 def _can_divide(source: Source) -> bool:

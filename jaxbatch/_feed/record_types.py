@@ -23,7 +23,7 @@ ONE_TYPE = "Give the field one dtype and shape in Records(..., map=), as with np
 
 def types_of(dataset: Dataset, block: Block) -> RecordTypes:
     types: RecordTypes = {}
-    for i in dataset.records:
+    for i in dataset.untyped:
         name = dataset.names[i]
         types[name] = {}
         for path, array in jax.tree.leaves_with_path(block.leaves[i]):

@@ -104,7 +104,7 @@ def choose(
         threads = options.workers
         depth += threads - 1 if depth else 0
     elif depth and not options.processes:
-        if not on_cpu and not any(source.runs_user_code() for source in reader.sources.values()):
+        if not on_cpu and not any(source.spec.runs_user_code for source in reader.sources.values()):
             threads = min(depth, free_cores, _MOST_COPY_THREADS)
         cost = sum(reader.copying_costs.values()) * plan.width * steps_per_read
         wanted = min(cost // _BYTES_PER_THREAD, _MOST_COPY_THREADS)
@@ -151,7 +151,7 @@ def _loader_block_lengths(
     if _gives_views(pipeline):
         # There is no launch to share, and a batch that is kept keeps its block. But each read of
         # storage has a cost of its own, such as checking a file or opening shards.
-        is_stored = any(source.spec.place == "storage" for source in dataset.sources)
+        is_stored = any(source.spec.place in ("storage", "remote") for source in dataset.sources)
         room = 8 * _MIB if is_stored else 4 * _MIB
         fitting = room // max(1, pipeline.row_bytes * plan.width)
         length = max(1, min(fitting, most_steps_chosen(plan.width)))
@@ -167,7 +167,7 @@ def _loader_block_lengths(
     # cost less than the launches that it saves. With several shapes, most of it would be padding.
     finished_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in pipeline.finished)
     is_large = finished_bytes > 2 * device.bytes_copied_per_transfer
-    if is_large or len(plan.shapes) > 1 or dataset.records:
+    if is_large or len(plan.shapes) > 1 or dataset.untyped:
         return 1, 1
     fitting = device.block_bytes // max(1, finished_bytes)
     most = min(32, _MOST_ARRAYS // len(pipeline.finished), fitting)
@@ -179,7 +179,7 @@ def _loader_block_lengths(
 
 def _block_length(plan: Plan, pipeline: Pipeline, period: int, device: _Device, most: int) -> int:
     # The size of a record is not known ahead, and each length is compiled for each shape.
-    if pipeline.dataset.records or len(plan.shapes) > 2:
+    if pipeline.dataset.untyped or len(plan.shapes) > 2:
         return 1
     batch_bytes = max(1, pipeline.row_bytes * plan.width)
     if pipeline.reader.sources and batch_bytes < _MIB // 2:
@@ -198,7 +198,7 @@ def _should_compile_sampler(
     """
     if not plan.can_compile() or len(pipeline.layout.devices) > 1:
         return False
-    if not pipeline.is_resident and (not on_cpu or pipeline.reader.caching):
+    if not pipeline.is_resident and (not on_cpu or pipeline.reader.cache):
         return False
     if _gives_views(pipeline):
         return pipeline.row_bytes <= 4096 and steps * max(plan.width, 256) >= _LONG_RUN * 256
@@ -207,7 +207,7 @@ def _should_compile_sampler(
 
 def _steps_per_read(plan: Plan, pipeline: Pipeline, length: int) -> int:
     """Every read visits each open chunk, so blocks of small rows are read several at a time."""
-    if pipeline.dataset.records or not pipeline.reader.caching:
+    if pipeline.dataset.untyped or not pipeline.reader.cache:
         return length
     # Each leaf makes its own visits, so a wide table needs as many rows to a read as a narrow one.
     room = min(max(4 * _MIB, len(pipeline.reader.sources) * _MIB // 4), 64 * _MIB)
@@ -217,7 +217,7 @@ def _steps_per_read(plan: Plan, pipeline: Pipeline, length: int) -> int:
 
 def _gives_views(pipeline: Pipeline) -> bool:
     """Return whether a batch is a view of its block in NumPy, with no program in between."""
-    return pipeline.host_leaves.is_everything and not pipeline.dataset.records
+    return pipeline.host_leaves.is_everything and not pipeline.dataset.untyped
 
 
 def _dividing(steps: int, longest: int, too_short: int) -> int:

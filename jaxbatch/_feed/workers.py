@@ -20,7 +20,7 @@ from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.extras import require
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.read import Reader, Slots
-from jaxbatch._reading.fetched import RecordSource
+from jaxbatch._reading.collate import collate
 from jaxbatch._reading.source import Source
 from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.pickling import pickled
@@ -51,15 +51,9 @@ class WorkerProcesses:
         self._in_worker = _InWorker(self._there)
         pickled(self._in_worker)  # What cannot be sent is refused now, and not at the first batch.
 
-        self._chunks = reader.caching.chunks if reader.caching else {}
-        self._cached_arrays = []
-        self._fetch_runs_user_code = False
-        for i in self._chunks:
-            source = reader.sources[i]
-            if isinstance(source, RecordSource):
-                self._fetch_runs_user_code |= source.fetch_runs_user_code()
-            else:
-                self._cached_arrays.append(i)
+        self._chunks = reader.cache.leaves if reader.cache else {}
+        # Rows of a known type can be put in their places at once, and need no second round.
+        self._assembled_here = [i for i in self._chunks if reader.sources[i].spec.is_typed]
         self._has_owners = bool(self._chunks) and count > 1
 
     def start(self) -> None:
@@ -84,7 +78,8 @@ class WorkerProcesses:
         places = self._places_by_owner(block, slots) if self._has_owners else None
         if not places:
             return None
-        if self._fetch_runs_user_code and 2 * len(places) <= self._pool.count:
+        has_other_work = any(chunks.beside_user_code for chunks in self._chunks.values())
+        if has_other_work and 2 * len(places) <= self._pool.count:
             return None  # Most workers would stand idle.
 
         waits = []
@@ -96,12 +91,12 @@ class WorkerProcesses:
             return None
 
         leaves = {}
-        for i in self._cached_arrays:
+        for i in self._assembled_here:
             parts = [share.pop(i) for share in shares if i in share]
             assemble = functools.partial(_assemble, len(block), [part.places for part in parts])
             leaves[i] = jax.tree.map(assemble, *(part.values for part in parts))
         if len(leaves) < len(self._there.sources):
-            leaves |= self._call("finish", block, slots, shares, self._cached_arrays)
+            leaves |= self._call("finish", block, slots, shares, self._assembled_here)
         return leaves
 
     def _places_by_owner(self, block: Block, slots: Slots) -> dict[int, Places] | None:
@@ -172,7 +167,7 @@ class _InWorker:
             for i, own in places.items():
                 source = reader.sources[i]
                 request = reader.request(i, block, slots).flat().only(own)
-                if not isinstance(source, RecordSource):
+                if source.spec.is_typed:
                     share[i] = _Part(own, reader.read_leaf(i, request))
                     continue
                 with reader.reading(i):
@@ -195,10 +190,9 @@ class _InWorker:
             parts = [share[i] for share in shares if i in share]
             fetched = [item for part in parts for item in pickle.loads(part.values)]
             order = np.argsort(np.concatenate([part.places for part in parts]))
-            source = reader.sources[i]
-            assert isinstance(source, RecordSource)
+            items = [fetched[j] for j in order.tolist()]
             with reader.reading(i):
-                batch = source.combine([fetched[j] for j in order.tolist()], requests[i].flat())
+                batch = collate(reader.sources[i], items, requests[i].flat())
             # A block with records in it is one step.
             leaves[i] = reader.narrowed(i, jax.tree.map(lambda x: x[None], batch), requests[i])
         return leaves

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxbatch._core.arrays import PyTree, locate
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._reading.cache import ChunkCache, LeafCache, by_table, room_for_whole_leaves
+from jaxbatch._reading.cache import ChunkCache, room_for_whole_leaves
+from jaxbatch._reading.collate import uncollated
 from jaxbatch._reading.source import Request, Source, naming
-from jaxbatch._sources.collate import Collated
 from jaxbatch._sources.records import Records
 
 Given: TypeAlias = tuple[range, Any]
@@ -41,7 +41,7 @@ class Inputs:
         is_plain = all(spec.is_array for spec in specs) and not self.has_objects
         self.are_batches = batch_size is not None or (is_copy and is_plain)
         """Whether rows come several at a time. Plain arrays are copied more quickly so."""
-        self.is_remote = any(x.spec.is_remote for source in self.sources for x in source.stores())
+        self.is_remote = any(spec.place == "remote" for spec in specs)
 
         stored = {i: x.chunks.with_all_columns() for i, x in enumerate(specs) if x.chunks}
         stored = {i: x for i, x in stored.items() if not x.is_optional}
@@ -64,11 +64,8 @@ class Reading:
     """One worker's way through the inputs."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._inputs, self._cache, self._leaves = inputs, ChunkCache(), dict[int, LeafCache]()
-        for keep, leaves in ((True, inputs.kept), (False, inputs.passing)):
-            columns = by_table(leaves.values())
-            for i, chunks in leaves.items():
-                self._leaves[i] = LeafCache(self._cache, keep, chunks.is_shared, columns, True)
+        self._inputs = inputs
+        self._cache = ChunkCache(inputs.kept | inputs.passing, inputs.kept, is_in_order=True)
         self._most = 4096 if not inputs.has_objects else 1024 if inputs.is_remote else 128
         self._step = self._fitting(_READ_BYTES if inputs.has_objects else inputs.row_bytes)
 
@@ -106,18 +103,16 @@ class Reading:
 
     def _read(self, rows: range) -> list[Any]:
         inputs, numbers, leaves = self._inputs, np.arange(rows.start, rows.stop), []
-        with self._cache.block(len(rows)):
+        with self._cache.reading_block(len(rows)):
             for i, source in enumerate(inputs.sources):
-                request = Request(numbers, cache=self._leaves.get(i), x64=True, stays=True)
+                request = Request(
+                    numbers, cache=self._cache.for_leaf(i), x64=True, stays_on_host=True
+                )
                 with naming(inputs.names[i]):
                     leaves.append(
-                        source.read(request) if inputs.are_batches else _records(source, request)
+                        source.read(request) if inputs.are_batches else uncollated(source, request)
                     )
         return leaves
-
-
-def _records(source: Source, request: Request) -> list[Any]:
-    return source.uncollated(request) if isinstance(source, Collated) else source.examples(request)
 
 
 def _with_records(data: PyTree) -> PyTree:

@@ -1,229 +1,102 @@
-"""The one interface through which rows are read, whatever holds them."""
+"""The one interface through which rows are read, whatever holds them.
+
+Every leaf of a dataset is wrapped in a `Source`. The feed makes a `Request` for each leaf, and
+passes it to `read_shaped`. A view is a source that passes the request on to other sources.
+"""
 
 import abc
 import contextlib
+import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import (
-    Array,
-    PyTree,
-    locate,
-    offsets_of,
-    with_trailing_axes,
-)
-from jaxbatch._core.buffers import aligned_empty
-from jaxbatch._reading.batch_arrays import BatchArrays
-from jaxbatch._reading.cache import Extents, LeafCache
-from jaxbatch._reading.index import Index
-from jaxbatch._reading.spans import Spans, spans_of
+from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, offsets_of
+from jaxbatch._reading.cache import LeafCache
+from jaxbatch._reading.snapshot import BatchArrays
+from jaxbatch._reading.spans import Extents, Spans, spans_of
 from jaxbatch._reading.spec import RowType, Spec
 from jaxbatch._running.threads import Pending, wait_for
 
 
 class Request(NamedTuple):
-    """Everything that a read needs."""
+    """Everything that a read needs. Most sources look only at `rows`."""
 
     rows: Array
-    """Valid row numbers: JAX for a source on a device, and otherwise NumPy."""
+    """Row numbers that are in range. They are JAX for a source on a device, and otherwise NumPy."""
     keys: np.ndarray | None = None
-    """Two uint32 for each row, if the source is `random` and the user gave a key."""
+    """Two uint32 for each row, if the source `needs_keys` and the user gave a key."""
     lengths: Mapping[str, int] = {}
-    """What to pad fields to, where that is not their greatest length."""
+    """The length to pad each field to, where that is not its greatest length."""
     cache: LeafCache | None = None
+    """Where decoded chunks are kept. Without it, nothing is kept between reads."""
     x64: bool = False
-    """The setting of whoever asked. The thread or process that reads may have another."""
-    stays: bool = False
-    """Whether the batch stays on the host, where the strings of records are Python's own."""
+    """JAX's setting in the thread that asked. The thread or process that reads may have another."""
+    stays_on_host: bool = False
+    """Whether the batch is given to the user as NumPy, in which case it may hold strings."""
     batch_arrays: BatchArrays | None = None
-    """Where the records of one batch are copied to, as they are read."""
+    """The arrays that the records of one batch are copied to as they are read."""
 
     def flat(self) -> "Request":
+        """Return the request for the same rows as one vector."""
         keys = None if self.keys is None else self.keys.reshape(-1, 2)
         return self._replace(rows=self.rows.ravel(), keys=keys)
 
     def only(self, slots: Any) -> "Request":
-        """The request for some of these rows."""
+        """Return the request for `rows[slots]`."""
         keys = None if self.keys is None else self.keys[slots]
         return self._replace(rows=self.rows[slots], keys=keys)
 
 
+@dataclasses.dataclass(slots=True)
+class Fetched:
+    """One record on its way from `Source.fetch` to a batch. `collate.py` takes it there."""
+
+    number: Any
+    """Its index in its own dataset, for messages."""
+    record: Any
+    error: Exception | None = None
+    """Why it could not be read, under `errors="mask"`."""
+    whole_batch: Any = None
+    """What the user's `__getitems__` gave for all the rows, if that was no list of records."""
+    is_mapped: bool = False
+    """Whether the user's `map` has been applied to it."""
+    part: tuple[int, ...] = ()
+    """The part that it came from in each view, from the outermost view in."""
+    collator: Any = None
+    """The `Collator` of that part. It is looked up late, so that the record pickles by itself."""
+
+
 class LeafError(ValueError):
-    """A fault in the data. `naming` puts the name of the leaf in front of its message."""
+    """A fault in the data. Its message has no subject, since `naming` puts the leaf's in front."""
 
 
-class Source(abc.ABC):
-    """A leaf of a dataset: a length, a `spec`, and rows that can be read in any order.
-
-    A source on a device is read inside a compiled program. Any other makes no JAX call, may be
-    read from several threads, and can be pickled. One whose rows are arrays also gives `spans`.
-    """
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def describe(self) -> Spec: ...
-
-    @abc.abstractmethod
-    def read(self, request: Request) -> PyTree:
-        """New arrays that hold a vector of rows."""
-
-    @functools.cached_property
-    def spec(self) -> Spec:
-        return self.describe()
-
-    def read_shaped(self, request: Request) -> PyTree:
-        """`read`, for rows of any shape, whose last axis is a batch."""
-        rows = request.rows
-        if self.spec.place == "device":
-
-            def read(rows: Array) -> PyTree:
-                return self.read(request._replace(rows=rows))
-
-            for _ in rows.shape[1:]:
-                read = jax.vmap(read)
-            return read(rows) if rows.ndim else jax.tree.map(lambda x: x[0], read(rows[None]))
-        if rows.ndim == 1:
-            return self.read(request)
-        taken = self.read(request.flat())
-        return jax.tree.map(lambda x: x.reshape(rows.shape + x.shape[1:])[()], taken)
-
-    def spans(self, starts: Array, counts: Array, width: int, cache: LeafCache | None) -> Array:
-        """`counts[i]` consecutive rows from each `starts[i]`, zero-padded to `width`."""
-        if self.spec.place == "device":
-            return self.gather_spans(starts, counts, width)
-        row = self.spec.row
-        out = aligned_empty((len(starts) * width, *row.shape), row.dtype)
-        if (counts < width).any():
-            out[...] = 0
-        spans = spans_of(starts, counts, np.arange(len(starts)) * width)
-        wait_for(self.copy_spans(spans[counts > 0], out, cache))
-        return out.reshape(len(starts), width, *row.shape)
-
-    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        """Copy each span into `out`. Storage overrides it with a quicker way than row by row."""
-        starts, counts, at = spans.T
-        before = offsets_of(counts)
-        for numbers in _pieces(self, before[-1]):
-            span = locate(before, numbers)
-            within = numbers - before[span]
-            out[at[span] + within] = self.read(Request(starts[span] + within, cache=cache))
-        return []
-
-    def gather_spans(self, starts: Array, counts: Array, width: int) -> Array:
-        """`spans`, as one gather."""
-        xp, row = starts.__array_namespace__(), self.spec.row
-        within = xp.arange(width, dtype=starts.dtype)[None]
-        real = within < counts[:, None]
-        if not len(self):
-            return xp.zeros(real.shape + row.shape, row.dtype)
-        values = self.read_shaped(Request(xp.where(real, starts[:, None] + within, 0)))
-        return xp.where(with_trailing_axes(real, values), values, xp.zeros((), values.dtype))
-
-    def resolve(self, rows: Array) -> tuple["Source", Array]:
-        """A source and rows of it that give the same, with all the arithmetic on `rows` done."""
-        return self, rows
-
-    def examples(self, request: Request) -> list[Any]:
-        """Each row by itself, as indexing gives it."""
-        leaves, structure = jax.tree.flatten(self.read(request))
-        return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
-
-    def inner(self) -> Sequence["Source"]:
-        """The sources that this one reads from."""
-        return ()
-
-    def stores(self) -> Iterator["Source"]:
-        """The sources at the bottom of this one, which read from no other."""
-        if not (inner := self.inner()):
-            yield self
-        for source in inner:
-            yield from source.stores()
-
-    def extents(self, spans: Spans) -> Iterator[Extents]:
-        """The ranges of remote stores that hold some spans of rows, where a span has just one."""
-        return iter(())
-
-    def is_in_memory(self) -> bool:
-        """Whether a read would only copy memory now. For a file, that changes with its caching."""
-        if self.spec.place == "memory":
-            return True
-        return bool(inner := self.inner()) and all(source.is_in_memory() for source in inner)
-
-    def runs_user_code(self) -> bool:
-        """Whether a read enters the user's code or handles, which need not be safe for threads."""
-        return any(source.runs_user_code() for source in self.inner())
-
-    def arrays_in_memory(self) -> list[np.ndarray]:
-        """The values that are in host memory, for checking them ahead of use."""
-        return [array for source in self.inner() for array in source.arrays_in_memory()]
-
-    def gaps(self) -> np.ndarray:
-        """The rows before which a view has left out some of what it is a view of."""
-        return np.zeros(0, np.int64)
-
-    def as_leaf(self) -> Any:
-        """What the user is given for it. A source that only wraps an array gives the array."""
-        return self
-
-    def select(self, index: Index, size: int) -> "Source | None":
-        """The source of `size` chosen rows, which may be a copy; or `None` if a view serves."""
-        return None
-
-    def view(self, index: Index, size: int) -> "Source | None":
-        """The same with no copy of the values, or `None` if a plain view serves."""
-        return None
-
-    def join(self, parts: Sequence["Source"], names: Sequence[str]) -> "Source | None":
-        """`parts` end to end, of which this is the first; or `None` if a plain view serves."""
-        return None
-
-    def stored(self) -> "Source":
-        """The one array that holds its values."""
-        return self
-
-    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
-        """The same rows, with `values` in place of `stored()`, and its tables placed anew."""
-        return values
+class _ArrayLike:
+    """What users can do with a source as with an array. It all goes through `Source`'s methods."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self), *self._array_row().shape)
+    def shape(self: Any) -> tuple[int, ...]:
+        return (len(self), *_array_row(self).shape)
 
     @property
-    def dtype(self) -> np.dtype:
-        return self._array_row().dtype
+    def dtype(self: Any) -> np.dtype:
+        return _array_row(self).dtype
 
-    def __getitem__(self, index: Any) -> PyTree:
-        """Rows by number, slice or array of numbers."""
-        if isinstance(index, slice) and self.spec.is_array and self.spec.place != "device":
-            with naming(repr(self)):
-                return self._read_range(range(len(self))[index])
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        elif isinstance(index, int | np.integer):
-            index = range(len(self))[index]
-        elif isinstance(index, tuple):
-            advice = (
-                f"{self!r} is indexed by rows alone, got {index}. Read the rows first, as in "
-                "x[3][1] or x[:100][:, 0]. For several rows, pass a list."
-            )
-            if any(x is ... or isinstance(x, slice) for x in index):
-                raise TypeError(advice)
-            warnings.warn(advice, stacklevel=2)
-        rows = checks.indices("indices", index, len(self))
-        rows = jax.numpy.asarray(rows) if self.spec.place == "device" else rows
+    def __getitem__(self: Any, index: Any) -> PyTree:
+        """Return one row by its number, or a batch by a slice or an array of numbers."""
         with naming(repr(self)):
-            return self.read_shaped(Request(rows, x64=dtypes.x64_enabled()))
+            if isinstance(index, slice):
+                return _read_range(self, range(len(self))[index])
+            return _read_indices(self, index)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self.spec.is_array:
             raise TypeError(f"{self!r} is not one array. Use jaxbatch.take to read rows of it.")
         return np.asarray(self[:], dtype)
@@ -239,60 +112,202 @@ class Source(abc.ABC):
 
     __hash__ = object.__hash__
 
-    def _read_range(self, rows: range) -> np.ndarray:
-        if rows.step != 1 or not rows:
-            return read_all(self, len(rows), lambda i: rows.start + rows.step * i)
-        out = np.empty((len(rows), *self.spec.row.shape), self.dtype)
-        wait_for(self.copy_spans(spans_of([rows.start], len(rows), 0), out, None))
-        return out
-
-    def _array_row(self) -> RowType:
-        if not self.spec.is_array:
-            raise AttributeError(f"The rows of {self!r} are not plain arrays of one shape.")
-        return self.spec.row
-
-    def __repr__(self) -> str:
+    def __repr__(self: Any) -> str:
         return f"<{type(self).__name__} of {len(self)} rows>"
 
-    def __str__(self) -> str:
-        """JAX prints this when it refuses a source that is no pytree, so it gives the way round."""
+    def __str__(self: Any) -> str:
+        # JAX prints this when it refuses a source that is no pytree, so it gives the way round.
         if jax.tree_util.all_leaves([self]) and self.spec.is_array:
             return f"{self!r}, which jaxbatch.shard_data(data, device) puts on a device"
         return repr(self)
 
 
+class Source(_ArrayLike, abc.ABC):
+    """A leaf of a dataset, whose rows can be read in any order.
+
+    A source has to define the first three methods. The others have defaults that are right for any
+    source that holds its own values.
+
+    A source on a device is read inside a compiled program. Any other makes no JAX call, may be
+    read from several threads at once, and is pickled for worker processes.
+    """
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """Return the number of rows."""
+
+    @abc.abstractmethod
+    def describe(self) -> Spec:
+        """Return what the rows are, and where they come from. Others get it from `spec`."""
+
+    @abc.abstractmethod
+    def read(self, request: Request) -> PyTree:
+        """Return new arrays with the rows `request.rows`, which is a vector and may repeat rows."""
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self.describe()
+
+    # A source overrides these if it has a better way.
+
+    def examples(self, request: Request) -> list[Any]:
+        """Return each row by itself, as `source[i]` gives it and a `Records` over it gets it."""
+        arrays, structure = jax.tree.flatten(self.read(request))
+        return [jax.tree.unflatten(structure, row) for row in zip(*arrays, strict=True)]
+
+    def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
+        """Start to copy spans of consecutive rows into `out`, for a source of single arrays.
+
+        It returns the copies that are not done yet, so that a view can ask all its parts before it
+        waits for any. This default reads the rows by their numbers.
+        """
+        starts, counts, at = spans.T
+        offsets = offsets_of(counts)
+        for positions in _in_pieces(self, offsets[-1]):
+            span = locate(offsets, positions)
+            within = positions - offsets[span]
+            out[at[span] + within] = self.read(Request(starts[span] + within, cache=cache))
+        return []
+
+    def is_in_memory(self) -> bool:
+        """Return whether a read would only copy memory now, as that of a cached file does."""
+        if self.spec.place == "memory":
+            return True
+        inner = self.inner()
+        return bool(inner) and all(source.is_in_memory() for source in inner)
+
+    # A source that reads from other sources overrides these.
+
+    def inner(self) -> Sequence["Source"]:
+        """Return the sources that this one reads from."""
+        return ()
+
+    def resolve(self, rows: Array) -> tuple["Source", Array]:
+        """Do the arithmetic on `rows` now. Return a source, and rows of it that give the same."""
+        return self, rows
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        """Yield the ranges of remote sources that hold the spans, which `Chunks` fetches whole."""
+        return iter(())
+
+    def fetch(self, request: Request) -> list[Fetched]:
+        """Return each row before any `map` or `collate`, so that a view collates a batch once."""
+        return list(map(Fetched, request.rows.tolist(), self.examples(request)))
+
+
+def read_shaped(source: Source, request: Request) -> PyTree:
+    """Read rows of any shape, such as `(steps, batch)`. The arrays get that shape in front."""
+    shape = request.rows.shape
+    if len(shape) == 1:
+        return source.read(request)
+    if source.spec.place == "device":
+        return _read_shaped_on_device(source, request)
+    if source.spec.is_typed or math.prod(shape[:-1]) <= 1:
+        flat = source.read(request.flat())
+        return jax.tree.map(lambda array: array.reshape(shape + array.shape[1:])[()], flat)
+    # The types come from collating, and `collate` has to see one batch at a time.
+    batches = [read_shaped(source, request.only(i)) for i in range(shape[0])]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
+
+
 def read_all(source: Source, size: int, index: Callable[[Array], Array]) -> np.ndarray:
-    """The rows `index(range(size))`, as one array."""
+    """Return the rows `index(range(size))` of a source of single arrays, in little spare memory."""
     out = np.empty((size, *source.spec.row.shape), source.dtype)
-    for numbers in _pieces(source, size):
-        out[numbers[0] : numbers[-1] + 1] = source.read(Request(index(numbers)))
+    for positions in _in_pieces(source, size):
+        out[positions[0] : positions[-1] + 1] = source.read(Request(index(positions)))
     return out
 
 
-def _pieces(source: Source, size: int) -> Iterator[np.ndarray]:
-    """`range(size)` a piece at a time, since row numbers can take far more memory than the rows.
-
-    Storage in chunks gets them all at once, or it would decode its chunks again for each piece.
-    """
-    most = max(
-        1, size if source.spec.chunks else min(2**13, 2**20 // max(source.spec.row_bytes, 1))
-    )
-    return (np.arange(start, min(start + most, size)) for start in range(0, size, most))
+def innermost(source: Source) -> Iterator[Source]:
+    """Yield the sources behind all the views in `source`, which read from no other."""
+    inner = source.inner()
+    if not inner:
+        yield source
+    for part in inner:
+        yield from innermost(part)
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Around the reading of a leaf, to put its name in the errors."""
+    """Surround the reading of a leaf, to put its name in the errors."""
     try:
         yield
     except LeafError as error:
         raise ValueError(f"{name} {error}") from error.__cause__
-    except StopIteration as error:  # it would end the caller's loop
+    except StopIteration as error:  # It would end the caller's loop in silence.
         raise RuntimeError(f"Reading {name} raised {error!r}.") from error
 
 
-def shrunk(was: int, now: int) -> LeafError:
-    return LeafError(
-        f"has shrunk from {was:,} rows to {now:,} since it was given to jaxbatch, so its row "
-        "numbers no longer hold. Build your views and the Loader again from the data as it is."
+def check_not_shrunk(source: Source, length: int) -> None:
+    """Raise if a source has fewer rows than the `length` that it had when it was wrapped."""
+    now = len(source)
+    if now < length:
+        raise LeafError(
+            f"has shrunk from {length:,} rows to {now:,} since it was given to jaxbatch, so its "
+            "row numbers no longer hold. Build your views and the Loader again from the data as it "
+            "is."
+        )
+
+
+def _read_shaped_on_device(source: Source, request: Request) -> PyTree:
+    """Map `read` over the leading axes. Reshaping the rows would lose their sharding."""
+
+    def read(rows: Array) -> PyTree:
+        return source.read(request._replace(rows=rows))
+
+    if request.rows.ndim == 0:
+        return jax.tree.map(lambda array: array[0], read(request.rows[None]))
+    for _ in request.rows.shape[1:]:
+        read = jax.vmap(read)
+    return read(request.rows)
+
+
+def _in_pieces(source: Source, size: int) -> Iterator[np.ndarray]:
+    """Yield `range(size)` in pieces, since row numbers can take far more memory than the rows."""
+    if source.spec.chunks:
+        most = size  # Each piece would decode the chunks again.
+    else:
+        most = min(2**13, 2**20 // max(source.spec.row_bytes, 1))
+    most = max(most, 1)
+    for start in range(0, size, most):
+        yield np.arange(start, min(start + most, size))
+
+
+def _array_row(source: Source) -> RowType:
+    if not source.spec.is_array:
+        raise AttributeError(f"The rows of {source!r} are not plain arrays of one shape.")
+    return source.spec.row
+
+
+def _read_range(source: Source, rows: range) -> PyTree:
+    if source.spec.place == "device" or not source.spec.is_array:
+        return _read_indices(source, np.arange(rows.start, rows.stop, rows.step))
+    if rows.step != 1 or not rows:
+        return read_all(source, len(rows), lambda positions: rows.start + rows.step * positions)
+    out = np.empty((len(rows), *source.spec.row.shape), source.dtype)
+    wait_for(source.copy_spans(spans_of([rows.start], len(rows), 0), out, None))
+    return out
+
+
+def _read_indices(source: Source, index: Any) -> PyTree:
+    if isinstance(index, tuple):
+        _advise_against_tuple(source, index)
+    elif hasattr(index, "__index__") and np.ndim(index) == 0 and not is_traced(index):
+        index = range(len(source))[index]  # A negative number counts from the end.
+    rows = checks.indices("indices", index, len(source))
+    if source.spec.place == "device":
+        rows = jnp.asarray(rows)
+    request = Request(rows, x64=dtypes.x64_enabled())
+    if rows.ndim == 0:
+        return source.examples(request.flat())[0]
+    return read_shaped(source, request)
+
+
+def _advise_against_tuple(source: Source, index: tuple[Any, ...]) -> None:
+    advice = (
+        f"{source!r} is indexed by rows alone, got {index}. Read the rows first, as in x[3][1] or "
+        "x[:100][:, 0]. For several rows, pass a list."
     )
+    if any(item is ... or isinstance(item, slice) for item in index):
+        raise TypeError(advice)
+    warnings.warn(advice, stacklevel=4)

@@ -1,20 +1,30 @@
-"""What a source says about itself, so that nothing has to ask for its class."""
+"""What a source says about itself. The feed decides how to read a leaf from this alone."""
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxbatch._core.arrays import PyTree, first_difference
+from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.masked import Masked
+
+Place: TypeAlias = Literal["device", "memory", "storage", "remote"]
+"""Where rows come from.
+
+- `"device"`: from JAX arrays, so they are read inside a compiled program.
+- `"memory"`: from NumPy arrays, so the training process copies them, even beside workers.
+- `"storage"`: from a disk, a library's handle or the user's code. Worker processes may read them.
+- `"remote"`: from a server. That is storage for which each read is a request.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class RowType:
+    """The shape and the dtype of one row of an array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -23,112 +33,127 @@ class RowType:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def repeated(self, length: int) -> "RowType":
+        """Return the type of a row that holds `length` of these."""
         return RowType((length, *self.shape), self.dtype)
 
     def padded(self, length: int) -> PyTree:
-        """That of a sequence of these, which is padded to `length`."""
-        return Masked._make([self.repeated(length), RowType((length,), np.dtype(bool))])
+        """Return the types of a sequence of these that is padded to `length`, and of its mask."""
+        mask = RowType((length,), np.dtype(bool))
+        return Masked._make([self.repeated(length), mask])
+
+
+OBJECTS = RowType((), np.dtype(object))
+"""The type of a row that is one Python object, such as a string."""
 
 
 class Chunking(NamedTuple):
-    """How data is stored that can only be read a chunk at a time."""
+    """Describes data that is decoded a chunk of rows at a time, as Parquet and Zarr are."""
 
     edges: np.ndarray | None
-    """The row at which each chunk begins, and the end; `None` if a view has mixed the chunks."""
+    """The first row of each chunk, and then the end. It is `None` if a view mixes the chunks."""
     total_bytes: int
+    """The size of all the chunks, once they are decoded."""
     chunk_bytes: int
-    """The size of the largest chunk. Both sizes are after decoding."""
+    """The size of the largest chunk, once it is decoded."""
     assumed_edges: np.ndarray | None = None
-    """For a slice of a lazy array: its edges if it began with a chunk. Saved orders use them."""
+    """The edges that a slice of a lazy array would have if it began where a chunk does.
+
+    `Chunks` follows these by default, and so the orders of saved runs depend on them.
+    """
     is_shared: bool = False
-    """Whether rows also read values from the chunks beside their own, as windows do."""
+    """Whether a row may also need values from the chunks beside its own, as a window does."""
     columns: frozenset[tuple[Hashable, str]] = frozenset()
-    """The tables and the names of the columns that it reads, so that they are fetched together."""
+    """Each table and column that the source reads. A table's columns are fetched together."""
     with_others: float = 1.0
-    """For records, the sizes are their largest column's. All columns take this many times that."""
+    """For records, the sizes are those of the largest column. All take this many times as much."""
     is_optional: bool = False
-    """Whether single rows can be read without their chunks, as from a plain file on a disk."""
+    """Whether single rows can also be read without their chunks, as from a plain file on a disk."""
+    beside_user_code: bool = False
+    """Whether some of a record comes from the user's own dataset, which may be the slow part."""
 
     @property
     def default_edges(self) -> np.ndarray | None:
         """The edges that `Chunks` follows, unless it is given others."""
-        return self.edges if self.assumed_edges is None else self.assumed_edges
+        if self.assumed_edges is not None:
+            return self.assumed_edges
+        return self.edges
 
     def renumbered(self, rows_before: Callable[[np.ndarray], np.ndarray]) -> "Chunking":
-        """The same chunks, for a source that has `rows_before(edges)` before each of the edges."""
-        edges, assumed = (
-            x if x is None else np.unique(rows_before(x)) for x in (self.edges, self.assumed_edges)
-        )
-        return self._replace(edges=edges, assumed_edges=assumed)
+        """Return the same chunks for a source that is built on this data, such as `Windows`.
+
+        `rows_before(edges)` says how many of that source's rows begin before each edge.
+        """
+        chunks = self
+        if self.edges is not None:
+            chunks = chunks._replace(edges=np.unique(rows_before(self.edges)))
+        if self.assumed_edges is not None:
+            chunks = chunks._replace(assumed_edges=np.unique(rows_before(self.assumed_edges)))
+        return chunks
+
+    def mixed(self) -> "Chunking":
+        """Return the same chunks for a source whose rows do not follow them."""
+        return self._replace(edges=None, assumed_edges=None)
 
     def with_all_columns(self) -> "Chunking":
-        total, chunk = (int(x * self.with_others) for x in (self.total_bytes, self.chunk_bytes))
-        return self._replace(total_bytes=total, chunk_bytes=chunk, with_others=1.0)
+        """Return the same edges, with the sizes of all the columns together."""
+        return self._replace(
+            total_bytes=int(self.total_bytes * self.with_others),
+            chunk_bytes=int(self.chunk_bytes * self.with_others),
+            with_others=1.0,
+        )
 
     def beside(self, everything: Sequence["Chunking"]) -> "Chunking":
-        """These edges and sizes, for a source that reads `everything`."""
-        total = sum(chunks.total_bytes * chunks.with_others for chunks in everything)
+        """Return these edges and sizes for a source that reads the chunks of `everything`."""
+        total_bytes = sum(chunks.total_bytes * chunks.with_others for chunks in everything)
         return self._replace(
             is_shared=any(chunks.is_shared for chunks in everything),
             columns=frozenset().union(*(chunks.columns for chunks in everything)),
+            with_others=max(1.0, total_bytes / max(self.total_bytes, 1)),
             is_optional=all(chunks.is_optional for chunks in everything),
-            with_others=max(1.0, total / max(self.total_bytes, 1)),
+            beside_user_code=any(chunks.beside_user_code for chunks in everything),
         )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
-    """What a source gives, and how it is stored."""
+    """What the rows of a source are, and where they come from. Most need only the first two."""
 
     row: PyTree
-    """One row, as a pytree of `RowType`. It is `None` for records, whose shapes nobody knows
-    until they are read."""
-    place: Literal["device", "memory", "storage"]
+    """The type of one row, as a pytree of `RowType`. It is `None` if only reading can tell."""
+    place: Place
     chunks: Chunking | None = None
+    """The chunks, if rows are decoded a chunk at a time."""
     padded: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """The greatest length of each field that is padded. The whole row is the field ""."""
+    """The greatest length of each field that is padded. The field `""` is the whole row."""
     masks_errors: bool = False
-    random: bool = False
-    """Whether requests need keys."""
-    parts: tuple[int, ...] = ()
-    """The sizes of the datasets, if it is a lazy `concat`."""
-    overlaps: bool = False
-    """Whether different rows share values, as windows may."""
-    series: np.ndarray | None = None
-    """If its rows are windows of a `Ragged`: how many each sequence has."""
-    axis: str | None = None
-    """The name of its first dimension, if its library names them."""
-    is_verbatim: bool = False
-    """Whether its records are all a reader's, which `examples` gives uncollated."""
+    """Whether a batch is a `Masked` that is false where a row could not be read."""
+    needs_keys: bool = False
+    """Whether reading draws random numbers, for which a request has to bring keys."""
+    runs_user_code: bool = False
+    """Whether reading enters the user's code or handles, which need not be safe for threads."""
     listing: int = 0
-    """For a store that a reader made: a checksum of the names and sizes of its files."""
-    is_remote: bool = False
-    """For a store: whether each read is a request, so that long ranges are worth fetching."""
+    """A checksum of the names and sizes of the source's files. Hosts and states compare it."""
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether the shapes and dtypes of a row are known before it is read."""
+        return self.row is not None
 
     @property
     def is_array(self) -> bool:
+        """Whether a row is a single array of a known type."""
         return isinstance(self.row, RowType)
 
     @property
     def row_bytes(self) -> int:
-        return sum(x.nbytes for x in jax.tree.leaves(self.row))
+        return sum(row.nbytes for row in jax.tree.leaves(self.row))
 
 
-def check_side_by_side(specs: Mapping[str, Spec]) -> None:
-    """Leaves of equal length may still be such that row `i` of one is not that of another."""
-    series = [(name, spec.series) for name, spec in specs.items() if spec.series is not None]
-    for name, counts in series[1:]:
-        if (at := first_difference(counts, series[0][1])) is not None:
-            raise ValueError(
-                f"{name} and {series[0][0]} differ in the number of windows of series {at}, so "
-                "windows of different series would be paired. Give each series the same length in "
-                "both, or lengths that differ as those of the windows do."
-            )
-    if len(axes := {spec.axis: name for name, spec in specs.items() if spec.axis}) > 1:
-        (axis, name), (other_axis, other), *_ = axes.items()
-        warnings.warn(
-            f"{name} begins with the dimension {axis!r}, but {other} with {other_axis!r}, and a "
-            f"row pairs the two by position. Put the same one first in each, as with "
-            f"dataset.transpose({axis!r}, ...), and leave out the variables that lack it.",
-            stacklevel=4,
-        )
+def common_place(places: Iterable[Place]) -> Place:
+    """Return the place of a source that reads from all these places."""
+    distinct = set(places)
+    if len(distinct) == 1:
+        return distinct.pop()
+    if "remote" in distinct:
+        return "remote"
+    return "storage"

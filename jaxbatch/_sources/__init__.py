@@ -1,1 +1,9 @@
-"""Everything that can be a leaf of a dataset, and how its rows are read."""
+"""The sources, one to a file. `_reading/source.py` has the interface that they all implement.
+
+- These hold values: `dense`, `sparse`, `mapped`, `remote_array`, `lazy_array`, `arrow`, `parquet`,
+  `texts` and `shards`.
+- These read from other sources: `view`, `ragged`, `deferred`, `windows`, `gathered`, `packed` and
+  `records`.
+
+`recognise` and `columns` choose the source for each leaf that a user passes.
+"""

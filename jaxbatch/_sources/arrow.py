@@ -1,4 +1,8 @@
-"""Arrow's columns as NumPy, and as sources. Parquet's are decoded here too."""
+"""Arrow's columns as NumPy. Tables in memory and Parquet's row groups are both decoded here.
+
+A column of numbers becomes an array, and a column of lists of numbers becomes their values end to
+end, with offsets. Anything else stays in Arrow until a row is read, and then gives Python objects.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,144 +13,13 @@ from jaxbatch._core.extras import is_instance, require
 from jaxbatch._reading.cache import LeafCache
 from jaxbatch._reading.source import LeafError, Request, Source, naming
 from jaxbatch._reading.spans import Spans
-from jaxbatch._reading.spec import RowType, Spec
+from jaxbatch._reading.spec import OBJECTS, RowType, Spec
 from jaxbatch._running.threads import Pending
 from jaxbatch._sources.dense import Dense
 
-OBJECTS = RowType((), np.dtype(object))
 
-
-def pyarrow() -> Any:
-    return require("pyarrow", "Reading Arrow, polars or Parquet", "parquet")
-
-
-def is_column(leaf: Any) -> bool:
-    is_arrow = is_instance(leaf, "pyarrow", "Array", "ChunkedArray")
-    return is_arrow or is_instance(leaf, "polars", "Series")
-
-
-def is_table(leaf: Any) -> bool:
-    return (
-        is_instance(leaf, "pyarrow", "Table", "RecordBatch")
-        or is_instance(leaf, "polars", "DataFrame")
-        or is_instance(leaf, "datasets", "Dataset")
-    )
-
-
-class Kind(NamedTuple):
-    """What a column becomes: an array of `value`, or with `is_list` sequences of them."""
-
-    value: RowType
-    is_list: bool
-
-
-def kind_of(arrow_type: Any) -> Kind:
-    types = pyarrow().types
-    if (value := _value_type(arrow_type)) is not None:
-        return Kind(value, False)
-    is_list = types.is_list(arrow_type) or types.is_large_list(arrow_type)
-    value = _value_type(arrow_type.value_type) if is_list else None
-    return Kind(value or OBJECTS, value is not None)
-
-
-def is_void(arrow_type: Any) -> bool:
-    """Whether it is the type that Arrow gives to nothing but nulls and empty lists."""
-    while hasattr(arrow_type, "value_type"):
-        arrow_type = arrow_type.value_type
-    return arrow_type is not None and pyarrow().types.is_null(arrow_type)
-
-
-def _value_type(arrow_type: Any) -> RowType | None:
-    """For numbers, and for blocks of numbers of one shape."""
-    library = pyarrow()
-    types = library.types
-    if types.is_dictionary(arrow_type):
-        return _value_type(arrow_type.value_type)
-    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
-        return RowType((), library.array([], arrow_type).to_numpy(zero_copy_only=False).dtype)
-    if types.is_fixed_size_list(arrow_type) and (inner := _value_type(arrow_type.value_type)):
-        return RowType((arrow_type.list_size, *inner.shape), inner.dtype)
-    # Arrow's tensors, and the Array2D to Array5D of Hugging Face.
-    shape = getattr(arrow_type, "shape", None)
-    axes = getattr(arrow_type, "permutation", None) or []
-    if shape and None not in shape and axes == sorted(axes):
-        stored = arrow_type.storage_type
-        while hasattr(stored, "value_type"):
-            stored = stored.value_type
-        return (inner := _value_type(stored)) and RowType(tuple(shape), inner.dtype)
-    return None
-
-
-class Decoded(NamedTuple):
-    """One chunk of a column."""
-
-    values: Any
-    """NumPy, end to end if they are lists. Python objects stay in Arrow until they are read."""
-    offsets: np.ndarray | None
-    valid: np.ndarray | None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self if part is not None)
-
-
-def decode(array: Any, kind: Kind, name: str, first_row: int, masked: bool) -> Decoded:
-    """It copies only booleans, dictionaries and what has nulls."""
-    library, valid, offsets = pyarrow(), None, None
-    if library.types.is_dictionary(array.type):
-        array = array.cast(array.type.value_type)
-    if array.null_count:
-        valid = array.is_valid().to_numpy(zero_copy_only=False)
-        if not masked:
-            raise has_null(name, f"in row {first_row + valid.argmin()}")
-    if kind.value == OBJECTS:
-        return Decoded(array, None, valid)
-    flat = array if valid is None else array.drop_null()
-    if kind.is_list:
-        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
-    inner_nulls = 0
-    while not library.types.is_primitive(flat.type):
-        if isinstance(flat, library.ExtensionArray):
-            flat = flat.storage
-        else:
-            is_dictionary = library.types.is_dictionary(flat.type)
-            flat = flat.dictionary_decode() if is_dictionary else flat.flatten()
-        inner_nulls += flat.null_count
-    if inner_nulls:
-        row = next(i for i, x in enumerate(array.to_pylist()) if x is not None and _holds_none(x))
-        raise LeafError(
-            f"has a null inside the list in row {first_row + row} of column {name!r}. Fill such "
-            "values in the table, or leave the column out with columns=."
-        )
-    count = int(offsets[-1]) if offsets is not None else len(array) - array.null_count
-    values = flat.to_numpy(zero_copy_only=False).reshape(count, *kind.value.shape)
-    if valid is not None and offsets is None:
-        values, present = np.zeros((len(array), *kind.value.shape), values.dtype), values
-        values[valid] = present
-    return Decoded(values, offsets, valid)
-
-
-def has_null(name: str, where: str) -> LeafError:
-    return LeafError(
-        f"has a null {where} of column {name!r}. Pass nulls=[{name!r}] to from_arrow or "
-        "load_parquet, to get it as a Masked; or leave it out with columns=."
-    )
-
-
-def objects_at(array: Any, rows: np.ndarray | slice) -> np.ndarray:
-    if isinstance(rows, slice):
-        values = array[rows].to_pylist()
-    else:  # `take` has no kernel for the string views of polars
-        values = [array[row].as_py() for row in rows.tolist()]
-    return as_objects(values)
-
-
-def _holds_none(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and any(map(_holds_none, value)))
-
-
-class Objects(Source):
-    """Strings, bytes, structs and whatever else in an Arrow array only `Records` can use."""
+class ArrowObjects(Source):
+    """An Arrow array of strings, bytes, structs or whatever else no device can hold."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -166,21 +39,195 @@ class Objects(Source):
         return []
 
 
-def decode_column(column: Any, name: str, masked: bool) -> tuple[list[Source], Any, Any]:
-    """The values of each chunk; and of the whole, the lengths of lists and which rows are valid."""
-    library = pyarrow()
-    column = column.to_arrow() if is_instance(column, "polars", "Series") else column
-    arrays = column.chunks if isinstance(column, library.ChunkedArray) else [column]
-    arrays = [array for array in arrays if len(array)] or [library.array([], column.type)]
-    kind, firsts = kind_of(column.type), offsets_of(list(map(len, arrays))).tolist()
-    with naming("The table"):
-        chunks = [decode(x, kind, name, firsts[i], masked) for i, x in enumerate(arrays)]
-    lengths = valid = None
+def objects_at(array: Any, rows: np.ndarray | slice) -> np.ndarray:
+    """Return some rows of an Arrow array as Python objects."""
+    if isinstance(rows, slice):
+        return as_objects(array[rows].to_pylist())
+    # Arrow's own `take` has no kernel for the string views of polars.
+    return as_objects([array[row].as_py() for row in rows.tolist()])
+
+
+def pyarrow() -> Any:
+    return require("pyarrow", "Reading Arrow, polars or Parquet", "parquet")
+
+
+def is_column(leaf: Any) -> bool:
+    is_arrow = is_instance(leaf, "pyarrow", "Array", "ChunkedArray")
+    return is_arrow or is_instance(leaf, "polars", "Series")
+
+
+def is_table(leaf: Any) -> bool:
+    return (
+        is_instance(leaf, "pyarrow", "Table", "RecordBatch")
+        or is_instance(leaf, "polars", "DataFrame")
+        or is_instance(leaf, "datasets", "Dataset")
+    )
+
+
+# Types
+
+
+class Kind(NamedTuple):
+    """What a column becomes. Each row is one `value`, or with `is_list` a sequence of them."""
+
+    value: RowType
+    is_list: bool
+
+
+def kind_of(arrow_type: Any) -> Kind:
+    types = pyarrow().types
+    value = _numbers_type(arrow_type)
+    if value is not None:
+        return Kind(value, is_list=False)
+    if types.is_list(arrow_type) or types.is_large_list(arrow_type):
+        value = _numbers_type(arrow_type.value_type)
+        if value is not None:
+            return Kind(value, is_list=True)
+    return Kind(OBJECTS, is_list=False)
+
+
+def is_void(arrow_type: Any) -> bool:
+    """Return whether it is the type that Arrow gives to nothing but nulls and empty lists."""
+    return arrow_type is not None and pyarrow().types.is_null(_innermost_type(arrow_type))
+
+
+def _numbers_type(arrow_type: Any) -> RowType | None:
+    """Return the type of a number, or of a block of numbers of a fixed shape; or else `None`."""
+    types = pyarrow().types
+    if types.is_dictionary(arrow_type):
+        return _numbers_type(arrow_type.value_type)
+    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
+        empty = pyarrow().array([], arrow_type)
+        return RowType((), empty.to_numpy(zero_copy_only=False).dtype)
+    if types.is_fixed_size_list(arrow_type):
+        item = _numbers_type(arrow_type.value_type)
+        return None if item is None else item.repeated(arrow_type.list_size)
+
+    # Arrow's tensors have a shape, and so do the Array2D to Array5D of Hugging Face.
+    shape = getattr(arrow_type, "shape", None)
+    axes = getattr(arrow_type, "permutation", None) or []
+    if not shape or None in shape or axes != sorted(axes):
+        return None
+    item = _numbers_type(_innermost_type(arrow_type.storage_type))
+    return None if item is None else RowType(tuple(shape), item.dtype)
+
+
+def _innermost_type(arrow_type: Any) -> Any:
+    while hasattr(arrow_type, "value_type"):
+        arrow_type = arrow_type.value_type
+    return arrow_type
+
+
+# Decoding
+
+
+class Decoded(NamedTuple):
+    """One chunk of a column."""
+
+    values: Any
+    """A NumPy array, in which lists lie end to end. For Python objects it is still Arrow's."""
+    offsets: np.ndarray | None
+    """Where each row begins in `values`, if the rows are lists."""
+    valid: np.ndarray | None
+    """Which rows are not null, if any is."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None)
+
+
+def decode(array: Any, kind: Kind, name: str, first_row: int, allows_nulls: bool) -> Decoded:
+    """Decode one chunk of the column `name`. Only booleans, dictionaries and nulls need a copy."""
+    if pyarrow().types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    valid = None
+    if array.null_count:
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        if not allows_nulls:
+            raise null_error(name, f"in row {first_row + valid.argmin()}")
+    if kind.value == OBJECTS:
+        return Decoded(array, None, valid)
+
+    numbers = _flat_numbers(array, name, first_row)
     if kind.is_list:
-        lengths = np.concatenate([np.diff(x.offsets) for x in chunks if x.offsets is not None])
-    if masked:
-        valid = np.ones(firsts[-1], bool)
-        for i, chunk in enumerate(chunks):
-            valid[firsts[i] : firsts[i + 1]] = True if chunk.valid is None else chunk.valid
-    source = Objects if kind.value == OBJECTS else Dense
-    return [source(chunk.values) for chunk in chunks], lengths, valid
+        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        return Decoded(numbers.reshape(offsets[-1], *kind.value.shape), offsets, valid)
+    present = numbers.reshape(len(array) - array.null_count, *kind.value.shape)
+    if valid is None:
+        return Decoded(present, None, None)
+    values = np.zeros((len(array), *kind.value.shape), present.dtype)
+    values[valid] = present
+    return Decoded(values, None, valid)
+
+
+def decode_column(
+    column: Any, name: str, allows_nulls: bool
+) -> tuple[list[Source], np.ndarray | None, np.ndarray | None]:
+    """Decode a whole column of Arrow or polars.
+
+    Returns:
+        A source for the values of each of its chunks; the length of each row, if they are lists;
+        and which rows are not null, if it `allows_nulls`.
+    """
+    if is_instance(column, "polars", "Series"):
+        column = column.to_arrow()
+    arrays = column.chunks if isinstance(column, pyarrow().ChunkedArray) else [column]
+    arrays = [array for array in arrays if len(array)] or [pyarrow().array([], column.type)]
+    kind = kind_of(column.type)
+
+    sources: list[Source] = []
+    lengths = []
+    valid = np.ones(len(column), bool) if allows_nulls else None
+    first_row = 0
+    for array in arrays:
+        with naming("The table"):
+            chunk = decode(array, kind, name, first_row, allows_nulls)
+        sources.append(ArrowObjects(chunk.values) if kind.value == OBJECTS else Dense(chunk.values))
+        if chunk.offsets is not None:
+            lengths.append(np.diff(chunk.offsets))
+        if valid is not None and chunk.valid is not None:
+            valid[first_row : first_row + len(array)] = chunk.valid
+        first_row += len(array)
+    return sources, np.concatenate(lengths) if kind.is_list else None, valid
+
+
+def null_error(name: str, where: str) -> LeafError:
+    return LeafError(
+        f"has a null {where} of column {name!r}. Pass nulls=[{name!r}] to from_arrow or "
+        "load_parquet, to get it as a Masked; or leave it out with columns=."
+    )
+
+
+def too_long_error(name: str, row: Any, length: Any, limit: int) -> LeafError:
+    return LeafError(
+        f"has a list of {length} in row {row} of column {name!r}, more than the {limit} that it is "
+        "padded to. Raise longest=, or leave that out and call the column's truncate."
+    )
+
+
+def _flat_numbers(array: Any, name: str, first_row: int) -> np.ndarray:
+    """Return all the numbers in the rows that are not null, as one vector."""
+    library = pyarrow()
+    flat = array.drop_null() if array.null_count else array
+    inner_nulls = 0
+    while not library.types.is_primitive(flat.type):
+        if isinstance(flat, library.ExtensionArray):
+            flat = flat.storage
+        elif library.types.is_dictionary(flat.type):
+            flat = flat.dictionary_decode()
+        else:
+            flat = flat.flatten()
+        inner_nulls += flat.null_count
+    if inner_nulls:
+        is_at_fault = [row is not None and _holds_none(row) for row in array.to_pylist()]
+        raise LeafError(
+            f"has a null inside the list in row {first_row + is_at_fault.index(True)} of column "
+            f"{name!r}. Fill such values in the table, or leave the column out with columns=."
+        )
+    return flat.to_numpy(zero_copy_only=False)
+
+
+def _holds_none(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_none, value))
+    return value is None

@@ -1,35 +1,39 @@
-"""Storage that is decoded a chunk at a time."""
+"""The base of sources that are decoded a chunk at a time, such as Parquet's columns and Zarr."""
 
 import abc
-import contextlib
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.buffers import aligned_empty
-from jaxbatch._reading.cache import READS_IN_FLIGHT, ChunkCache, LeafCache
+from jaxbatch._files.places import in_threads
+from jaxbatch._reading.cache import READS_IN_FLIGHT, LeafCache
 from jaxbatch._reading.source import Request, Source
-from jaxbatch._reading.spans import Spans, by_piece, group_rows
+from jaxbatch._reading.spans import Groups, Spans, group_rows, group_spans
 from jaxbatch._running.threads import Pending, result_of
 
 
 class Chunked(Source):
-    """An array whose `spec.chunks` are loaded whole. Subclasses say how."""
+    """An array whose `spec.chunks` are loaded whole, through the run's cache if it has one.
 
-    is_thread_safe = False
-    """Whether several chunks may be loaded at once, which is never so for a user's handle."""
+    A subclass defines `__len__`, `describe` and `load`. Several chunks are loaded at once, unless
+    its spec says that it `runs_user_code`.
+    """
 
     @abc.abstractmethod
-    def load(self, chunk: int, cache: LeafCache) -> Any:
-        """A chunk's decoded values, as an array or as something else with `nbytes`."""
+    def load(self, chunk: int, cache: LeafCache | None) -> Any:
+        """Return the decoded values of a chunk, as an array or as something else with `nbytes`."""
 
-    def values(self, decoded: Any, chunk: int, rows: Any) -> np.ndarray:
-        """Some rows of a chunk, given as an array or a slice."""
+    def rows_of(self, decoded: Any, chunk: int, rows: np.ndarray | slice) -> np.ndarray:
+        """Return some rows of what `load` gave. They are counted from the start of the chunk."""
         return decoded[rows]
+
+    def cache_name(self, cache: LeafCache) -> Hashable:
+        """Return the name of its chunks in the cache. Sources of one name share their chunks."""
+        return self
 
     @property
     def edges(self) -> np.ndarray:
@@ -38,63 +42,68 @@ class Chunked(Source):
 
     def read(self, request: Request) -> np.ndarray:
         out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
-        for chunk, decoded, slots, within in self.visit(request):
-            out[slots] = self.values(decoded, chunk, within)
+        for chunk, decoded, slots, rows in self._touched_chunks(request):
+            out[slots] = self.rows_of(decoded, chunk, rows)
         return out
 
-    def visit(self, request: Request) -> Iterator[tuple[int, Any, np.ndarray, np.ndarray]]:
-        """Each chunk that the rows touch, its values, which of them lie in it, and where."""
-        order, groups, within = _by_chunk(self.edges, np.asarray(request.rows), request.cache)
-        served = [(chunk, where.stop - where.start) for chunk, where in groups]
-        for (chunk, where), decoded in zip(
-            groups, self.decoded(served, request.cache), strict=True
-        ):
-            yield chunk, decoded, order[where], within[where]
-
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        pieces = [(chunk, some.tolist()) for chunk, some in by_piece(spans, self.edges)]
-        chunks = self.decoded([(i, sum(span[1] for span in some)) for i, some in pieces], cache)
+        groups = [(chunk, own.tolist()) for chunk, own in group_spans(spans, self.edges)]
+        wanted = [(chunk, sum(count for _, count, _ in own)) for chunk, own in groups]
+        decoded_chunks = self._decoded(wanted, cache)
 
         def copy() -> None:
-            for (chunk, some), decoded in zip(pieces, chunks, strict=True):
-                for start, count, at in some:
-                    out[at : at + count] = self.values(decoded, chunk, slice(start, start + count))
+            for (chunk, own), decoded in zip(groups, decoded_chunks, strict=True):
+                for start, count, at in own:
+                    out[at : at + count] = self.rows_of(decoded, chunk, slice(start, start + count))
 
         return [copy]
 
-    def decoded(self, served: Sequence[tuple[int, int]], cache: LeafCache | None) -> Iterator[Any]:
-        """The values of each chunk, given how many of its rows are wanted. Loading starts now."""
+    def _touched_chunks(
+        self, request: Request
+    ) -> Iterator[tuple[int, Any, np.ndarray, np.ndarray]]:
+        """Yield each chunk's number, its values, its slots in the batch, and its rows for those."""
+        order, groups, within = _group_rows(np.asarray(request.rows), self.edges, request.cache)
+        wanted = [(chunk, where.stop - where.start) for chunk, where in groups]
+        decoded_chunks = self._decoded(wanted, request.cache)
+        for (chunk, where), decoded in zip(groups, decoded_chunks, strict=True):
+            yield chunk, decoded, order[where], within[where]
+
+    def _decoded(self, wanted: Sequence[tuple[int, int]], cache: LeafCache | None) -> Iterator[Any]:
+        """Return the values of some chunks, each given with how many of its rows are wanted.
+
+        With a cache, all begin to load now, and the iterator waits for each in turn.
+        """
         if cache is None:
-            return self._uncached(served)
-        return map(result_of, self.start(served, cache))
-
-    def name_in(self, cache: LeafCache) -> Hashable:
-        """Sources of the same name share what `load` gives."""
-        return self
-
-    def start(self, served: Sequence[tuple[int, int]], cache: LeafCache) -> list[Future[Any]]:
-        futures, name, edges = [], self.name_in(cache), self.edges
-        for chunk, count in served:
+            return self._uncached([chunk for chunk, _ in wanted])
+        name = self.cache_name(cache)
+        edges = self.edges
+        in_thread = not self.spec.runs_user_code
+        futures = []
+        for chunk, count in wanted:
             size = math.inf if cache.is_shared else int(edges[chunk + 1] - edges[chunk])
-            load, here = functools.partial(self.load, chunk, cache), not self.is_thread_safe
-            futures.append(cache.start((name, chunk), self, size, count, load, here=here))
-        return futures
+            load = functools.partial(self.load, chunk, cache)
+            futures.append(
+                cache.get(
+                    (name, chunk), load, source=self, size=size, served=count, in_thread=in_thread
+                )
+            )
+        return map(result_of, futures)
 
-    def _uncached(self, served: Sequence[tuple[int, int]]) -> Iterator[Any]:
-        at_once = READS_IN_FLIGHT if self.is_thread_safe else 1
-        with contextlib.closing(ChunkCache()) as cache:
-            for first in range(0, len(served), at_once):
-                yield from self.decoded(served[first : first + at_once], LeafCache(cache))
-                cache.forget()
+    def _uncached(self, chunks: list[int]) -> Iterator[Any]:
+        at_once = 1 if self.spec.runs_user_code else READS_IN_FLIGHT
+        for first in range(0, len(chunks), at_once):
+            yield from in_threads(lambda i: self.load(i, None), chunks[first : first + at_once])
 
 
-def _by_chunk(
-    edges: np.ndarray, rows: np.ndarray, cache: LeafCache | None
-) -> tuple[np.ndarray, list[tuple[int, slice]], np.ndarray]:
-    """A table's columns ask this of the same rows in turn, so the cache keeps the last answer."""
+def _group_rows(
+    rows: np.ndarray, edges: np.ndarray, cache: LeafCache | None
+) -> tuple[np.ndarray, Groups, np.ndarray]:
+    """Call `group_rows`. A table's columns all ask the same in turn, so the last answer is kept."""
     if cache is None:
         return group_rows(rows, edges)
-    last = cache.chunks.last_grouping
-    if not (last and last[0] is edges and np.array_equal(last[1], rows)):
-        last = cache.chunks.last_grouping = edges, rows, group_rows(rows, edges)
-    return last[2]
+    scratch = cache.whole.scratch
+    last_rows, last_edges, grouped = scratch.get("grouped rows", (None, None, None))
+    if last_edges is not edges or not np.array_equal(last_rows, rows):
+        grouped = group_rows(rows, edges)
+        scratch["grouped rows"] = (rows, edges, grouped)
+    return grouped

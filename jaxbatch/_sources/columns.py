@@ -1,50 +1,42 @@
-"""The leaf for a column of Arrow or polars, which may be a store, a view or a `Ragged`."""
+"""The leaves for columns of Arrow and polars, and `as_source`, which takes any leaf at all.
+
+Such a column may become a `View` or a `Ragged`, which are themselves built on `recognise.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.masked import Masked
-from jaxbatch._reading.source import LeafError, Source
-from jaxbatch._sources.arrow import decode_column, is_column
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.recognise import as_store
+from jaxbatch._reading.source import Source
+from jaxbatch._sources.arrow import decode_column, is_column, too_long_error
+from jaxbatch._sources.ragged import with_fixed_width
+from jaxbatch._sources.recognise import array_source, as_leaf
 from jaxbatch._sources.view import end_to_end
 
 
 def as_source(leaf: Any, name: str = "data") -> Source:
-    """Wrap one leaf of a dataset, or say why it cannot be one."""
-    return as_store(column_leaf(leaf, name, None) if is_column(leaf) else leaf, name)
+    """Return the source for one leaf of a dataset, or raise an error that says why it has none."""
+    if is_column(leaf):
+        leaf = column_leaf(leaf, name, longest=None)
+    return array_source(leaf, name)
 
 
 def column_leaf(
     column: Any,
     name: str,
     longest: int | None,
-    masked: bool = False,
+    allows_nulls: bool = False,
     join: Callable[[list[Source]], Source] = end_to_end,
 ) -> Any:
-    """`join` makes one source of those of the column's chunks."""
-    chunks, lengths, valid = decode_column(column, name, masked)
-    leaf = join(chunks).as_leaf()
+    """Return a column as a leaf of a dataset. `join` makes one source of those of its chunks."""
+    chunks, lengths, valid = decode_column(column, name, allows_nulls)
+    leaf = as_leaf(join(chunks))
     if lengths is not None:
         if longest is not None and lengths.max(initial=0) > longest:
-            raise ValueError(
-                f"The table {too_long(name, lengths.argmax(), lengths.max(), longest)}"
-            )
-        leaf = ragged_column(leaf, offsets_of(lengths), longest)
-    return Masked(leaf, valid) if masked else leaf
-
-
-def ragged_column(values: Any, offsets: Any, longest: int | None) -> Ragged:
-    """A reader's `longest` is the width of the column, in all that is cut from it too."""
-    ragged = Ragged(values, offsets, longest=longest)
-    ragged._keeps_longest = longest is not None
-    return ragged
-
-
-def too_long(name: str, row: Any, length: Any, limit: int) -> LeafError:
-    return LeafError(
-        f"has a list of {length} in row {row} of column {name!r}, more than the {limit} that it is "
-        "padded to. Raise longest=, or leave that out and call the column's truncate."
-    )
+            error = too_long_error(name, lengths.argmax(), lengths.max(), longest)
+            raise ValueError(f"The table {error}")
+        leaf = with_fixed_width(leaf, offsets_of(lengths), longest)
+    if valid is not None:
+        return Masked(leaf, valid)
+    return leaf

@@ -1,112 +1,199 @@
-"""A source whose row is several rows of another. Nothing is copied until a batch is read."""
+"""A source whose every row is several rows of another. `around` and `pack` make it.
 
+`neighbours.py` says which rows those are. Nothing is copied until a batch is read.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxbatch._core.arrays import Array, PyTree, namespace, with_trailing_axes
-from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.masked import Masked, is_masked, restrict
-from jaxbatch._reading.cache import Extents, LeafCache
-from jaxbatch._reading.source import Request, Source, shrunk
-from jaxbatch._reading.spans import Spans, spans_of
+from jaxbatch._reading.cache import LeafCache
+from jaxbatch._reading.collate import (
+    Collator,
+    collate_each,
+    collate_mapped,
+    map_or_replace,
+    read_records,
+)
+from jaxbatch._reading.padding import read_spans
+from jaxbatch._reading.source import Fetched, Request, Source, check_not_shrunk, read_shaped
+from jaxbatch._reading.spans import Extents, Spans, spans_of
 from jaxbatch._reading.spec import RowType, Spec
-from jaxbatch._running.threads import wait_for
 from jaxbatch._sources.composite import Composite
-from jaxbatch._sources.recognise import as_store
-from jaxbatch._sources.stencil import Offsets, Stencil
+from jaxbatch._sources.neighbours import Neighbours, Offsets
+from jaxbatch._sources.recognise import array_source
 
-Role = Literal["alone", "data", "mask"]
-"""What the leaf is in the dataset: one by itself, or the data or the mask of a `Masked`."""
+Role: TypeAlias = Literal["alone", "data", "mask"]
+"""What a leaf is in its dataset: one by itself, or the data or the mask of a `Masked`.
+
+Where some neighbours are not real, a leaf that is alone becomes a `Masked`. In one that is a
+`Masked` already, only the mask changes.
+"""
+
+
+def gathered(source: Source, neighbours: Neighbours, role: Role = "alone") -> Source:
+    """Return the source whose rows are the `neighbours` in `source`."""
+    if source.spec.is_typed:
+        return Gathered(source, neighbours, role)
+    return _GatheredRecords(source, neighbours, role)
 
 
 class Gathered(Composite):
-    """If the stencil says which rows fit, that goes into the leaf's mask, or into a new one."""
+    data_field = "held"
+    table_field = "neighbours"
+    static_fields: ClassVar[tuple[str, ...]] = ("role", "length")
 
-    children, tables = ("held",), ("stencil",)
-    static: ClassVar[tuple[str, ...]] = ("role", "length")
-
-    def __init__(self, source: Source, stencil: Stencil, role: Role = "alone") -> None:
-        self.held, self.stencil, self.role, self.length = source, stencil, role, len(source)
-        self.seal()
+    def __init__(self, source: Source, neighbours: Neighbours, role: Role) -> None:
+        self.held = source
+        self.neighbours = neighbours
+        self.role = role
+        self.length = len(source)
+        self._remember_table()
 
     @functools.cached_property
     def source(self) -> Source:
-        return as_store(self.held)  # `jax.tree.map` may have loaded it
+        return array_source(self.held)  # `jax.tree.map` may have put an array in its place.
 
     def __len__(self) -> int:
-        return len(self.stencil)
-
-    def describe(self) -> Spec:
-        self.refuse_changed_tables()
-        inner, stencil = self.source.spec, self.stencil
-        row = jax.tree.map(lambda x: RowType(stencil.shape + x.shape, x.dtype), inner.row)
-        if row is not None and stencil.repeats and self.role == "alone" and not is_masked(row):
-            row = Masked._make([row, RowType(stencil.shape, np.dtype(bool))])
-        return Spec(
-            row,
-            inner.place,
-            inner.chunks and stencil.chunks(inner.chunks),
-            inner.padded,
-            random=inner.random,
-            overlaps=inner.overlaps or stencil.overlaps,
-            axis=inner.axis,
-        )
-
-    def read(self, request: Request) -> PyTree:
-        steps, fit = self.steps(request.rows)
-        source = self.source
-        if source.spec.place == "device":
-            steps = steps if self.stencil.shape else steps[:, 0]
-            return self.marked(source.read_shaped(Request(steps)), fit)
-        if source.spec.is_array and steps.shape[1] > 1 and not source.is_in_memory():
-            flat = _read_runs(source, np.asarray(steps), request.cache)
-        else:
-            flat = source.read(request._replace(rows=steps.ravel()))
-        return self.marked(self.by_row(flat, len(steps)), fit)
-
-    def steps(self, rows: Array) -> tuple[Array, Array | None]:
-        if (length := len(self.source)) < self.length:
-            raise shrunk(self.length, length)
-        return self.stencil(rows)
-
-    def by_row(self, flat: PyTree, rows: int) -> PyTree:
-        return jax.tree.map(lambda x: x.reshape(rows, *self.stencil.shape, *x.shape[1:]), flat)
-
-    def marked(self, batch: PyTree, fit: Array | None) -> PyTree:
-        if fit is None:
-            return batch
-        fit = fit if self.stencil.shape else fit[:, 0]
-        if self.role == "mask":
-            return namespace(batch, fit).logical_and(batch, with_trailing_axes(fit, batch))
-        batch = restrict(batch, fit)
-        return batch if self.role == "data" or is_masked(batch) else Masked(batch, fit)
+        return len(self.neighbours)
 
     def inner(self) -> Sequence[Source]:
         return [self.source]
 
+    def describe(self) -> Spec:
+        self._check_table()
+        inner = self.source.spec
+        shape = self.neighbours.shape
+        row = jax.tree.map(lambda one: RowType(shape + one.shape, one.dtype), inner.row)
+        gets_mask = self.neighbours.repeats and self.role == "alone" and not is_masked(row)
+        if inner.is_typed and gets_mask:
+            row = Masked._make([row, RowType(shape, np.dtype(bool))])
+        chunks = self.neighbours.chunks(inner.chunks) if inner.chunks else None
+        # The inner source masks its own errors, for each neighbour by itself.
+        return dataclasses.replace(inner, row=row, chunks=chunks, masks_errors=False)
+
+    def read(self, request: Request) -> PyTree:
+        source = self.source
+        rows, is_real = self._neighbours_of(request.rows)
+        if source.spec.place == "device":
+            if not self.neighbours.shape:
+                rows = rows[:, 0]
+            return self._masked(read_shaped(source, Request(rows)), is_real)
+
+        if source.spec.is_array and rows.shape[1] > 1 and not source.is_in_memory():
+            flat = _read_as_spans(source, np.asarray(rows), request.cache)
+        else:
+            flat = source.read(request._replace(rows=rows.ravel()))
+        return self._masked(self._grouped(flat, len(rows)), is_real)
+
     def extents(self, spans: Spans) -> Iterator[Extents]:
-        if isinstance(self.stencil, Offsets):
-            first = self.stencil(spans[:, 0])[0].min(1)
-            last = self.stencil(spans[:, 0] + spans[:, 1] - 1)[0].max(1)
-            yield from self.source.extents(spans_of(first, last + 1 - first, 0))
+        if not isinstance(self.neighbours, Offsets):
+            return iter(())
+        first_rows, counts, _ = spans.T
+        of_first, _ = self.neighbours(first_rows)
+        of_last, _ = self.neighbours(first_rows + counts - 1)
+        starts = of_first.min(axis=1)
+        stops = of_last.max(axis=1) + 1
+        return self.source.extents(spans_of(starts, stops - starts, 0))
 
-    def stored(self) -> Source:
-        return self.source.stored()
+    def _neighbours_of(self, rows: Array) -> tuple[Array, Array | None]:
+        check_not_shrunk(self.source, self.length)
+        return self.neighbours(rows)
 
-    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
-        return self.rebuilt(self.source.over(values, place_table), place_table)
+    def _grouped(self, flat: PyTree, rows: int) -> PyTree:
+        """Give the neighbours of each row their own axis."""
+        shape = (rows, *self.neighbours.shape)
+        return jax.tree.map(lambda array: array.reshape(shape + array.shape[1:]), flat)
+
+    def _masked(self, batch: PyTree, is_real: Array | None) -> PyTree:
+        if is_real is None:
+            return batch
+        if not self.neighbours.shape:
+            is_real = is_real[:, 0]
+        if self.role == "mask":
+            return namespace(batch, is_real).logical_and(batch, with_trailing_axes(is_real, batch))
+        batch = restrict(batch, is_real)
+        if self.role == "data" or is_masked(batch):
+            return batch
+        return Masked(batch, is_real)
 
 
-def _read_runs(source: Source, steps: np.ndarray, cache: LeafCache | None) -> np.ndarray:
-    """The steps end to end. Consecutive ones are one span, and one that repeats is read once."""
-    moves = np.diff(steps, axis=1, prepend=-2).ravel()  # so that each row begins a span
-    is_new = moves != 0
-    distinct, begins = steps.ravel()[is_new], np.flatnonzero(moves[is_new] != 1)
-    out = aligned_empty((len(distinct), *source.spec.row.shape), source.dtype)
-    spans = spans_of(distinct[begins], np.diff(begins, append=len(distinct)), begins)
-    wait_for(source.copy_spans(spans, out, cache))
-    return out if is_new.all() else out[np.cumsum(is_new) - 1]
+def _read_as_spans(source: Source, rows: np.ndarray, cache: LeafCache | None) -> np.ndarray:
+    """Read a matrix of rows from storage, end to end.
+
+    Consecutive rows are read as one span, and a row that is repeated at once is read only once.
+    """
+    # Each line of the matrix has to begin a span, so its first row gets a step of more than 1.
+    steps = np.diff(rows, axis=1, prepend=-2).ravel()
+    is_new = steps != 0
+    distinct = rows.ravel()[is_new]
+    span_starts = np.flatnonzero(steps[is_new] != 1)
+    counts = np.diff(span_starts, append=len(distinct))
+    spans = spans_of(distinct[span_starts], counts, span_starts)
+    values = read_spans(source, spans, len(distinct), cache)
+    if is_new.all():
+        return values
+    return values[np.cumsum(is_new) - 1]
+
+
+@dataclasses.dataclass
+class _Group:
+    """The records that make up one row."""
+
+    items: list[Fetched]
+    rows: np.ndarray
+    is_real: np.ndarray | None
+    keys: np.ndarray | None = None
+
+
+class _GatheredRecords(Gathered, Collator):
+    """The same over records. To the views around it, the records of one row are a single record."""
+
+    @property
+    def collate(self) -> Any:
+        masks_errors = self.source.spec.masks_errors
+        return self.neighbours.shape, self.neighbours.repeats, self.role, masks_errors
+
+    def read(self, request: Request) -> PyTree:
+        return read_records(self, request)
+
+    def examples(self, request: Request) -> list[Any]:
+        return collate_each(self, request)
+
+    def fetch(self, request: Request) -> list[Fetched]:
+        rows, is_real = self._neighbours_of(request.rows)
+        keys = None if request.keys is None else self.neighbours.keys(request.keys)
+        items = self.source.fetch(request._replace(rows=rows.ravel(), keys=keys))
+        width = rows.shape[1]
+        fetched = []
+        for i, number in enumerate(request.rows.tolist()):
+            own_items = items[i * width : (i + 1) * width]
+            own_is_real = None if is_real is None else np.asarray(is_real[i])
+            fetched.append(Fetched(number, _Group(own_items, np.asarray(rows[i]), own_is_real)))
+        return fetched
+
+    def map_records(self, items: list[Fetched], request: Request) -> None:
+        for i, item in enumerate(items):
+            group = item.record
+            if request.keys is not None:
+                group.keys = self.neighbours.keys(request.keys[i : i + 1])
+            group.items = map_or_replace(self.source, group.items, Request(group.rows, group.keys))
+
+    def collate_records(self, items: list[Fetched], request: Request) -> PyTree:
+        groups = [item.record for item in items]
+        rows = np.concatenate([group.rows for group in groups])
+        keys = None
+        if groups[0].keys is not None:
+            keys = np.concatenate([group.keys for group in groups])
+        is_real = None
+        if groups[0].is_real is not None:
+            is_real = np.stack([group.is_real for group in groups])
+        records = [record for group in groups for record in group.items]
+        flat = collate_mapped(self.source, records, request._replace(rows=rows, keys=keys))
+        return self._masked(self._grouped(flat, len(groups)), is_real)

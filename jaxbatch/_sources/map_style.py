@@ -1,4 +1,8 @@
-"""Whatever holds records, read by position."""
+"""The datasets that `Records` takes, behind one small interface that reads them by position.
+
+`by_position` chooses among three kinds: a dataset of the user's own, one of our sources, and a
+dict whose columns are any of the three.
+"""
 
 import abc
 import functools
@@ -13,71 +17,61 @@ from jaxbatch._core.arrays import as_objects
 from jaxbatch._core.extras import is_instance
 from jaxbatch._core.masked import Masked
 from jaxbatch._core.rng import Rng, bits
-from jaxbatch._reading.fetched import RecordSource
 from jaxbatch._reading.snapshot import snapshot
 from jaxbatch._reading.source import Request, Source
-from jaxbatch._reading.spec import check_side_by_side
 from jaxbatch._running.turns import in_turns, turn
 from jaxbatch._sources.columns import as_source
-from jaxbatch._sources.libraries import may_have_chunks
+from jaxbatch._sources.lazy_array import may_have_chunks
 from jaxbatch._sources.mapped import as_mapped
-from jaxbatch._sources.recognise import is_sliceable
-from jaxbatch._sources.sparse import is_backed_sparse, is_sparse
+from jaxbatch._sources.mistakes import check_rows_pair_up
+from jaxbatch._sources.recognise import is_backed_sparse, is_sliceable, is_sparse
 
 
-def by_position(dataset: Any) -> Any:
-    """`dataset`, or something over it whose item `i` is its `i`th record."""
+class MapStyle(abc.ABC):
+    """Records that are read by their positions."""
+
+    sources: tuple[Source, ...] = ()
+    """Our own sources, if the records come from any."""
+    runs_user_code = False
+    """Whether getting a record calls code of the user's."""
+    may_reuse_memory = False
+    """Whether `read_one` may give memory that the next call fills again."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read_together(self, request: Request) -> Any:
+        """Return the records of all the rows, or `None` if they come only one at a time."""
+
+    def read_one(self, index: Any, request: Request, slot: int) -> Any:
+        """Return the record at `index`, which is the row in one slot of the request."""
+        return self.read_together(request.only([slot]))[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read_one(index, Request(as_objects([index]), x64=dtypes.x64_enabled()), 0)
+
+
+def by_position(dataset: Any) -> MapStyle:
+    """Return the way to read a map-style dataset, in which item `i` is the `i`th record."""
     if is_instance(dataset, "pandas", "DataFrame"):
         return _Columns(dict(dataset.items()))
     if is_instance(dataset, "pandas", "Series"):
-        return _Series(dataset)
-    if isinstance(dataset, Mapping) and dataset and all(isinstance(k, str) for k in dataset):
+        return UsersDataset(_Series(dataset))
+    if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
         return _Columns(dataset)
-    is_mapped = isinstance(dataset, np.ndarray) and as_mapped(dataset) is not None
-    is_column = is_sparse(dataset) or is_instance(dataset, "pyarrow", "Array", "ChunkedArray")
-    if isinstance(dataset, Source) or is_mapped or is_column or _is_chunked_array(dataset):
-        return _SourceRecords(as_source(dataset, "dataset"))
-    return dataset
-
-
-def read_together(records: Any, request: Request) -> Any:
-    """Several records in one call, or `NotImplemented` if they come only one at a time."""
-    if isinstance(records, OwnRecords):
-        return records.read(request)
-    if not _is_batched(records):
-        return NotImplemented
-    with turn(records):
-        return snapshot(records.__getitems__(request.rows.tolist()))
-
-
-def runs_user_code(records: Any) -> bool:
-    if isinstance(records, _Columns):
-        return any(map(runs_user_code, records.columns.values()))
-    if isinstance(records, _SourceRecords):
-        return isinstance(records.source, RecordSource) and not records.source.spec.is_verbatim
-    return type(records) not in (list, tuple, range, np.ndarray, _Series)
-
-
-def count(records: Any) -> int:
-    if isinstance(records, OwnRecords):
-        return len(records)
-    with turn(records):
-        return len(records)
-
-
-def _is_batched(dataset: Any) -> bool:
-    """PyTorch's `Subset` may only loop over its records, and would keep the turn all the while."""
-    if is_instance(dataset, "torch.utils.data", "Subset") and type(dataset).__name__ == "Subset":
-        return _is_batched(dataset.dataset)
-    return callable(getattr(dataset, "__getitems__", None))
+    if _is_read_as_source(dataset):
+        return _SourceRows(as_source(dataset, "dataset"))
+    return UsersDataset(dataset)
 
 
 def require_map_style(dataset: Any) -> None:
+    """Raise unless `by_position` can read the dataset."""
     if is_backed_sparse(dataset) or is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
-        as_source(dataset, "dataset")  # raises, with the advice for these
-    iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
-    is_sized = hasattr(dataset, "__len__") or _is_chunked_array(dataset)
-    if iterable_only or not (is_sized and hasattr(dataset, "__getitem__")):
+        as_source(dataset, "dataset")  # It raises, with the advice for these.
+    is_iterable = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
+    has_length = hasattr(dataset, "__len__") or _is_chunked_array(dataset)
+    if is_iterable or not has_length or not hasattr(dataset, "__getitem__"):
         raise TypeError(
             "dataset must be map-style, with __len__ and __getitem__; got "
             f"{type(dataset).__name__}. An iterable dataset cannot be shuffled or resumed: read it "
@@ -85,11 +79,38 @@ def require_map_style(dataset: Any) -> None:
         )
 
 
-def _is_chunked_array(dataset: Any) -> bool:
-    return may_have_chunks(dataset) and is_sliceable(dataset)
+class UsersDataset(MapStyle):
+    """Anything with `__len__` and `__getitem__`, such as a list or a dataset of PyTorch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.runs_user_code = type(dataset) not in (list, tuple, range, np.ndarray, _Series)
+        self.may_reuse_memory = self.runs_user_code
+
+    def __len__(self) -> int:
+        with turn(self._dataset):
+            return len(self._dataset)
+
+    def read_together(self, request: Request) -> Any:
+        if not _reads_batches(self._dataset):
+            return None
+        with turn(self._dataset):
+            return snapshot(self._dataset.__getitems__(request.rows.tolist()))
+
+    def read_one(self, index: Any, request: Request, slot: int) -> Any:
+        return self._dataset[index]
+
+    def read_each(self, rows: list[Any]) -> list[Any]:
+        """Return the records of the rows one by one, in memory of their own."""
+        dataset = self._dataset
+        if self.may_reuse_memory:
+            return in_turns(dataset, lambda row: snapshot(dataset[row]), rows)
+        return in_turns(dataset, dataset.__getitem__, rows)
 
 
 class _Series:
+    """A column of pandas, whose own indexing would go by its labels."""
+
     def __init__(self, series: Any) -> None:
         self._series = series
 
@@ -98,94 +119,113 @@ class _Series:
 
     def __getitem__(self, index: Any) -> Any:
         value = self._series.iloc[index]
-        return None if is_instance(value, "pandas.api.typing", "NAType") else value
+        if is_instance(value, "pandas.api.typing", "NAType"):
+            return None
+        return value
 
 
-class OwnRecords(abc.ABC):
-    """Records that we read ourselves, and can therefore pass the whole request to."""
+class _SourceRows(MapStyle):
+    """The rows of one of our sources. It gets the whole request, and so can use the cache."""
 
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def read(self, request: Request) -> list[Any]: ...
-
-    @abc.abstractmethod
-    def sources(self) -> list[Source]: ...
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.read(Request(as_objects([index]), x64=dtypes.x64_enabled()))[0]
-
-
-class _SourceRecords(OwnRecords):
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self._source = source
+        self.sources = (source,)
+        self.runs_user_code = source.spec.runs_user_code and not source.spec.is_typed
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self._source)
 
-    def sources(self) -> list[Source]:
-        return [self.source]
+    def read_together(self, request: Request) -> list[Any]:
+        source = self._source
+        indices = request.rows.tolist()
+        rows = np.asarray(indices)
+        # A sampler of PyTorch may give any index at all, such as a list or a negative number.
+        are_row_numbers = rows.ndim == 1 and 0 <= rows.min() <= rows.max() < len(source)
+        if not are_row_numbers or source.spec.place == "device":
+            return [source[index] for index in indices]
+        keys = _keys_for("", request.keys) if source.spec.needs_keys else None
+        own = request._replace(rows=rows, keys=keys, lengths={}, stays_on_host=False)
+        return source.examples(own)
 
-    def read(self, request: Request) -> list[Any]:
-        rows = np.asarray(indices := request.rows.tolist())  # PyTorch's samplers give any index
-        is_plain = rows.ndim == 1 and 0 <= rows.min() <= rows.max() < len(self)
-        if not is_plain or self.source.spec.place == "device":
-            return [self.source[index] for index in indices]
-        keys = _folded(request.keys, "") if self.source.spec.random else None
-        return self.source.examples(request._replace(rows=rows, keys=keys, lengths={}, stays=False))
 
+class _Columns(MapStyle):
+    """A dict of columns, whose records are dicts. A `Masked` of two columns gives `Masked` ones."""
 
-class _Columns(OwnRecords):
     def __init__(self, columns: Mapping[Any, Any] | Masked) -> None:
-        self.columns, self._is_masked = {}, isinstance(columns, Masked)
-        for name, column in (columns._asdict() if isinstance(columns, Masked) else columns).items():
-            if isinstance(column, str | bytes):
-                raise TypeError(f"dataset[{name!r}] must be a column, got {column!r:.60}.")
-            require_map_style(column)
-            self.columns[name] = (
-                _Columns(column) if isinstance(column, Masked) else by_position(column)
-            )
-        lengths = {name: count(column) for name, column in self.columns.items()}
+        self._is_masked = isinstance(columns, Masked)
+        named = columns._asdict() if isinstance(columns, Masked) else columns
+        self._columns = {name: _as_column(column, name) for name, column in named.items()}
+
+        lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns of dataset must have one length, got {lengths}.")
-        own = {name: x for name, x in self.columns.items() if isinstance(x, _SourceRecords)}
-        check_side_by_side({f"dataset[{name!r}]": x.source.spec for name, x in own.items()})
-
-    @functools.cached_property
-    def _drawing(self) -> set[Any]:
-        """The columns with a `map` inside them, which alone need keys."""
-        own = {name: x for name, x in self.columns.items() if isinstance(x, OwnRecords)}
-        return {name for name, x in own.items() if any(s.spec.random for s in x.sources())}
+        direct_sources = {}
+        for name, column in self._columns.items():
+            self.sources += column.sources
+            self.runs_user_code |= column.runs_user_code
+            if isinstance(column, _SourceRows):
+                direct_sources[f"dataset[{name!r}]"] = column.sources[0]
+        check_rows_pair_up(direct_sources)
 
     def __len__(self) -> int:
-        return min(map(count, self.columns.values()), default=0)
+        return min(map(len, self._columns.values()), default=0)
 
-    def sources(self) -> list[Source]:
-        return [s for x in self.columns.values() if isinstance(x, OwnRecords) for s in x.sources()]
-
-    def read(self, request: Request) -> list[Any]:
+    def read_together(self, request: Request) -> list[Any]:
         columns = []
-        for name, column in self.columns.items():
-            keys = _folded(request.keys, name) if name in self._drawing else None
-            columns.append(_read_column(column, request._replace(keys=keys)))
+        for name, column in self._columns.items():
+            keys = _keys_for(name, request.keys) if name in self._needing_keys else None
+            values = column.read_together(request._replace(keys=keys))
+            if values is None:
+                assert isinstance(column, UsersDataset)
+                values = column.read_each(request.rows.tolist())
+            columns.append(values)
         rows = zip(*columns, strict=True)
         if self._is_masked:
             return list(map(Masked._make, rows))
-        return [dict(zip(self.columns, row, strict=True)) for row in rows]
+        return [dict(zip(self._columns, row, strict=True)) for row in rows]
+
+    @functools.cached_property
+    def _needing_keys(self) -> set[Any]:
+        """The names of the columns that have a `map` inside them."""
+        names = set()
+        for name, column in self._columns.items():
+            if any(source.spec.needs_keys for source in column.sources):
+                names.add(name)
+        return names
 
 
-def _folded(keys: np.ndarray | None, name: Any) -> np.ndarray | None:
-    """Keys for the `Records` inside a column, so that no two `map`s draw the same."""
+def _as_column(column: Any, name: Any) -> MapStyle:
+    if isinstance(column, str | bytes):
+        raise TypeError(f"dataset[{name!r}] must be a column, got {column!r:.60}.")
+    require_map_style(column)
+    if isinstance(column, Masked):
+        return _Columns(column)
+    return by_position(column)
+
+
+def _keys_for(name: Any, keys: np.ndarray | None) -> np.ndarray | None:
+    """Return the keys for a `Records` inside another, so that no two `map`s draw the same."""
     if keys is None:
         return None
-    return np.stack(bits(Rng((keys[:, 0], keys[:, 1])).fold(zlib.crc32(str(name).encode()))), -1)
+    rng = Rng((keys[:, 0], keys[:, 1])).fold(zlib.crc32(str(name).encode()))
+    return np.stack(bits(rng), axis=-1)
 
 
-def _read_column(column: Any, request: Request) -> list[Any]:
-    values = read_together(column, request)
-    if values is not NotImplemented:
-        return values
-    if not runs_user_code(column):
-        return in_turns(column, column.__getitem__, request.rows.tolist())
-    return in_turns(column, lambda row: snapshot(column[row]), request.rows.tolist())
+def _is_read_as_source(dataset: Any) -> bool:
+    """Return whether it is a source, or an array that a source reads better than indexing does."""
+    if isinstance(dataset, np.ndarray) and as_mapped(dataset) is not None:
+        return True
+    if is_sparse(dataset) or is_instance(dataset, "pyarrow", "Array", "ChunkedArray"):
+        return True
+    return isinstance(dataset, Source) or _is_chunked_array(dataset)
+
+
+def _is_chunked_array(dataset: Any) -> bool:
+    return may_have_chunks(dataset) and is_sliceable(dataset)
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """Return whether it has a `__getitems__` that does more than loop over its records."""
+    if is_instance(dataset, "torch.utils.data", "Subset") and type(dataset).__name__ == "Subset":
+        return _reads_batches(dataset.dataset)  # Its own loop would keep other threads waiting.
+    return callable(getattr(dataset, "__getitems__", None))

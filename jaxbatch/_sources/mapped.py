@@ -1,7 +1,12 @@
-"""An array in a file. Rows of a memory map are read from its file, and not through that map.
+"""An array in a file, such as a memory map of the user's or a shard of tokens.
 
-While the file is cached, rows are copied from our own map of it, which is checked before each use.
-Otherwise they are read with `pread`, which lets the kernel fetch all of a batch's rows at once.
+Rows are read from the file, and not through the user's map. Through a map, each page that is not
+cached stops the thread in turn, and a file that has been cut short kills the process. So there are
+three ways to read, of which the first that applies is taken.
+
+1. While the file is cached, rows are copied from our own map, which is checked before each use.
+2. Otherwise they are read with `pread`, which lets the kernel fetch all of a batch's rows at once.
+3. If the file cannot be found, or only the user's map has the right bytes, that map is read.
 """
 
 import contextlib
@@ -27,69 +32,32 @@ from jaxbatch._reading.spec import RowType, Spec
 from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.dense import Dense
 
-_PAGE = 4096  # skipping less than this costs more than reading it
-_PIECES = 2048  # read at a time, which bounds the memory for the gaps between them
+_SMALL_GAP = 4096  # Skipping fewer bytes than this costs more than reading them.
+_SCRATCH_BYTES = 2**23  # This bounds the memory for gaps that are read.
 
 
-class _Mapping(NamedTuple):
+class _Origin(NamedTuple):
     """What is known of the file behind an `mmap`."""
 
     name: str
-    start: int
-    """Where in the file the mapping starts."""
+    offset: int
+    """Where in the file the map starts."""
     address: int
-    file: LocalFile | None
-    """`None` if only the mapping has the right bytes."""
-    certain: bool
+    """Where in memory it starts."""
+    file: LocalFile | None = None
+    """It is `None` if only the map has the right bytes, as when it is copy-on-write."""
+    is_certain: bool = False
     """Whether the kernel named the file. The name that a memmap remembers may be another's now."""
 
 
-_mappings: weakref.WeakKeyDictionary[mmap.mmap, _Mapping] = weakref.WeakKeyDictionary()
-
-
-def as_mapped(array: np.ndarray) -> "MappedArray | None":
-    """A source for `array` if it lies in a mapping. Views of a memmap can be plain arrays."""
-    base: Any = array
-    memmap = None
-    while base is not None and not isinstance(base, mmap.mmap):
-        memmap = base if isinstance(base, np.memmap) else memmap
-        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
-    if base is None or not array.size:
-        return None
-    if base not in _mappings:
-        _mappings[base] = _resolve(base, memmap)
-    mapping = _mappings[base]
-    offset = mapping.start + array.ctypes.data - mapping.address
-    source = MappedArray(mapping.file, offset, array.shape, array.dtype, array.strides)
-    source.through, source.direct = (array, base, mapping), mapping.certain
-    return source
-
-
-def _resolve(buffer: mmap.mmap, memmap: np.memmap | None) -> _Mapping:
-    whole = np.frombuffer(buffer, np.uint8)
-    address, name, start, file, certain = whole.ctypes.data, None, 0, None, False
-    # An anonymous mapping has no file, and a deleted one no path.
-    with contextlib.suppress(OSError):
-        if memmap is None:
-            is_the_file = not whole.flags.writeable and buffer.size() == len(buffer)
-        else:
-            is_the_file, name = memmap.mode != "c", memmap.filename and str(memmap.filename)
-            start = memmap.offset - memmap.offset % mmap.ALLOCATIONGRANULARITY
-        if is_the_file and os.path.isdir("/proc/self/map_files"):
-            end = address - (-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE
-            path = os.readlink(f"/proc/self/map_files/{address:x}-{end:x}")
-            file, certain = LocalFile(path, may_change=True), True
-        elif is_the_file and name and os.stat(name).st_size == buffer.size():
-            file = LocalFile(name, may_change=True)
-    return _Mapping(name or "A memory-mapped file", start, address, file, certain)
+class _UsersMap(NamedTuple):
+    array: np.ndarray
+    buffer: mmap.mmap
+    origin: _Origin
 
 
 class MappedArray(Source):
-    """The array with these strides whose first element is at `offset` in a file."""
-
-    through: tuple[np.ndarray, mmap.mmap, _Mapping] | None = None
-    """The user's map, if there is one. It is read where the file cannot be."""
-    direct = True
+    """The array of this shape and these strides whose first element is at `offset` in a file."""
 
     def __init__(
         self,
@@ -98,129 +66,237 @@ class MappedArray(Source):
         shape: tuple[int, ...],
         dtype: np.dtype,
         strides: tuple[int, ...] | None = None,
+        users_map: _UsersMap | None = None,
     ) -> None:
-        self.file, self._offset, self._shape, self._stored = file, offset, shape, dtype
-        packed = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
-        self._strides = strides or packed
-        reaches = [(size - 1) * stride for size, stride in zip(shape, self._strides, strict=True)]
-        self._end = offset + sum(reach for reach in reaches if reach > 0) + dtype.itemsize
-        self._is_packed = self._strides == packed and dtype.isnative
+        self.file = file
+        self._offset = offset
+        self._shape = shape
+        self._stored_dtype = dtype
+        contiguous = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        self._strides = strides or contiguous
+        self._is_contiguous = self._strides == contiguous and dtype.isnative
+        _, after = _reach(shape, self._strides, dtype)
+        self._end = offset + after
+        self._users_map = users_map
+        self._reads_file = file is not None and (users_map is None or users_map.origin.is_certain)
 
     def __len__(self) -> int:
         return self._shape[0]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.file is None and self._users_map:
+            return Dense, (np.array(self._users_map.array),)
+        layout = (self._offset, self._shape, self._stored_dtype, self._strides)
+        return MappedArray, (self.file, *layout)
+
     def describe(self) -> Spec:
-        row = RowType(self._shape[1:], dtypes.native(self._stored))
+        row = RowType(self._shape[1:], dtypes.native(self._stored_dtype))
         return Spec(row, "storage", listing=self.file.listing if self.file else 0)
 
     def read(self, request: Request) -> Array:
-        if self.file and self.direct:
+        if self.file and self._reads_file:
             try:
-                rows = np.asarray(request.rows, np.int64)
-                if self.file.map.is_worth_trying(len(rows), len(rows) * self.spec.row_bytes):
-                    with self._if_cached(self.file, rows) as cached:
-                        if cached:
-                            return cached.read(request)
-                return self._read_file(self.file, rows)
+                return self._read_file(self.file, request)
             except FileChanged:
-                if not self.through:
+                if not self._users_map:
                     raise
-                self.direct = False
-        assert self.through
-        array, buffer, mapping = self.through
-        with contextlib.suppress(OSError):
-            if buffer.size() < mapping.start + len(buffer):
-                raise cut_short(mapping.name, buffer.size())
-        return np.ascontiguousarray(array[request.rows], self.dtype)
+                self._reads_file = False  # The user's map still has the file that it was made of.
+        return self._read_users_map(request.rows)
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        if self.file and self.direct and self._is_packed and out.dtype == self._stored:
-            # One of many shards gets a span or two, for which NumPy's arithmetic would be slow.
-            row, first = self._strides[0], self._offset
-            counts = spans[:, 1].tolist()
-            try:
-                if self.file.map.is_worth_trying(len(counts), sum(counts) * row):
-                    with self._if_cached(self.file, spans[:, 0]) as cached:
-                        if cached:
-                            return cached.copy_spans(spans, out, cache)
-                ranges = [(first + i * row, n * row, at * row) for i, n, at in spans.tolist()]
-                return self.file.read(ranges, bytes_of(out))
-            except FileChanged:
-                pass
+        if self.file and self._reads_file and self._is_contiguous and out.dtype == self.dtype:
+            with contextlib.suppress(FileChanged):  # `read` knows what to do then.
+                return self._copy_from_file(self.file, spans, out)
         return super().copy_spans(spans, out, cache)
 
     def is_in_memory(self) -> bool:
-        return self.file is not None and self.direct and self.file.map.is_in_use
+        return self.file is not None and self._reads_file and self.file.map.is_in_use
 
     def map(self) -> np.ndarray:
-        """The array as a read-only memory map."""
+        """Return the array as a read-only memory map. A user's map is unpickled as this."""
         assert self.file
         descriptor = self.file.descriptor()
-        return self._over(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ))
+        return self._array_in(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ))
 
-    def _over(self, whole_file: Any) -> np.ndarray:
-        return np.ndarray(self._shape, self._stored, whole_file, self._offset, self._strides)
+    def _read_file(self, file: LocalFile, request: Request) -> Array:
+        rows = np.asarray(request.rows, np.int64)
+        if file.map.is_worth_trying(len(rows), len(rows) * self.spec.row_bytes):
+            with self._if_cached(file, rows) as cached:
+                if cached is not None:
+                    return cached.read(request)
+
+        # Read each row as one piece, or as several if its values lie far apart in the file.
+        near_axes, far_axes = self._near_and_far_axes
+        offsets = self._offset + rows * self._strides[0]
+        for axis in far_axes:
+            offsets = offsets[..., None] + np.arange(self._shape[axis]) * self._strides[axis]
+        shape = tuple(self._shape[axis] for axis in near_axes)
+        strides = tuple(self._strides[axis] for axis in near_axes)
+        pieces = _read_pieces(file, offsets.ravel(), shape, strides, self._stored_dtype)
+        pieces = pieces.reshape(*offsets.shape, *shape)
+        batch = pieces.transpose(np.argsort([0, *far_axes, *near_axes]))
+        return np.ascontiguousarray(batch, self.dtype)
+
+    def _copy_from_file(self, file: LocalFile, spans: Spans, out: np.ndarray) -> Pending:
+        # One of many shards gets only a span or two, for which Python is quicker than NumPy.
+        row_bytes = self._strides[0]
+        counts = spans[:, 1].tolist()
+        if file.map.is_worth_trying(len(counts), sum(counts) * row_bytes):
+            with self._if_cached(file, spans[:, 0]) as cached:
+                if cached is not None:
+                    return cached.copy_spans(spans, out, None)
+        ranges = [
+            (self._offset + start * row_bytes, count * row_bytes, at * row_bytes)
+            for start, count, at in spans.tolist()
+        ]
+        return file.read(ranges, bytes_of(out))
+
+    def _read_users_map(self, rows: Array) -> np.ndarray:
+        assert self._users_map
+        array, buffer, origin = self._users_map
+        with contextlib.suppress(OSError):  # An anonymous map has no size.
+            if buffer.size() < origin.offset + len(buffer):
+                raise cut_short(origin.name, buffer.size())
+        return np.ascontiguousarray(array[rows], self.dtype)
 
     @contextlib.contextmanager
     def _if_cached(self, file: LocalFile, rows: np.ndarray) -> Iterator[Dense | None]:
-        """The array as if it were in memory, for a read that begins at each of these rows."""
-        with file.map.if_cached(self._offset + rows * self._strides[0], self._end) as whole:
-            yield None if whole is None else Dense(self._over(whole))
+        """Give the array as if it were in memory, if these rows seem to be cached."""
+        with file.map.if_cached(self._offset + rows * self._strides[0], self._end) as whole_file:
+            if whole_file is None:
+                yield None
+            else:
+                yield Dense(self._array_in(whole_file))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.file is None and self.through:
-            return Dense, (np.array(self.through[0]),)
-        return MappedArray, (self.file, self._offset, self._shape, self._stored, self._strides)
+    def _array_in(self, whole_file: Any) -> np.ndarray:
+        return np.ndarray(self._shape, self._stored_dtype, whole_file, self._offset, self._strides)
 
     @functools.cached_property
-    def _axes(self) -> tuple[list[int], list[int]]:
-        """A row is made of pieces. Its near axes lie within one piece; its far axes count them."""
-        near, far, extent = [], [], self._stored.itemsize
+    def _near_and_far_axes(self) -> tuple[list[int], list[int]]:
+        """The axes of a row that lie within one piece, and those that lead from piece to piece.
+
+        All are near in an ordinary array. In one that is transposed, or in Fortran's order, the
+        values of a row may be megabytes apart.
+        """
+        near = []
+        far = []
+        piece_bytes = self._stored_dtype.itemsize
         for axis in sorted(range(1, len(self._shape)), key=lambda axis: abs(self._strides[axis])):
-            if abs(self._strides[axis]) <= extent + _PAGE:
+            stride = abs(self._strides[axis])
+            if stride <= piece_bytes + _SMALL_GAP:
                 near.append(axis)
-                extent += (self._shape[axis] - 1) * abs(self._strides[axis])
+                piece_bytes += (self._shape[axis] - 1) * stride
             else:
                 far.append(axis)
         return sorted(near), far
 
-    def _read_file(self, file: LocalFile, rows: np.ndarray) -> np.ndarray:
-        near, far = self._axes
-        offsets = self._offset + rows * self._strides[0]
-        for axis in far:
-            offsets = offsets[..., None] + np.arange(self._shape[axis]) * self._strides[axis]
-        shape, strides = ([of[axis] for axis in near] for of in (self._shape, self._strides))
-        out = _read_pieces(file, offsets.ravel(), self._stored, shape, strides)
-        out = out.reshape(*offsets.shape, *shape).transpose(np.argsort([0, *far, *near]))
-        return np.ascontiguousarray(out, self.dtype)
+
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> tuple[int, int]:
+    """Return how many bytes an array takes up before its first element, and from there on."""
+    before = 0
+    after = dtype.itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        distance = (size - 1) * stride
+        if distance < 0:
+            before -= distance
+        else:
+            after += distance
+    return before, after
 
 
 def _read_pieces(
-    file: LocalFile, offsets: np.ndarray, dtype: np.dtype, shape: list[int], strides: list[int]
+    file: LocalFile,
+    offsets: np.ndarray,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype,
 ) -> np.ndarray:
-    """Arrays of one shape and strides, whose first elements are at `offsets` in the file."""
+    """Read arrays of one shape and strides, whose first elements are at `offsets` in the file."""
     out = aligned_empty((len(offsets), *shape), dtype)
     order = np.argsort(offsets)
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    before, extent = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + dtype.itemsize
-    if tuple(strides) == out.strides[1:] and extent >= _PAGE // 4:
-        ranges = zip(offsets[order].tolist(), (order * extent).tolist(), strict=True)
-        wait_for(file.read([(offset, extent, at) for offset, at in ranges], bytes_of(out)))
+    before, after = _reach(shape, strides, dtype)
+    piece_bytes = before + after
+
+    # Large contiguous pieces are read straight into their places.
+    if strides == out.strides[1:] and piece_bytes >= _SMALL_GAP // 4:
+        places = zip(offsets[order].tolist(), (order * piece_bytes).tolist(), strict=True)
+        wait_for(file.read([(offset, piece_bytes, at) for offset, at in places], bytes_of(out)))
         return out
-    # Read neighbours together with the gaps between them, and pick the pieces out.
-    at_once = max(1, _PIECES * _PAGE // (extent + _PAGE))
+
+    # Others are read together with their neighbours, gaps and all, and then picked out.
+    at_once = max(1, _SCRATCH_BYTES // (piece_bytes + _SMALL_GAP))
     for first in range(0, len(order), at_once):
         chosen = order[first : first + at_once]
-        starts = offsets[chosen] - before
-        begins_run = np.diff(starts, prepend=-2 * (extent + _PAGE)) > extent + _PAGE
-        run_starts = starts[begins_run]
-        sizes = starts[np.roll(begins_run, -1)] + extent - run_starts
-        at = np.cumsum(sizes) - sizes
-        scratch = np.empty(sizes.sum(), np.uint8)
-        runs = zip(run_starts.tolist(), sizes.tolist(), at.tolist(), strict=True)
-        wait_for(file.read(list(runs), scratch.data))
-        at_every_byte = np.ndarray(
-            (len(scratch) - extent + 1, *shape), dtype, scratch, before, (1, *strides)
-        )
-        out[chosen] = at_every_byte[starts + (at - run_starts)[np.cumsum(begins_run) - 1]]
+        scratch, positions = _read_runs(file, offsets[chosen] - before, piece_bytes)
+        count = len(scratch) - piece_bytes + 1
+        piece_at_every_byte = np.ndarray((count, *shape), dtype, scratch, before, (1, *strides))
+        out[chosen] = piece_at_every_byte[positions]
     return out
+
+
+def _read_runs(file: LocalFile, starts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Read `size` bytes from each of the rising `starts`, with one call for each run of near ones.
+
+    Returns:
+        The runs end to end, and where each of the `starts` is in that.
+    """
+    begins_run = np.append(True, np.diff(starts) > size + _SMALL_GAP)
+    ends_run = np.append(begins_run[1:], True)
+    run_starts = starts[begins_run]
+    run_sizes = starts[ends_run] + size - run_starts
+    run_positions = np.cumsum(run_sizes) - run_sizes
+    scratch = np.empty(run_sizes.sum(), np.uint8)
+    ranges = zip(run_starts.tolist(), run_sizes.tolist(), run_positions.tolist(), strict=True)
+    wait_for(file.read(list(ranges), scratch.data))
+    runs = np.cumsum(begins_run) - 1
+    return scratch, starts + (run_positions - run_starts)[runs]
+
+
+# Finding the file behind a user's array
+
+_origins: weakref.WeakKeyDictionary[mmap.mmap, _Origin] = weakref.WeakKeyDictionary()
+
+
+def as_mapped(array: np.ndarray) -> MappedArray | None:
+    """Return a source for an array that lies in a map. A view of a memmap may be a plain array."""
+    memmap = None
+    base: Any = array
+    while base is not None and not isinstance(base, mmap.mmap):
+        if isinstance(base, np.memmap):
+            memmap = base
+        if isinstance(base, memoryview):
+            base = base.obj
+        else:
+            base = getattr(base, "base", None)
+    if base is None or not array.size:
+        return None
+    if base not in _origins:
+        _origins[base] = _find_origin(base, memmap)
+    origin = _origins[base]
+    offset = origin.offset + array.ctypes.data - origin.address
+    users_map = _UsersMap(array, base, origin)
+    return MappedArray(origin.file, offset, array.shape, array.dtype, array.strides, users_map)
+
+
+def _find_origin(buffer: mmap.mmap, memmap: np.memmap | None) -> _Origin:
+    whole = np.frombuffer(buffer, np.uint8)
+    origin = _Origin("A memory-mapped file", 0, whole.ctypes.data)
+    if memmap is not None:
+        origin = origin._replace(offset=memmap.offset - memmap.offset % mmap.ALLOCATIONGRANULARITY)
+        if memmap.filename:
+            origin = origin._replace(name=str(memmap.filename))
+
+    with contextlib.suppress(OSError):  # An anonymous map has no file, and a deleted file no path.
+        if memmap is None:
+            mirrors_file = not whole.flags.writeable and buffer.size() == len(buffer)
+        else:
+            mirrors_file = memmap.mode != "c"
+        if not mirrors_file:
+            return origin
+        if os.path.isdir("/proc/self/map_files"):
+            end = origin.address + math.ceil(len(buffer) / mmap.PAGESIZE) * mmap.PAGESIZE
+            path = os.readlink(f"/proc/self/map_files/{origin.address:x}-{end:x}")
+            return origin._replace(file=LocalFile(path, may_change=True), is_certain=True)
+        if memmap is not None and memmap.filename and os.stat(origin.name).st_size == buffer.size():
+            return origin._replace(file=LocalFile(origin.name, may_change=True))
+    return origin

@@ -1,128 +1,158 @@
-"""The columns of packed rows. Each is read from where its values lie, when a batch is."""
+"""The columns that `pack` gives. Each reads its values from where they lie, when a batch is read.
 
+A *piece* is an example, or a part of one that was too long. `_data/pack_plan.py` decides which
+pieces share a row, and writes that down as a `Packing`. Here is a row of length 6 with two:
+
+    values        a a a b b .
+    segment_ids   1 1 1 2 2 0
+    positions     0 1 2 0 1 0
+"""
+
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import counting_within, offsets_of, with_trailing_axes
+from jaxbatch._core.arrays import Array, counting_within, offsets_of, with_trailing_axes
 from jaxbatch._core.buffers import aligned_empty
+from jaxbatch._reading.padding import read_spans
 from jaxbatch._reading.source import LeafError, Request, Source
 from jaxbatch._reading.spans import spans_of
 from jaxbatch._reading.spec import RowType, Spec
-from jaxbatch._running.threads import wait_for
 
 
 class Packing(NamedTuple):
-    """Row `i` is the pieces `firsts[i]:firsts[i + 1]`, which are spans of the values."""
+    """Which pieces are in each row."""
 
     length: int
+    """The length of a row."""
     firsts: np.ndarray
+    """Row `i` has the pieces `firsts[i]:firsts[i + 1]`."""
     starts: np.ndarray
+    """Where each piece begins in the values."""
     sizes: np.ndarray
-
-    def place(self, rows: Any) -> "Placed":
-        counts = self.firsts[rows + 1] - self.firsts[rows]
-        segments = counting_within(counts)
-        pieces = np.repeat(self.firsts[rows], counts) + segments
-        before = offsets_of(sizes := self.sizes[pieces])[:-1]
-        columns = before - before[np.arange(len(pieces)) - segments]
-        at = np.repeat(np.arange(len(rows)) * self.length, counts) + columns
-        return Placed((len(rows), self.length), pieces, segments, sizes, columns, at)
+    """How many values each piece has."""
 
 
-class Placed(NamedTuple):
-    """The pieces of a batch's rows, and where each one goes."""
+class _BatchLayout:
+    """Where the pieces of some rows go in a batch. Each array has an entry for each piece."""
 
-    shape: tuple[int, int]
-    pieces: np.ndarray
-    segments: np.ndarray
-    """Its place among the pieces of its row, from 0."""
-    sizes: np.ndarray
-    columns: np.ndarray
-    """Where it begins in its row."""
-    at: np.ndarray
-    """Where it begins in the flat batch."""
+    def __init__(self, packing: Packing, rows: Array) -> None:
+        first_pieces = packing.firsts[rows]
+        counts = packing.firsts[rows + 1] - first_pieces
+        self.shape = (len(rows), packing.length)
+        self.segments = counting_within(counts)
+        """The piece's place among those of its row, from 0."""
+        self.pieces = np.repeat(first_pieces, counts) + self.segments
+        """Its number in the packing."""
+        self.sizes = packing.sizes[self.pieces]
+        values_before = offsets_of(self.sizes)[:-1]
+        first_of_row = np.arange(len(self.pieces)) - self.segments
+        self.columns = values_before - values_before[first_of_row]
+        """Where it begins in its row."""
+        self.at = np.repeat(np.arange(len(rows)) * packing.length, counts) + self.columns
+        """Where it begins in the flattened batch."""
 
     def spread(self, for_each_piece: np.ndarray, for_padding: int) -> np.ndarray:
-        """A number for each slot of the batch."""
-        gaps = np.diff(self.at, append=self.shape[0] * self.shape[1]) - self.sizes
-        values = np.full(2 * len(gaps), for_padding, np.int32)
-        values[::2] = for_each_piece
-        return np.repeat(values, np.stack([self.sizes, gaps], axis=1).ravel()).reshape(self.shape)
+        """Return a batch in which every slot of a piece holds that piece's number."""
+        # The flattened batch is a piece, then some padding or none, then a piece, and so on.
+        paddings = np.diff(self.at, append=self.shape[0] * self.shape[1]) - self.sizes
+        numbers = np.full(2 * len(self.pieces), for_padding, np.int32)
+        numbers[::2] = for_each_piece
+        repeats = np.stack([self.sizes, paddings], axis=1).ravel()
+        return np.repeat(numbers, repeats).reshape(self.shape)
 
 
-class Values(Source):
-    def __init__(self, rows: Packing, store: Source, fill: Any) -> None:
-        self._rows, self._store, self._fill = rows, store, fill
+class PackedValues(Source):
+    """The values of the pieces, with `fill` after the last of each row."""
+
+    def __init__(self, packing: Packing, values: Source, fill: Any) -> None:
+        self._packing = packing
+        self._values = values
+        self._fill = fill
 
     def __len__(self) -> int:
-        return len(self._rows.firsts) - 1
-
-    def describe(self) -> Spec:
-        store = self._store.spec
-        row = store.row.repeated(self._rows.length)
-        return Spec(
-            row, store.place, store.chunks and store.chunks._replace(edges=None, assumed_edges=None)
-        )
-
-    def read(self, request: Request) -> np.ndarray:
-        return self._values(self._rows.place(request.rows), request)
-
-    def _values(self, placed: Placed, request: Request) -> np.ndarray:
-        out = aligned_empty((len(request.rows), *self.spec.row.shape), self.dtype)
-        out[...] = self._fill
-        spans = spans_of(self._rows.starts[placed.pieces], placed.sizes, placed.at)
-        flat = out.reshape(len(out) * self._rows.length, *out.shape[2:])
-        wait_for(self._store.copy_spans(spans[placed.sizes > 0], flat, request.cache))
-        return out
+        return len(self._packing.firsts) - 1
 
     def inner(self) -> Sequence[Source]:
-        return [self._store]
+        return [self._values]
 
-
-class Indices(Values):
-    """Values that point into the `target` budget, whose last slot the padding points at."""
-
-    def __init__(self, rows: Packing, store: Source, target: Packing, examples: np.ndarray) -> None:
-        super().__init__(rows, store, target.length - 1)
-        self._target, self._examples = target, examples
+    def describe(self) -> Spec:
+        values = self._values.spec
+        chunks = values.chunks.mixed() if values.chunks else None
+        row = values.row.repeated(self._packing.length)
+        return dataclasses.replace(values, row=row, chunks=chunks)
 
     def read(self, request: Request) -> np.ndarray:
-        placed, there = (x.place(request.rows) for x in (self._rows, self._target))
-        out = self._values(placed, request)
-        limits = with_trailing_axes(placed.spread(there.sizes, self._target.length), out)
-        if (wrong := (out < 0) | (out >= limits)).any():
-            at = tuple(np.argwhere(wrong)[0])
-            piece = placed.spread(np.arange(len(placed.pieces)), 0)[at[:2]]
+        return self._read_pieces(_BatchLayout(self._packing, request.rows), request)
+
+    def _read_pieces(self, layout: _BatchLayout, request: Request) -> np.ndarray:
+        rows, length = layout.shape
+        spans = spans_of(self._packing.starts[layout.pieces], layout.sizes, layout.at)
+        flat = read_spans(self._values, spans, rows * length, request.cache, self._fill)
+        return flat.reshape(rows, length, *flat.shape[1:])
+
+
+class PackedIndices(PackedValues):
+    """Values that point into another column, as a graph's edges point at its nodes.
+
+    They are moved by where their example begins in the `target`. Padding points at its last slot.
+    `examples` has the example of each piece, for messages.
+    """
+
+    def __init__(
+        self, packing: Packing, values: Source, target: Packing, examples: np.ndarray
+    ) -> None:
+        super().__init__(packing, values, fill=target.length - 1)
+        self._target = target
+        self._examples = examples
+
+    def read(self, request: Request) -> np.ndarray:
+        layout = _BatchLayout(self._packing, request.rows)
+        target = _BatchLayout(self._target, request.rows)
+        indices = self._read_pieces(layout, request)
+
+        limits = layout.spread(target.sizes, for_padding=self._target.length)
+        is_wrong = (indices < 0) | (indices >= with_trailing_axes(limits, indices))
+        if is_wrong.any():
+            at = tuple(np.argwhere(is_wrong)[0])
+            piece = layout.spread(np.arange(len(layout.pieces)), for_padding=0)[at[:2]]
             raise LeafError(
-                f"holds the index {out[at]} in example {self._examples[placed.pieces[piece]]}, "
-                f"which has only {there.sizes[piece]} to point at. Count each example's indices "
+                f"holds the index {indices[at]} in example {self._examples[layout.pieces[piece]]}, "
+                f"which has only {target.sizes[piece]} to point at. Count each example's indices "
                 "from 0."
             )
-        out += with_trailing_axes(placed.spread(there.columns, 0), out).astype(out.dtype)
-        return out
+
+        shifts = layout.spread(target.columns, for_padding=0)
+        indices += with_trailing_axes(shifts, indices).astype(indices.dtype)
+        return indices
 
 
-class Numbers(Source):
-    """The `"segment_ids"` or the `"positions"`; or the `"mask"` of the slots that are filled."""
+class PackedNumbers(Source):
+    """The `"segment_ids"`, the `"positions"`, or the `"mask"` of the slots that are filled."""
 
-    def __init__(self, rows: Packing, name: str) -> None:
-        self._rows, self._name = rows, name
+    def __init__(self, packing: Packing, name: Literal["segment_ids", "positions", "mask"]) -> None:
+        self._packing = packing
+        self._name = name
 
     def __len__(self) -> int:
-        return len(self._rows.firsts) - 1
+        return len(self._packing.firsts) - 1
 
     def describe(self) -> Spec:
         dtype = np.dtype(bool if self._name == "mask" else np.int32)
-        return Spec(RowType((self._rows.length,), dtype), "memory")
+        return Spec(RowType((self._packing.length,), dtype), "memory")
 
     def read(self, request: Request) -> np.ndarray:
-        placed, length = self._rows.place(request.rows), self._rows.length
-        out = aligned_empty(placed.shape, self.dtype)
+        layout = _BatchLayout(self._packing, request.rows)
+        out = aligned_empty(layout.shape, self.dtype)
         if self._name != "positions":
-            out[...] = placed.spread(placed.segments + 1, 0)
+            out[...] = layout.spread(layout.segments + 1, for_padding=0)
             return out
+
+        # A position is its column less its piece's first. In padding that is made negative, and
+        # then raised to 0. A row of zeros does that twice as quickly as a scalar.
+        length = self._packing.length
         columns = np.arange(length, dtype=np.int32)
-        np.subtract(columns, placed.spread(placed.columns, length), out=out)
-        return np.maximum(out, columns * 0, out=out)  # a scalar 0 takes twice as long
+        np.subtract(columns, layout.spread(layout.columns, for_padding=length), out=out)
+        return np.maximum(out, np.zeros_like(columns), out=out)

@@ -1,6 +1,11 @@
-"""Parquet's columns as sources. A row group is a chunk, fetched once for all the columns in use."""
+"""The columns of Parquet files. A row group is a chunk, and is fetched once for all columns in use.
+
+`datasets/_parquet.py` finds the files and their types, and makes a `Column` for each leaf.
+"""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,31 +14,33 @@ import numpy as np
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, File, FileFault, Unbuffered
-from jaxbatch._reading.cache import LeafCache
-from jaxbatch._reading.padding import pad
+from jaxbatch._files.places import in_threads
+from jaxbatch._reading.cache import READS_IN_FLIGHT, LeafCache
+from jaxbatch._reading.padding import pad_sequences
 from jaxbatch._reading.source import LeafError, Request, naming
-from jaxbatch._reading.spec import Chunking, RowType, Spec
+from jaxbatch._reading.spec import OBJECTS, Chunking, RowType, Spec
 from jaxbatch._sources.arrow import (
-    OBJECTS,
     Decoded,
     Kind,
     decode,
     is_void,
     objects_at,
     pyarrow,
+    too_long_error,
 )
 from jaxbatch._sources.chunked import Chunked
-from jaxbatch._sources.columns import ragged_column, too_long
-from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.ragged import Ragged, with_fixed_width
 
-_LARGEST_ARRAY = 2**30  # bytes; Arrow's strings end at twice that
+_LARGEST_ARRAY_BYTES = 2**30  # An array of Arrow's strings can hold only twice that.
 
 
 class TableFile(NamedTuple):
+    """One Parquet file."""
+
     file: File
     metadata: Any = None
     partition: Any = None
-    """The values that its folders' names give, as Arrow scalars by column."""
+    """The columns that folders such as `year=2024` give, as Arrow scalars by name."""
 
     @property
     def name(self) -> str:
@@ -41,18 +48,17 @@ class TableFile(NamedTuple):
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        library, file = require("pyarrow.parquet", "load_parquet", "parquet"), self.file
+        """Give a `pyarrow.parquet.ParquetFile`, and name the file in the errors of reading it."""
+        parquet = require("pyarrow.parquet", "load_parquet", "parquet")
+        file = self.file
         try:
-            with (
-                Unbuffered(file, is_checked=False)
-                if file.is_remote
-                else pyarrow().OSFile(file.path)
-            ) as source:
-                yield library.ParquetFile(source, metadata=self.metadata, pre_buffer=file.is_remote)
+            with self._stream() as stream:
+                yield parquet.ParquetFile(stream, metadata=self.metadata, pre_buffer=file.is_remote)
         except FileFault:
             raise
         except (pyarrow().ArrowException, OSError) as error:
             file.check()
+            # Arrow reports damage as a plain OSError with no number. Any other is the system's.
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise
             raise BadFile(
@@ -61,78 +67,99 @@ class TableFile(NamedTuple):
         file.check()
 
     def row_group(self, number: int, names: list[str]) -> Any:
-        """A table of some columns. If they are very large, each is in several arrays."""
+        """Return some columns as an Arrow table. A very large column comes in several arrays."""
         group = self.metadata.row_group(number)
         with self.opened() as opened:
-            if group.total_byte_size <= _LARGEST_ARRAY or not names:
+            if group.total_byte_size <= _LARGEST_ARRAY_BYTES or not names:
                 return opened.read_row_group(number, names, use_threads=False)
-            rows = max(1, group.num_rows * _LARGEST_ARRAY // (4 * group.total_byte_size))
+            rows = max(1, group.num_rows * _LARGEST_ARRAY_BYTES // (4 * group.total_byte_size))
             batches = opened.iter_batches(rows, [number], names, use_threads=False)
             return pyarrow().Table.from_batches(list(batches))
 
-
-class Table:
-    """The row groups of some files, end to end."""
-
-    def __init__(
-        self,
-        files: Sequence[TableFile],
-        types: dict[str, Any],
-        kinds: dict[str, Kind],
-        masked: Sequence[str],
-    ) -> None:
-        self._types, self.kinds, self._masked = types, kinds, masked
-        self.listing = files[0].file.listing
-        self.groups = [
-            (file, number)
-            for file in files
-            for number in range(file.metadata.num_row_groups)
-            if file.metadata.row_group(number).num_rows
-        ]
-        self.edges = offsets_of([file.metadata.row_group(i).num_rows for file, i in self.groups])
-
-    def load(self, chunk: int, names: Collection[str]) -> "RowGroup":
-        (file, number), (first, stop) = self.groups[chunk], self.edges[chunk : chunk + 2].tolist()
-        fetched = file.row_group(number, [name for name in names if name not in file.partition])
-        columns: dict[str, Decoded | LeafError] = {}
-        for name in names:
-            if name in file.partition:
-                array = pyarrow().repeat(file.partition[name], stop - first)
-            else:
-                array = fetched[name]
-                if is_void(array.type):
-                    array = pyarrow().chunked_array([array.to_pylist()], self._types[name])
-                if array.num_chunks == 1:
-                    array = array.chunk(0)
-                elif self.kinds[name].value != OBJECTS:  # strings may be too many for one array
-                    array = array.combine_chunks()
-            try:
-                columns[name] = decode(array, self.kinds[name], name, first, name in self._masked)
-            except LeafError as error:
-                columns[name] = error
-        return RowGroup(columns)
+    def _stream(self) -> Any:
+        if self.file.is_remote:
+            return Unbuffered(self.file, is_checked=False)
+        return pyarrow().OSFile(self.file.path)
 
 
 class RowGroup:
-    """Some decoded columns. A fault in one is raised when that is read, and so names its leaf."""
+    """Some decoded columns. A fault in one is raised when it is read, to name the right leaf."""
 
     def __init__(self, columns: dict[str, Decoded | LeafError]) -> None:
         self._columns = columns
         self.nbytes = sum(x.nbytes for x in columns.values() if isinstance(x, Decoded))
 
     def __getitem__(self, name: str) -> Decoded:
-        if isinstance(column := self._columns[name], LeafError):
+        column = self._columns[name]
+        if isinstance(column, LeafError):
             raise column
         return column
 
 
+class Table:
+    """The row groups of some files, end to end. All its columns share it."""
+
+    def __init__(
+        self,
+        files: Sequence[TableFile],
+        types: dict[str, Any],
+        kinds: dict[str, Kind],
+        nullable: Collection[str],
+    ) -> None:
+        self.kinds = kinds
+        self.listing = files[0].file.listing
+        self._types = types
+        self._nullable = nullable
+        self.groups: list[tuple[TableFile, int]] = []
+        """The file of each row group that has rows, and its number there."""
+        sizes = []
+        for file in files:
+            for number in range(file.metadata.num_row_groups):
+                size = file.metadata.row_group(number).num_rows
+                if size:
+                    self.groups.append((file, number))
+                    sizes.append(size)
+        self.edges = offsets_of(sizes)
+
+    def load(self, chunk: int, names: Collection[str]) -> RowGroup:
+        """Fetch and decode some columns of a row group."""
+        file, number = self.groups[chunk]
+        first_row, stop = self.edges[chunk : chunk + 2].tolist()
+        fetched = file.row_group(number, [name for name in names if name not in file.partition])
+        columns: dict[str, Decoded | LeafError] = {}
+        for name in names:
+            if name in file.partition:
+                array = pyarrow().repeat(file.partition[name], stop - first_row)
+            else:
+                array = self._as_one_array(fetched[name], name)
+            try:
+                allows_nulls = name in self._nullable
+                columns[name] = decode(array, self.kinds[name], name, first_row, allows_nulls)
+            except LeafError as error:
+                columns[name] = error
+        return RowGroup(columns)
+
+    def _as_one_array(self, column: Any, name: str) -> Any:
+        if is_void(column.type):  # This file has no value in it, so it takes the others' type.
+            column = pyarrow().chunked_array([column.to_pylist()], self._types[name])
+        if column.num_chunks == 1:
+            return column.chunk(0)
+        if self.kinds[name].value == OBJECTS:
+            return column  # Strings may be too many for one array.
+        return column.combine_chunks()
+
+
 class Column(Chunked):
-    """A column's `"values"`, or whether each row is `"valid"`.
+    """One column of a table.
 
-    The values of lists are read as padded rows; or end to end, given where each chunk's begin.
+    Args:
+        table: The table.
+        name: The column's name.
+        sizes: About how many bytes the column has in each row group, once it is decoded.
+        part: Whether to give its `"values"`, or which of its rows are `"valid"`.
+        edges: For a column of lists, where the items of each row group begin. The rows of this
+            source are then those items, end to end.
     """
-
-    is_thread_safe = True
 
     def __init__(
         self,
@@ -142,73 +169,92 @@ class Column(Chunked):
         part: Literal["values", "valid"] = "values",
         edges: np.ndarray | None = None,
     ) -> None:
-        self._table, self._name, self._sizes, self._part = table, name, sizes, part
+        self._table = table
+        self._name = name
+        self._sizes = sizes
+        self._part = part
         self._edges = table.edges if edges is None else edges
-        self._read_together = frozenset([name])  # unless a cache asks for more
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
     def describe(self) -> Spec:
-        is_mask = self._part == "valid"
-        row = RowType((), np.dtype(bool)) if is_mask else self._table.kinds[self._name].value
-        sizes = np.diff(self._table.edges) if is_mask else self._sizes
-        chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)))
-        chunks = chunks._replace(columns=frozenset([(self._table, self._name)]))
+        if self._part == "valid":
+            row = RowType((), np.dtype(bool))
+            sizes = np.diff(self._table.edges)
+        else:
+            row = self._table.kinds[self._name].value
+            sizes = self._sizes
+        columns = frozenset([(self._table, self._name)])
+        chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)), columns=columns)
         return Spec(row, "storage", chunks, listing=self._table.listing)
 
-    def name_in(self, cache: LeafCache) -> tuple[Table, frozenset[str]]:
-        return self._table, cache.columns.get(self._table, self._read_together)
+    def load(self, chunk: int, cache: LeafCache | None) -> RowGroup:
+        return self._table.load(chunk, self._fetched_together(cache))
 
-    def load(self, chunk: int, cache: LeafCache) -> RowGroup:
-        return self._table.load(chunk, self.name_in(cache)[1])
+    def cache_name(self, cache: LeafCache) -> tuple[Table, frozenset[str]]:
+        return self._table, self._fetched_together(cache)
 
-    def values(self, decoded: RowGroup, chunk: int, rows: Any) -> Any:
+    def rows_of(self, decoded: RowGroup, chunk: int, rows: np.ndarray | slice) -> Any:
         values, _, valid = decoded[self._name]
         if self._part == "valid":
             return True if valid is None else valid[rows]
-        return values[rows] if isinstance(values, np.ndarray) else objects_at(values, rows)
+        if isinstance(values, np.ndarray):
+            return values[rows]
+        return objects_at(values, rows)
 
-
-def counted(table: Table, names: Sequence[str], longest: int | None = None) -> dict[str, Ragged]:
-    """Columns of lists as `Ragged`, after one pass over them all."""
-    lengths = {name: [np.zeros(0, int)] for name in names}
-    reader = Column(table, names[0], np.diff(table.edges))
-    reader._read_together = frozenset(names)
-    with naming("The table"):
-        for group in reader.decoded([(chunk, 0) for chunk in range(len(table.groups))], None):
-            for name in names:
-                lengths[name].append(np.diff(group[name].offsets))
-    columns = {}
-    for name in names:
-        offsets = offsets_of(np.concatenate(lengths.pop(name)))
-        edges = offsets[table.edges]
-        values = Column(table, name, np.diff(edges) * table.kinds[name].value.nbytes, edges=edges)
-        columns[name] = ragged_column(values, offsets, longest)
-    return columns
+    def _fetched_together(self, cache: LeafCache | None) -> frozenset[str]:
+        if cache is not None and self._table in cache.columns:
+            return cache.columns[self._table]
+        return frozenset([self._name])
 
 
 class PaddedColumn(Column):
+    """A column of lists that are padded to `longest`. It needs no pass to count their lengths."""
+
     def __init__(self, table: Table, name: str, sizes: np.ndarray, longest: int) -> None:
         super().__init__(table, name, sizes)
         self._longest = longest
 
-    def count(self) -> Ragged:
-        return counted(self._table, [self._name], self._longest)[self._name]
-
     def describe(self) -> Spec:
-        plain, longest = super().describe(), self._longest
-        return Spec(
-            plain.row.padded(longest), "storage", plain.chunks, {"": longest}, listing=plain.listing
-        )
+        spec = super().describe()
+        row = spec.row.padded(self._longest)
+        return dataclasses.replace(spec, row=row, padded={"": self._longest})
 
     def read(self, request: Request) -> PyTree:
         width = request.lengths.get("", self._longest)
+        limit = min(width, self._longest)
         lists: list[Any] = [None] * len(request.rows)
-        for _, group, slots, within in self.visit(request):
+        for _, group, slots, rows in self._touched_chunks(request):
             values, offsets, _ = group[self._name]
-            for slot, row in zip(slots.tolist(), within.tolist(), strict=True):
-                lists[slot] = values[offsets[row] : offsets[row + 1]].copy()  # to free the chunk
-                if (length := len(lists[slot])) > (limit := min(width, self._longest)):
-                    raise too_long(self._name, request.rows[slot], length, limit)
-        return pad(lists, width, self._table.kinds[self._name].value)
+            for slot, row in zip(slots.tolist(), rows.tolist(), strict=True):
+                items = values[offsets[row] : offsets[row + 1]]
+                if len(items) > limit:
+                    raise too_long_error(self._name, request.rows[slot], len(items), limit)
+                lists[slot] = items.copy()  # A view would keep the whole chunk in memory.
+        return pad_sequences(lists, width, self._table.kinds[self._name].value)
+
+    def as_ragged(self) -> Ragged:
+        return ragged_columns(self._table, [self._name], self._longest)[self._name]
+
+
+def ragged_columns(
+    table: Table, names: Sequence[str], longest: int | None = None
+) -> dict[str, Ragged]:
+    """Return columns of lists as `Ragged`, after one pass over them all to count their lengths."""
+    lengths = {name: [np.zeros(0, int)] for name in names}
+    load = functools.partial(table.load, names=names)
+    chunks = range(len(table.groups))
+    with naming("The table"):
+        for first in chunks[::READS_IN_FLIGHT]:
+            for group in in_threads(load, chunks[first : first + READS_IN_FLIGHT]):
+                for name in names:
+                    lengths[name].append(np.diff(np.asarray(group[name].offsets)))
+
+    columns = {}
+    for name in names:
+        offsets = offsets_of(np.concatenate(lengths.pop(name)))
+        edges = offsets[table.edges]
+        sizes = np.diff(edges) * table.kinds[name].value.nbytes
+        columns[name] = with_fixed_width(Column(table, name, sizes, edges=edges), offsets, longest)
+    return columns

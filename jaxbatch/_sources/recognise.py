@@ -1,4 +1,4 @@
-"""The store for each kind of array that users pass, or the reason that there is none."""
+"""The source for each kind of array that users pass, or the reason that there is none."""
 
 from typing import Any
 
@@ -6,36 +6,68 @@ import jax
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import is_traced, is_typed_key
+from jaxbatch._core.arrays import Array, is_traced, is_typed_key
 from jaxbatch._core.extras import is_instance
 from jaxbatch._reading.source import Source
 from jaxbatch._sources import arrow
 from jaxbatch._sources.dense import Dense
 from jaxbatch._sources.lazy_array import LazyArray
 from jaxbatch._sources.mapped import as_mapped
-from jaxbatch._sources.sparse import Sparse, is_backed_sparse, is_sparse
+from jaxbatch._sources.sparse import Sparse
 
 
-def as_store(leaf: Any, name: str = "data") -> Source:
+def array_source(leaf: Any, name: str = "data") -> Source:
+    """Return the source that reads `leaf`. A new kind of array gets its case here."""
     if isinstance(leaf, Source):
         return leaf
-    if is_sparse(leaf):
-        return Sparse(leaf, name)
     if isinstance(leaf, jax.Array):
-        array = _off_host_memory(leaf, name)
-    elif isinstance(leaf, np.ndarray) or dtypes.is_in_memory(leaf):
-        array = dtypes.to_numpy(leaf, name)
-    else:
-        _refuse_unless_sliceable(leaf, name)
-        return LazyArray(leaf)
+        return _dense_or_mapped(_off_pinned_host(leaf, name), name)
+    if isinstance(leaf, np.ndarray) or dtypes.is_in_memory(leaf):
+        return _dense_or_mapped(dtypes.to_numpy(leaf, name), name)
+    if is_sparse(leaf):
+        if leaf.ndim != 2:
+            raise ValueError(
+                f"{name} is sparse with shape {leaf.shape}, not a matrix. Pass its .toarray()."
+            )
+        return Sparse(leaf)
+    _check_is_lazy_array(leaf, name)
+    return LazyArray(leaf)
+
+
+def as_leaf(source: Source) -> Any:
+    """Return what the user gets for a source. For one that only wraps an array, it is the array."""
+    if isinstance(source, Dense) and len(source.array) == len(source):
+        return source.array
+    if isinstance(source, Sparse):
+        return source.matrix
+    return source
+
+
+def is_sliceable(leaf: Any) -> bool:
+    return all(hasattr(leaf, attribute) for attribute in ("shape", "dtype", "__getitem__"))
+
+
+def is_sparse(leaf: Any) -> bool:
+    return is_instance(leaf, "scipy.sparse", "spmatrix", "sparray")
+
+
+def is_backed_sparse(leaf: Any) -> bool:
+    """Return whether it is a sparse matrix that anndata has left on disk."""
+    return is_instance(leaf, "anndata.abc", "CSRDataset", "CSCDataset")
+
+
+def _dense_or_mapped(array: Array, name: str) -> Source:
     if not array.ndim:
         raise _scalar_error(name, array)
-    mapped = as_mapped(array) if isinstance(array, np.ndarray) else None
-    return Dense(array) if mapped is None else mapped
+    if isinstance(array, np.ndarray):
+        mapped = as_mapped(array)
+        if mapped is not None:
+            return mapped
+    return Dense(array)
 
 
-def _off_host_memory(array: jax.Array, name: str) -> Any:
-    """An array of the memory kind `pinned_host` is host data: no device can gather from it."""
+def _off_pinned_host(array: jax.Array, name: str) -> Array:
+    """Return an array of the memory kind `pinned_host` as NumPy. No device can gather from it."""
     if jax.typeof(array).memory_space != jax.memory.Space.Host:
         return array
     if is_traced(array) or not array.is_fully_addressable:
@@ -46,12 +78,8 @@ def _off_host_memory(array: jax.Array, name: str) -> Any:
     return np.asarray(array)
 
 
-def is_sliceable(leaf: Any) -> bool:
-    return all(hasattr(leaf, attribute) for attribute in ("shape", "dtype", "__getitem__"))
-
-
-def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
-    kind = type(leaf).__name__
+def _check_is_lazy_array(leaf: Any, name: str) -> None:
+    """Raise for all that cannot be read by indexing, with the fix for what it seems to be."""
     if isinstance(leaf, str | bytes):
         raise TypeError(
             f"{name} is the string {leaf[:40]!r}, not an array. Encode strings as integers, and "
@@ -60,8 +88,9 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
         )
     if isinstance(leaf, int | float | complex | np.generic) or getattr(leaf, "shape", None) == ():
         raise _scalar_error(name, leaf)
-    if sparse_fix := _stored_sparse_fix(leaf):
-        fix = sparse_fix
+
+    if is_backed_sparse(leaf) or _is_sparse_group(leaf):
+        fix = _stored_sparse_fix(leaf)
     elif hasattr(leaf, "toarray"):
         fix = "Pass its .toarray(), or a SciPy matrix."
     elif arrow.is_table(leaf):
@@ -76,20 +105,26 @@ def _refuse_unless_sliceable(leaf: Any, name: str) -> None:
         fix = "Read it into arrays. Or, if it gives batches, pass it to prefetch_to_device."
     else:
         fix = "Every leaf has to be an array, a Ragged or a source."
-    raise TypeError(f"{name} is a {kind}, not an array. {fix}")
+    raise TypeError(f"{name} is a {type(leaf).__name__}, not an array. {fix}")
 
 
-def _stored_sparse_fix(leaf: Any) -> str | None:
-    """For a sparse matrix as anndata stores it: backed, or as its group in HDF5 or Zarr."""
-    is_backed = is_backed_sparse(leaf)
-    group = leaf.group if is_backed else leaf
-    is_group = is_instance(group, "h5py", "Group") or is_instance(group, "zarr", "Group")
-    if not is_group or not {"data", "indices", "indptr"} <= set(group):
-        return None
-    if "csc" in str(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format"))):
-        load = "matrix.to_memory()" if is_backed else "anndata.io.read_elem(group)"
+def _is_sparse_group(leaf: Any) -> bool:
+    """Return whether it is a group of HDF5 or Zarr in which anndata has stored a sparse matrix."""
+    is_group = is_instance(leaf, "h5py", "Group") or is_instance(leaf, "zarr", "Group")
+    return is_group and {"data", "indices", "indptr"} <= set(leaf)
+
+
+def _stored_sparse_fix(leaf: Any) -> str:
+    if is_backed_sparse(leaf):
+        attributes = leaf.group.attrs
+        load = "matrix.to_memory()"
+        lead = "With group = matrix.group, pass"
+    else:
+        attributes = leaf.attrs
+        load = "anndata.io.read_elem(group)"
+        lead = "Pass"
+    if "csc" in str(attributes.get("encoding-type", attributes.get("h5sparse_format"))):
         return f"It is sparse and stored by columns, so its rows are scattered. Pass {load}."
-    lead = "With group = matrix.group, pass" if is_backed else "Pass"
     return (
         f"It is a sparse matrix on disk. {lead} "
         "{name: jaxbatch.Ragged(group[name], group['indptr'][:]) for name in ('data', 'indices')}, "

@@ -1,4 +1,8 @@
-"""Map-style datasets, whose examples are read one at a time and then stacked."""
+"""The source for any map-style dataset, whose records are read one at a time.
+
+`map_style.py` gets the records from the dataset, and `_reading/collate.py` takes them to a batch.
+This file has the calls of the user's `map` and `collate`, and names the record in their errors.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,28 +15,24 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._files.file import FileFault
-from jaxbatch._reading.cache import Extents
-from jaxbatch._reading.fetched import Fetched
-from jaxbatch._reading.snapshot import snapshot
-from jaxbatch._reading.source import LeafError, Request, Source
-from jaxbatch._reading.spans import Spans
-from jaxbatch._reading.spec import Spec
-from jaxbatch._reading.stack import stack
-from jaxbatch._reading.uneven import Uneven, mark_uneven
-from jaxbatch._running.turns import in_turns, turn
-from jaxbatch._sources.collate import Collated, Owner, Slot
-from jaxbatch._sources.map_style import (
-    OwnRecords,
-    by_position,
-    count,
-    read_together,
-    require_map_style,
-    runs_user_code,
+from jaxbatch._reading.collate import (
+    Collator,
+    Uneven,
+    collate_each,
+    mark_uneven,
+    read_records,
+    records_in,
 )
+from jaxbatch._reading.snapshot import snapshot
+from jaxbatch._reading.source import Fetched, LeafError, Request, Source
+from jaxbatch._reading.spans import Extents, Spans
+from jaxbatch._reading.spec import Spec, common_place
+from jaxbatch._running.turns import in_turns, turn
+from jaxbatch._sources.map_style import MapStyle, by_position, require_map_style
 from jaxbatch._sources.pickling import by_reference
 
 
-class Records(Collated):
+class Records(Source, Collator):
     """A leaf over anything with `__len__` and `__getitem__`, read by position.
 
     That covers PyTorch datasets, Hugging Face datasets, Grain sources, lists and our own sources.
@@ -85,138 +85,147 @@ class Records(Collated):
             checks.function("map", map, "rng", "record")
         checks.choice("errors", errors, ("raise", "mask"))
         checks.choice("too_long", too_long, ("error", "truncate"))
-        if not isinstance(longest, Mapping):
-            longest = {} if longest is None else {"": longest}
-        self.dataset, self.collate, self.map, self.errors = dataset, collate, map, errors
-        self.longest = {str(name): checks.integer("longest", n, 0) for name, n in longest.items()}
+        self.dataset = dataset
+        self.collate = collate
+        self.map = map
+        self.longest = _checked_longest(longest)
+        self.errors = errors
         self.too_long = too_long
         if too_long == "truncate" and not self.longest:
             raise ValueError(
                 'too_long="truncate" cuts the fields of longest=, but there are none. Say how long '
                 'each may be, as in longest={"ids": 512}.'
             )
-        len(self._records)  # columns are checked now
+        len(self._records)  # A dict of columns is checked now, and not at the first batch.
 
     @functools.cached_property
-    def _records(self) -> Any:
+    def _records(self) -> MapStyle:
         return by_position(self.dataset)
 
-    def __len__(self) -> int:
-        return count(self._records)
-
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: x for name, x in vars(self).items() if name not in ("_records", "spec")}
-        return state | {"dataset": by_reference(self.dataset)}
+        state = dict(vars(self))
+        state.pop("_records", None)
+        state.pop("spec", None)
+        state["dataset"] = by_reference(self.dataset)
+        return state
+
+    def __len__(self) -> int:
+        return len(self._records)
 
     def inner(self) -> Sequence[Source]:
-        return self._records.sources() if isinstance(self._records, OwnRecords) else ()
-
-    def extents(self, spans: Spans) -> Iterator[Extents]:
-        return (extents for source in self.inner() for extents in source.extents(spans))
+        return self._records.sources
 
     def describe(self) -> Spec:
         specs = [source.spec for source in self.inner()]
         stored = [spec.chunks for spec in specs if spec.chunks]
-        largest = max(stored, key=lambda chunks: chunks.total_bytes, default=None)
+        chunks = None
+        if stored:
+            largest = max(stored, key=lambda chunks: chunks.total_bytes)
+            chunks = largest.beside(stored)._replace(beside_user_code=self._records.runs_user_code)
         return Spec(
-            None,
-            "storage",
-            largest and largest.beside(stored),
-            self.longest,
+            row=None,
+            place=common_place(["storage", *(spec.place for spec in specs)]),
+            chunks=chunks,
+            padded=self.longest,
             masks_errors=self.errors == "mask",
-            random=self.map is not None or any(spec.random for spec in specs),
+            needs_keys=self.map is not None or any(spec.needs_keys for spec in specs),
+            runs_user_code=True,
         )
 
-    def owner(self, part: tuple[int, ...]) -> Owner:
-        return self
-
     def read(self, request: Request) -> PyTree:
-        is_plain = not (self.map or self.collate or self.longest or self.spec.masks_errors)
-        if is_plain and isinstance(self.dataset, Source) and self.dataset.spec.is_verbatim:
-            return self.dataset.read(request)  # a reader may have a quicker way to a batch
-        return super().read(request)
+        if self._only_wraps_reader():
+            return self.dataset.read(request)  # A reader may have a quicker way to a batch.
+        return read_records(self, request)
+
+    def examples(self, request: Request) -> list[Any]:
+        return collate_each(self, request)
+
+    def is_in_memory(self) -> bool:
+        return False
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        for source in self.inner():
+            yield from source.extents(spans)
 
     def fetch(self, request: Request) -> list[Fetched]:
         indices = request.rows.tolist()
         try:
-            records = read_together(self._records, request)
+            records = self._records.read_together(request)
         except FileFault:
             raise
         except Exception as error:
-            fetched = self._fetch_each(request)  # to find the one at fault
-            if any(item.error for item in fetched):
-                return fetched
+            items = self._fetch_each(request)  # This finds the record that is at fault.
+            if any(item.error for item in items):
+                return items
             raise reworded(error, f"Reading records {indices} together failed") from error
-        if records is NotImplemented:
+        if records is None:
             return self._fetch_each(request)
+
         is_list = isinstance(records, list | tuple) and len(records) == len(indices)
         if self.map is None and not is_list:
-            return [Fetched(index, None, whole=records) for index in indices]
-        return [Fetched(*pair) for pair in zip(indices, records, strict=True)]
+            # As in PyTorch, `__getitems__` may give a batch of any kind, for `collate` to take.
+            return [Fetched(index, None, whole_batch=records) for index in indices]
+        return [Fetched(index, record) for index, record in zip(indices, records, strict=True)]
 
-    def runs_user_code(self) -> bool:
-        return True
+    def map_records(self, items: list[Fetched], request: Request) -> None:
+        def map_slot(slot: int) -> None:
+            self._map_record(items[slot], request, slot)
 
-    def fetch_runs_user_code(self) -> bool:
-        return runs_user_code(self._records)
+        if self.map is not None:
+            in_turns(self.dataset, map_slot, range(len(items)))
 
-    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]:
-        if self.map is None:
-            return fetched
-        return in_turns(
-            self.dataset, lambda i: self._map_one(fetched[i], request, i), range(len(fetched))
-        )
-
-    def collated(self, slots: list[Slot], request: Request) -> PyTree:
-        # Some of the `slots` may come from other `Records` with the same `collate`.
-        records, numbers = records_of(slots), [slot.item.number for slot in slots]
+    def collate_records(self, items: list[Fetched], request: Request) -> PyTree:
+        # Some of the items may come from other `Records` that have the same `collate`.
         with turn(self.dataset):
             if self.collate is None:
-                batch = stack(
-                    records,
-                    numbers,
-                    request.x64,
-                    uneven=request.lengths,
-                    stays=request.stays,
-                    filled=request.batch_arrays,
-                )
-                return mark_uneven(batch, numbers, request)
-            batch = mark_uneven(call_collate(self.collate, records, numbers), numbers, request)
-            check = functools.partial(_checked, request, len(slots))
-            return jax.tree.map_with_path(check, batch, is_leaf=_is_text)
+                return super().collate_records(items, request)
+            numbers = [item.number for item in items]
+            batch = call_collate(self.collate, records_in(items), numbers)
+            batch = mark_uneven(batch, numbers, request)
+            copy = functools.partial(_checked_copy, size=len(items), x64=request.x64)
+            return jax.tree.map_with_path(copy, batch, is_leaf=_is_list_of_text)
+
+    def _only_wraps_reader(self) -> bool:
+        """Return whether it adds nothing to a reader's records, such as those of `load_tar`."""
+        if self.map or self.collate or self.longest or self.errors == "mask":
+            return False
+        if not isinstance(self.dataset, Source):
+            return False
+        return not self.dataset.spec.is_typed and not self.dataset.spec.runs_user_code
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
         records = self._records
         indices = request.rows.tolist()
-        is_own = isinstance(records, OwnRecords)
-        may_refill = not is_own and runs_user_code(records)
 
-        def fetch(i: int) -> Fetched:
-            index = indices[i]
+        def fetch_slot(slot: int) -> Fetched:
+            item = Fetched(indices[slot], None)
             try:
-                record = records.read(request.only([i]))[0] if is_own else records[index]
+                item.record = records.read_one(item.number, request, slot)
             except Exception as error:
-                return self._failed(index, error, f"Reading record {index} failed")
-            if not may_refill:
-                return Fetched(index, record)
-            if self.map is None:
-                return Fetched(index, self._snapshot(record, request))
-            # Mapping it at once spares a copy of the record, which may be larger than its result.
-            return self._map_one(Fetched(index, record), request, i)
-
-        return in_turns(records, fetch, range(len(indices)))
-
-    def _map_one(self, item: Fetched, request: Request, slot: int) -> Fetched:
-        if self.map is None or item.error or item.is_mapped:
+                self._fail(item, error, f"Reading record {item.number} failed")
+                return item
+            if records.may_reuse_memory and self.map is None:
+                item.record = self._snapshot(item.record, request)
+            elif records.may_reuse_memory:
+                # Mapping it at once spares a copy of the record, which may be much the larger.
+                self._map_record(item, request, slot)
             return item
+
+        return in_turns(self.dataset, fetch_slot, range(len(indices)))
+
+    def _map_record(self, item: Fetched, request: Request, slot: int) -> None:
+        if self.map is None or item.error or item.is_mapped:
+            return
         rng = None if request.keys is None else np.random.default_rng(request.keys[slot])
         try:
             record = self.map(rng, item.record)
         except Exception as error:
-            return self._failed(item.number, error, f"map failed on record {item.number}")
+            self._fail(item, error, f"map failed on record {item.number}")
+            return
         if record is None:
             raise TypeError(f"map must return the record, but gave None for record {item.number}.")
-        return Fetched(item.number, self._snapshot(record, request), is_mapped=True)
+        item.record = self._snapshot(record, request)
+        item.is_mapped = True
 
     def _snapshot(self, record: Any, request: Request) -> Any:
         # Only the default collate, with nothing to pad, is sure to stack the records as they are.
@@ -224,24 +233,23 @@ class Records(Collated):
             return snapshot(record, request.batch_arrays)
         return snapshot(record)
 
-    def _failed(self, index: Any, error: Exception, context: str) -> Fetched:
+    def _fail(self, item: Fetched, error: Exception, context: str) -> None:
+        """Raise a record's error, or note it in the item if it is to be masked."""
         named = reworded(error, context)
         named.__cause__ = error
         if self.errors == "raise" or isinstance(error, FileFault):
             raise named
-        return Fetched(index, None, named)
-
-
-def records_of(slots: list[Slot]) -> Any:
-    whole = slots[0].item.whole
-    return [slot.item.record for slot in slots] if whole is None else whole
+        item.record = None
+        item.error = named
 
 
 def call_collate(collate: Callable[[Any], PyTree], records: Any, numbers: list[Any]) -> PyTree:
+    """Call the user's `collate`, and name the records in its errors."""
     try:
         return collate(records)
     except Exception as error:
-        named = reworded(error, context := f"collate failed on records {numbers}")
+        context = f"collate failed on records {numbers}"
+        named = reworded(error, context)
         if type(named) is not type(error) and not isinstance(error, StopIteration):
             error.add_note(context)
             raise
@@ -249,34 +257,48 @@ def call_collate(collate: Callable[[Any], PyTree], records: Any, numbers: list[A
 
 
 def reworded(error: Exception, context: str) -> Exception:
-    """An error of the same type where possible, so that the user's `except` still catches it."""
-    # The name of the leaf will be put in front of a LeafError.
-    message = f"{error} {context}." if isinstance(error, LeafError) else f"{context}: {error}"
+    """Return the error with `context` in its message.
+
+    It keeps its type where that is possible, so that the user's `except` still catches it.
+    """
+    message = f"{context}: {error}"
+    if isinstance(error, LeafError):  # The name of the leaf will be put in front of it.
+        message = f"{error} {context}."
     try:
         same = type(error)(message)
         if context in str(same) and not isinstance(same, StopIteration):
             return same
-    except Exception:  # its constructor wants other arguments
-        pass
+    except Exception:
+        pass  # Its constructor wants other arguments.
     return RuntimeError(f"{context}: {error!r}")
 
 
-def _is_text(node: Any) -> bool:
+def _checked_longest(longest: Mapping[str, int] | int | None) -> dict[str, int]:
+    if longest is None:
+        return {}
+    if not isinstance(longest, Mapping):
+        longest = {"": longest}
+    return {str(name): checks.integer("longest", n, low=0) for name, n in longest.items()}
+
+
+def _is_list_of_text(node: Any) -> bool:
     """A `collate` gives strings as a list, which is one field and not a pytree of many."""
-    is_filled = type(node) in (list, tuple) and len(node) > 0
-    return is_filled and all(isinstance(item, str | bytes) for item in node)
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return all(isinstance(item, str | bytes) for item in node)
 
 
-def _checked(request: Request, count: int, path: Any, leaf: Any) -> np.ndarray | Uneven:
-    if isinstance(leaf, Uneven):  # copied, for the same reason as below
+def _checked_copy(path: Any, leaf: Any, size: int, x64: bool) -> np.ndarray | Uneven:
+    """Return a leaf of what `collate` gave as a new array, since it may fill its buffer again."""
+    if isinstance(leaf, Uneven):
         return Uneven(leaf.field, [sequence.copy() for sequence in leaf.sequences])
     name = f"collate(...){jax.tree_util.keystr(path)}"
-    array = as_objects(leaf) if _is_text(leaf) else dtypes.to_numpy(leaf, name, request.x64)
-    if array.shape[:1] != (count,):
+    array = as_objects(leaf) if _is_list_of_text(leaf) else dtypes.to_numpy(leaf, name, x64)
+    if array.shape[:1] != (size,):
         raise ValueError(
-            f"{name} has shape {array.shape} for {count} records. Every leaf must be an array "
-            "with one row per record."
+            f"{name} has shape {array.shape} for {size} records. Every leaf must be an array with "
+            "one row per record."
         )
     copied = aligned_empty(array.shape, dtypes.native(array.dtype))
-    copied[...] = array  # `collate` may fill its buffer again.
+    copied[...] = array
     return copied

@@ -1,4 +1,8 @@
-"""The records of some files, end to end. It is what the readers of records give."""
+"""The records of some files, end to end. It is what `load_jsonl`, `load_tar` and their like give.
+
+A reader says where records begin with a `Framing`, and what they hold with a `Decoder`.
+`_files/shard.py` gets the bytes of records from one file, and this source decides how to ask.
+"""
 
 import functools
 import operator
@@ -14,19 +18,17 @@ from jaxbatch._files.framing import PIECE, Contents, Framing
 from jaxbatch._files.paths import PathLike, cache_folder
 from jaxbatch._files.places import in_threads
 from jaxbatch._files.record_index import index_of
-from jaxbatch._reading.cache import Extents, LeafCache
-from jaxbatch._reading.fetched import Fetched
-from jaxbatch._reading.source import Request
-from jaxbatch._reading.spans import Spans, by_piece, group_by
+from jaxbatch._files.shard import PlainShard, RecentPieces, Shard, StreamedShard
+from jaxbatch._reading.cache import LeafCache
+from jaxbatch._reading.collate import collate
+from jaxbatch._reading.source import Fetched, Request, Source
+from jaxbatch._reading.spans import Extents, Spans, group_by, group_spans
 from jaxbatch._reading.spec import Chunking, Spec
-from jaxbatch._reading.stack import stack
 from jaxbatch._running.threads import result_of
-from jaxbatch._sources.collate import Collated, Owner, Slot, on_host
-from jaxbatch._sources.shard import Plain, Recent, Shard, Streamed
 
 
 class Part(NamedTuple):
-    """Some consecutive rows of a shard."""
+    """The rows from `first` to `stop` of one shard."""
 
     shard: Shard
     first: int
@@ -34,175 +36,195 @@ class Part(NamedTuple):
 
 
 class Decoder:
-    """From what a file holds for a record to what the user gets. This one changes nothing."""
+    """Turns what a file holds for a record into what the user gets. This one changes nothing."""
 
     def one(self, stored: Any) -> Any:
         return stored
 
-    def each(self, stored: list[Any]) -> list[Any]:
-        return [self.one(x) for x in stored]
-
     def stacked(self, stored: list[Any]) -> PyTree | None:
-        """The batch that stacking the records would give, if there is a quicker way to it."""
+        """Return the batch that stacking the records would give, if there is a quicker way."""
         return None
 
 
 def indexed(files: Sequence[File], framing: Framing, cache: PathLike | None) -> list[Part]:
-    """All the records of each file, after a pass over those that are not in `cache`."""
-    folder, shards = cache_folder(cache), list[Shard]()
+    """Return all the records of each file. It reads the files that `cache` has no index of."""
+    folder = cache_folder(cache)
     indexes = in_threads(lambda file: index_of(file, framing, folder), files)
+    parts = []
     for file, index in zip(files, indexes, strict=True):
-        is_plain = not index.compression
-        shards.append(
-            Plain(file, framing, index, None) if is_plain else Streamed(file, framing, index)
-        )
-    if notes := [x.tables["warning"] for x in indexes if "warning" in x.tables]:
-        others = f" So it is with {len(notes) - 1} more files." * (len(notes) > 1)
-        warnings.warn(f"{notes[0]}{others}", stacklevel=3)
-    return [Part(shard, 0, shard.size) for shard in shards]
+        if index.compression:
+            shard: Shard = StreamedShard(file, framing, index)
+        else:
+            shard = PlainShard(file, framing, index, cache=None)
+        parts.append(Part(shard, 0, shard.size))
+
+    notes = [index.tables["warning"] for index in indexes if "warning" in index.tables]
+    if notes:
+        message = str(notes[0])
+        if len(notes) > 1:
+            message += f" So it is with {len(notes) - 1} more files."
+        warnings.warn(message, stacklevel=3)
+    return parts
 
 
-class Shards(Collated):
-    """Given as data, it is read as `Records` of it would be. Several threads may read at once.
+class Shards(Source):
+    """Indexing gives a record as it is stored, and a batch is stacked as `Records` would stack it.
 
-    Each part is a chunk if any file is compressed, or if they are `always_chunks`.
+    Each part is a chunk if any file can only be read from its beginning, or with `always_chunks`.
     """
-
-    collate: Callable[[list[Any]], PyTree] | None = None
 
     def __init__(
         self, parts: Sequence[Part], decoder: Decoder, always_chunks: bool = False
     ) -> None:
-        self.longest: dict[str, int] = {}
-        self._has_chunks = always_chunks or not all(x.shard.allows_any_order for x in parts)
+        self._has_chunks = always_chunks or not all(part.shard.allows_any_order for part in parts)
         self._parts = [part for part in parts if part.stop > part.first]
-        self._edges = offsets_of([stop - first for _, first, stop in self._parts])
-        self._decoder, self._recent = decoder, Recent()
+        self._edges = offsets_of([part.stop - part.first for part in self._parts])
+        self._decoder = decoder
+        self._recent = RecentPieces()  # This serves the reads that come with no cache.
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
     def describe(self) -> Spec:
-        shards, chunks = [part.shard for part in self._parts], None
+        shards = [part.shard for part in self._parts]
         is_remote = any(shard.file.is_remote for shard in shards)
+        chunks = None
         if self._has_chunks and shards:
             sizes = [shard.nbytes for shard in shards]
             is_optional = not is_remote and all(shard.allows_any_order for shard in shards)
             chunks = Chunking(self._edges, sum(sizes), max(sizes), is_optional=is_optional)
         listing = sum({shard.file.listing for shard in shards})
-        return Spec(None, "storage", chunks, is_verbatim=True, listing=listing, is_remote=is_remote)
-
-    def extents(self, spans: Spans) -> Iterator[Extents]:
-        for number, some in () if self._has_chunks else by_piece(spans, self._edges):
-            shard, first, _ = self._parts[number]
-            if isinstance(shard, Plain) and shard.file.is_remote:
-                starts, stops, offsets = some[:, 0], some[:, 0] + some[:, 1], shard.index.offsets
-                nbytes = offsets[first + stops] - offsets[first + starts]
-                yield Extents(
-                    self, self._edges[number] + starts, self._edges[number] + stops, nbytes
-                )
-
-    def examples(self, request: Request) -> list[Any]:
-        return self._decoded(self._contents(request), self._decoder.each)
-
-    def fetch(self, request: Request) -> list[Fetched]:
-        return list(map(Fetched, request.rows.tolist(), self.examples(request)))
+        return Spec(None, "remote" if is_remote else "storage", chunks, listing=listing)
 
     def read(self, request: Request) -> PyTree:
-        found = self._contents(request)
-        if found.rows and (batch := self._decoded(found, self._decoder.stacked)) is not None:
-            return batch
-        records = self._decoded(found, self._decoder.each)
-        if not records:
-            return self.combine([], request)  # which says why there is no such batch
-        return on_host(
-            stack(records, request.rows.tolist(), request.x64, stays=request.stays), request
-        )
+        contents = self._contents(request)
+        if contents.rows:
+            batch = self._decode(contents, self._decoder.stacked)
+            if batch is not None:
+                return batch
+        records = self._decode(contents, self._decode_each)
+        return collate(self, list(map(Fetched, request.rows.tolist(), records)), request)
+
+    def examples(self, request: Request) -> list[Any]:
+        return self._decode(self._contents(request), self._decode_each)
 
     def is_in_memory(self) -> bool:
-        """Parsing holds the GIL, so with nothing to wait for, another thread gains nothing."""
+        # Parsing holds the GIL. So with nothing to wait for, another thread gains nothing.
         return all(part.shard.file.is_in_memory() for part in self._parts)
 
-    def fetch_runs_user_code(self) -> bool:
-        return False
-
-    def owner(self, part: tuple[int, ...]) -> Owner:
-        return self
-
-    def mapped(self, fetched: list[Fetched], request: Request) -> list[Fetched]:
-        return fetched
-
-    def collated(self, slots: list[Slot], request: Request) -> PyTree:
-        numbers, records = zip(*(slot.item[:2] for slot in slots), strict=True)
-        return stack(records, numbers, request.x64, stays=request.stays)
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        if self._has_chunks:
+            return
+        for number, own in group_spans(spans, self._edges):
+            shard, first, _ = self._parts[number]
+            if isinstance(shard, PlainShard) and shard.file.is_remote:
+                starts = own[:, 0]
+                stops = starts + own[:, 1]
+                offsets = shard.index.offsets
+                nbytes = offsets[first + stops] - offsets[first + starts]
+                edge = self._edges[number]
+                yield Extents(self, edge + starts, edge + stops, nbytes)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        """As PyTorch asks for a batch."""
-        every = range(len(self))
-        return self.examples(Request(np.array([every[operator.index(i)] for i in rows], np.int64)))
+        """Return several records, as PyTorch asks for them."""
+        every_row = range(len(self))
+        checked = [every_row[operator.index(row)] for row in rows]
+        return self.examples(Request(np.array(checked, np.int64)))
 
     def __iter__(self) -> Iterator[Any]:
-        for (shard, first, stop), edge in zip(self._parts, self._edges.tolist(), strict=False):
-            step = max(1, min(4096, PIECE * shard.size // max(shard.nbytes, 1)))
-            for start in range(0, stop - first, step):
-                rows = edge + np.arange(start, min(start + step, stop - first))
-                for one in self._contents(Request(rows)).one_by_one():
-                    yield from self._decoded(one, self._decoder.each)
+        for number, part in enumerate(self._parts):
+            start, stop = self._edges[number : number + 2].tolist()
+            rows_in_piece = PIECE * part.shard.size // max(part.shard.nbytes, 1)
+            at_once = max(1, min(4096, rows_in_piece))
+            for first in range(start, stop, at_once):
+                contents = self._contents(Request(np.arange(first, min(first + at_once, stop))))
+                # Each is decoded in its turn, so that those before a bad record are still given.
+                for one in contents.one_by_one():
+                    yield from self._decode(one, self._decode_each)
 
     def __repr__(self) -> str:
         return f"<{len(self)} records in {len(self._parts)} files>"
 
     def _contents(self, request: Request) -> Contents:
-        """The bytes of each row. All are asked for before any is waited for."""
-        rows, cache = np.asarray(request.rows, np.int64), request.cache
-        parts = groups = locate(self._edges, rows)
-        if extents := cache and cache.extents.get(self):
-            held = extents.holding(rows, rows + 1)
-            groups = np.where(held < 0, parts, len(self._parts) + held)
-        order, slices = group_by(groups)
-        numbers, within = parts[order].tolist(), (rows - self._edges[parts])[order].tolist()
-        reads_chunks = self._has_chunks and cache and (cache.keep or not cache.is_in_order)
-        recent = cache.chunks.streams.setdefault(self, Recent()) if cache else self._recent
+        """Return the bytes of each row. All are asked for before any is waited for."""
+        rows = np.asarray(request.rows, np.int64)
+        cache = request.cache
+        part_numbers = locate(self._edges, rows)
+
+        # Rows are read in groups: those of one extent, and the other rows of each part.
+        extents = cache.extents.get(self) if cache else None
+        group_numbers = part_numbers
+        if extents is not None:
+            holding = extents.holding(rows, rows + 1)
+            group_numbers = np.where(holding < 0, part_numbers, len(self._parts) + holding)
+        order, groups = group_by(group_numbers)
+        sorted_parts = part_numbers[order].tolist()
+        sorted_rows = (rows - self._edges[part_numbers])[order].tolist()
+
+        reads_chunks = cache is not None and self._reads_whole_chunks(cache)
+        recent = cache.whole.scratch.setdefault(self, RecentPieces()) if cache else self._recent
         started = []
-        for group, where in slices:
-            shard, first, stop = self._parts[number := numbers[where.start]]
-            own = [first + row for row in within[where]] if first else within[where]
-            if extents and (extent := group - len(self._parts)) >= 0:
-                shift = first - int(self._edges[number])
-                first, stop = (int(x[extent]) + shift for x in (extents.starts, extents.stops))
-            elif not reads_chunks:
-                started.append((shard, own, shard.start(own, recent)))
-                continue
-            assert cache
-            started.append((shard, own, self._from_chunk(Part(shard, first, stop), own, cache)))
-        found = Contents([], [], [])
+        for group, where in groups:
+            number = sorted_parts[where.start]
+            part = self._parts[number]
+            own = sorted_rows[where]
+            if part.first:
+                own = [part.first + row for row in own]
+            if cache and extents and group >= len(self._parts):
+                extent = self._extent_as_part(number, extents, group - len(self._parts))
+                wait = self._from_cache(extent, own, cache)
+            elif cache and reads_chunks:
+                wait = self._from_cache(part, own, cache)
+            else:
+                wait = part.shard.start(own, recent)
+            started.append((part.shard, own, wait))
+
+        contents = Contents([], [], [])
         for shard, own, wait in started:
-            found.shards.extend([shard] * len(own))
-            found.rows.extend(own)
-            found.contents.extend(wait())
-        back = np.argsort(order).tolist()
-        return Contents._make(list(map(column.__getitem__, back)) for column in found)
+            contents.shards.extend([shard] * len(own))
+            contents.rows.extend(own)
+            contents.contents.extend(wait())
+        original_order = np.argsort(order).tolist()
+        return Contents._make([column[i] for i in original_order] for column in contents)
 
-    def _from_chunk(
-        self, part: Part, rows: list[int], cache: LeafCache
+    def _reads_whole_chunks(self, cache: LeafCache) -> bool:
+        """In order, a file is better decoded as it comes, which takes little memory."""
+        return self._has_chunks and (cache.is_kept_whole or not cache.whole.is_in_order)
+
+    def _extent_as_part(self, number: int, extents: Extents, extent: int) -> Part:
+        part = self._parts[number]
+        shift = part.first - int(self._edges[number])
+        first = int(extents.starts[extent]) + shift
+        stop = int(extents.stops[extent]) + shift
+        return Part(part.shard, first, stop)
+
+    def _from_cache(
+        self, chunk: Part, rows: list[int], cache: LeafCache
     ) -> Callable[[], list[bytes]]:
-        load = functools.partial(part.shard.load, part.first, part.stop)
-        run = cache.start(part, self, part.stop - part.first, len(rows), load)
-        return lambda: result_of(run).take(rows)
+        load = functools.partial(chunk.shard.load, chunk.first, chunk.stop)
+        size = chunk.stop - chunk.first
+        future = cache.get(chunk, load, source=self, size=size, served=len(rows))
+        return lambda: result_of(future).take(rows)
 
-    def _decoded(self, found: Contents, decode: Callable[[list[Any]], Any]) -> Any:
+    def _decode_each(self, stored: list[Any]) -> list[Any]:
+        return list(map(self._decoder.one, stored))
+
+    def _decode(self, contents: Contents, decode: Callable[[list[Any]], Any]) -> Any:
+        """Unwrap and decode some records, and name the file and the place of any that is bad."""
+        if not contents.rows:
+            return []
         try:
-            return decode(found.shards[0].framing.unwrap(found) if found.rows else [])
+            return decode(contents.shards[0].framing.unwrap(contents))
         except (FileFault, ImportError):
             raise
         except Exception as error:
-            if len(found.rows) > 1:
-                for one in found.one_by_one():  # to find the one at fault
-                    self._decoded(one, self._decoder.each)
+            if len(contents.rows) > 1:
+                for one in contents.one_by_one():  # The one at fault raises here.
+                    self._decode(one, self._decode_each)
                 raise
-            (shard,), (row,), _ = found
+            shard = contents.shards[0]
+            place = shard.framing.place(shard, contents.rows[0])
             raise ValueError(
-                f"{shard.file.name} is bad at {shard.framing.place(shard, row)}: "
-                f"{str(error).rstrip('.')}. Correct the file, or pass over such records with "
-                'Records(data, errors="mask").'
+                f"{shard.file.name} is bad at {place}: {str(error).rstrip('.')}. Correct the file, "
+                'or pass over such records with Records(data, errors="mask").'
             ) from error

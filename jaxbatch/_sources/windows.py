@@ -1,9 +1,9 @@
-"""Slices of one long array, or of each of many."""
+"""Slices of one long array, or of each sequence of a `Ragged`."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,14 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
-from jaxbatch._reading.cache import Extents
-from jaxbatch._reading.index import Listed, table_on_device
-from jaxbatch._reading.padding import number_segments
+from jaxbatch._reading.padding import read_padded
 from jaxbatch._reading.source import Request, Source
-from jaxbatch._reading.spans import Spans, cut, spans_of
+from jaxbatch._reading.spans import Extents, Spans, cut_at_edges, spans_of
 from jaxbatch._reading.spec import Chunking, RowType, Spec
 from jaxbatch._sources.composite import Composite
-from jaxbatch._sources.ragged import Ragged
-from jaxbatch._sources.values import as_values, list_as_array
-from jaxbatch._sources.view import View, join_rows, with_rows
+from jaxbatch._sources.index import Listed, tables_on_device
+from jaxbatch._sources.ragged import Ragged, list_as_array, values_source
+from jaxbatch._sources.view import View, gaps_in
 
 
 class Windows(Composite):
@@ -49,7 +47,14 @@ class Windows(Composite):
         [1, 2, 2]
     """
 
-    children, tables, static = ("tokens",), ("_firsts",), ("length", "stride", "cross", "_count")
+    data_field = "tokens"
+    table_field = "_first_windows"
+    static_fields = ("length", "stride", "cross", "_count")
+
+    # These two are set only if the windows lie inside the sequences of a `Ragged`.
+    _first_windows: Array | None = None
+    """The number of each sequence's first window, and then the number of windows."""
+    _count: int | None = None
 
     def __init__(
         self, tokens: Any, length: int, stride: int | None = None, *, cross: bool = False
@@ -58,181 +63,210 @@ class Windows(Composite):
         self.length = checks.integer("length", length)
         self.stride = self.length if stride is None else checks.integer("stride", stride)
         self.cross = bool(cross)
-        self._firsts: Array | None = None  # the first window of each sequence, and the end
-        self._count: int | None = None
-        if not isinstance(tokens, Ragged):
-            self.store = as_values(self.tokens, "tokens")
-            if cross:
-                raise TypeError(
-                    "cross=True runs across the sequences of a Ragged, but tokens is one array. "
-                    "Leave it out, or pass Ragged(tokens, offsets)."
-                )
-        elif not cross:
-            self._number_windows(tokens)
-        if len(self.store) < self.length:
-            raise ValueError(
-                f"length={length} is more than the {len(self.store)} tokens. Lower it."
+        is_ragged = isinstance(tokens, Ragged)
+        total = len(self.store)
+        if cross and not is_ragged:
+            raise TypeError(
+                "cross=True runs across the sequences of a Ragged, but tokens is one array. "
+                "Leave it out, or pass Ragged(tokens, offsets)."
             )
-        if not isinstance(tokens, Ragged) and self.store.spec.place != "device":
+        if is_ragged and not cross:
+            self._number_windows(tokens)
+        if total < self.length:
+            raise ValueError(f"length={length} is more than the {total} tokens. Lower it.")
+        if not is_ragged and self.store.spec.place != "device":
             self._warn_of_gaps()
 
-    @classmethod
-    def _at_every_token(cls, store: Source, length: int) -> "Windows":
-        """Row `i` begins at token `i`. It is for starts that are known to be sound."""
-        return cls._unflatten((cls._seal, length, 1, False, None), (store, None))
+    @functools.cached_property
+    def store(self) -> Source:
+        # This is the source of all the tokens, end to end.
+        if isinstance(self.tokens, Ragged):
+            return self.tokens.store
+        return values_source(self.tokens, "tokens")
 
-    def _warn_of_gaps(self) -> None:
-        gaps = self.store.gaps()
-        last_before = np.minimum((gaps - 1) // self.stride, len(self) - 1) * self.stride
-        if len(crossed := gaps[last_before + self.length > gaps]):
-            shown = ", ".join(map(str, gaps[:8])) + ", ..." * (len(gaps) > 8)
-            warnings.warn(
-                f"tokens is a view that skips rows before its row {crossed[0]}, so some windows "
-                "run across that gap. Choose the rows in order, and make each unbroken stretch a "
-                f"series: Windows(Ragged(tokens, [0, {shown}, {len(self.store)}]), ...).",
-                stacklevel=3,
+    def __len__(self) -> int:
+        if self._count is not None:
+            return self._count
+        return max((len(self.store) - self.length) // self.stride + 1, 0)
+
+    def inner(self) -> Sequence[Source]:
+        return [self.store]
+
+    def describe(self) -> Spec:
+        tokens = self.store.spec
+        self._check_table()
+        if tokens.place == "device" and len(self.store) > checks.LIMIT:
+            raise ValueError(
+                f"Windows on a device can have at most {checks.LIMIT:,} tokens, got "
+                f"{len(self.store):,}. Keep them on the host."
             )
+        row: PyTree = tokens.row.repeated(self.length)
+        if self.cross:
+            numbers = RowType((self.length,), np.dtype(np.int32))
+            row = {"tokens": row, "segment_ids": numbers, "positions": numbers}
+        return dataclasses.replace(tokens, row=row, chunks=self._chunks(tokens.chunks))
+
+    def read(self, request: Request) -> PyTree:
+        starts = self._starts(request.rows)
+        counts = namespace(starts).full_like(starts, self.length)
+        tokens = read_padded(self.store, starts, counts, self.length, request.cache)
+        if not self.cross:
+            return tokens
+        return {"tokens": tokens, **_number_segments(self._begins_segment(starts))}
+
+    def resolve(self, rows: Array) -> tuple[Source, Array]:
+        if self._first_windows is None:
+            return self, rows
+        return _at_every_token(self.store, self.length), self._starts(rows, unroll=False)
+
+    def extents(self, spans: Spans) -> Iterator[Extents]:
+        first_rows, counts, _ = spans.T
+        starts = self._starts(first_rows)
+        stops = self._starts(first_rows + counts - 1) + self.length
+        return self.store.extents(spans_of(starts, stops - starts, 0))
+
+    def _starts(self, rows: Array, *, unroll: bool = True) -> Array:
+        """Return the token at which each of the windows begins."""
+        if not isinstance(rows, jax.Array):
+            rows = rows.astype(np.int64)
+        if self._first_windows is None:
+            return rows * self.stride
+
+        first_windows = self._first_windows
+        offsets = self.tokens.offsets
+        if not isinstance(rows, jax.Array) and not is_traced(first_windows, offsets):
+            first_windows = np.asarray(first_windows)
+            offsets = np.asarray(offsets)
+        sequences = locate(first_windows, rows, unroll=unroll)
+        within = rows - pick(first_windows, sequences).astype(rows.dtype)
+        return pick(offsets, sequences).astype(rows.dtype) + within * self.stride
+
+    def _begins_segment(self, starts: Array) -> Array:
+        """Return which tokens of each window begin it, or begin a sequence inside it."""
+        offsets = self.tokens.offsets
+        if isinstance(starts, jax.Array):
+            columns = jnp.arange(self.length, dtype=starts.dtype)[None]
+            tokens = starts[:, None] + columns
+            sequence_starts = pick(offsets, locate(offsets, tokens)).astype(starts.dtype)
+            return (sequence_starts == tokens) | (columns == 0)
+
+        # On the host, a search for each window is much quicker than one for each token.
+        windows = spans_of(starts, self.length, np.arange(len(starts)) * self.length)
+        _, segments = cut_at_edges(windows, np.asarray(offsets))
+        begins = np.zeros(len(starts) * self.length, bool)
+        begins[segments[:, 2]] = True
+        return begins.reshape(-1, self.length)
 
     def _number_windows(self, ragged: Ragged) -> None:
         if is_traced(ragged.offsets):
             raise TypeError(
                 "The windows of a Ragged depend on its lengths. Build them outside jit."
             )
-        firsts = offsets_of(np.maximum((ragged.lengths - self.length) // self.stride + 1, 0))
-        if not firsts[-1]:
+        counts = np.maximum((ragged.lengths - self.length) // self.stride + 1, 0)
+        if not counts.any():
             raise ValueError(
                 f"No sequence is long enough for a window of {self.length}: the longest has "
                 f"{ragged.lengths.max(initial=0)}. Lower length, or pass cross=True."
             )
-        self._count, self._firsts = int(firsts[-1]), firsts
+        self._first_windows = offsets_of(counts)
+        self._count = int(self._first_windows[-1])
+        self._remember_table()
         if ragged.spec.place == "device":
-            self._firsts = table_on_device(firsts)
-        self.seal()
+            self._first_windows = tables_on_device(self._first_windows)
+
+    def _chunks(self, of_tokens: Chunking | None) -> Chunking | None:
+        """Return the tokens' chunks in our rows. A window belongs to the one it begins in."""
+        if of_tokens is None:
+            return None
+        edges = of_tokens.edges
+        if edges is None:
+            return of_tokens._replace(is_shared=True)
+        before = self._windows_before(edges)
+        last_stops = self._starts(np.maximum(before - 1, 0)) + self.length
+        crosses_edges = bool(((before > 0) & (last_stops > edges)).any())
+        chunks = of_tokens.renumbered(self._windows_before)
+        return chunks._replace(is_shared=chunks.is_shared or crosses_edges)
+
+    def _windows_before(self, tokens: np.ndarray) -> np.ndarray:
+        """Return how many windows begin before each of the tokens."""
+        if self._first_windows is None:
+            return np.minimum(_divide_up(tokens, self.stride), len(self))
+        sequences = locate(self.tokens.offsets, tokens)
+        within = _divide_up(tokens - self.tokens.offsets[sequences], self.stride)
+        first_windows = self._first_windows
+        return np.minimum(first_windows[sequences] + within, first_windows[sequences + 1])
+
+    def _warn_of_gaps(self) -> None:
+        gaps = gaps_in(self.store)
+        last_before = np.minimum((gaps - 1) // self.stride, len(self) - 1)
+        crossed = gaps[last_before * self.stride + self.length > gaps]
+        if not len(crossed):
+            return
+        shown = ", ".join(map(str, gaps[:8]))
+        if len(gaps) > 8:
+            shown += ", ..."
+        warnings.warn(
+            f"tokens is a view that skips rows before its row {crossed[0]}, so some windows run "
+            "across that gap. Choose the rows in order, and make each unbroken stretch a series: "
+            f"Windows(Ragged(tokens, [0, {shown}, {len(self.store)}]), ...).",
+            stacklevel=3,
+        )
+
+    @property
+    def _overlaps(self) -> bool:
+        """Whether some two windows share a token."""
+        longest = self.tokens.longest if self._count else len(self.store)
+        return self.stride < self.length <= longest - self.stride
 
     @functools.cached_property
-    def store(self) -> Source:
-        is_ragged = isinstance(self.tokens, Ragged)
-        return self.tokens.store if is_ragged else as_values(self.tokens, "tokens")
-
-    def __len__(self) -> int:
-        return self._count or max((len(self.store) - self.length) // self.stride + 1, 0)
-
-    def describe(self) -> Spec:
-        store = self.store.spec
-        self.refuse_changed_tables()
-        if store.place == "device" and len(self.store) > checks.LIMIT:
-            raise ValueError(
-                f"Windows on a device can have at most {checks.LIMIT:,} tokens, got "
-                f"{len(self.store):,}. Keep them on the host."
-            )
-        row: PyTree = store.row.repeated(self.length)
-        if self.cross:
-            numbers = RowType((self.length,), np.dtype(np.int32))
-            row = {"tokens": row, "segment_ids": numbers, "positions": numbers}
-        longest = self.tokens.longest if self._count else len(self.store)
-        overlaps = self.stride < self.length <= longest - self.stride
-        chunks = store.chunks and self._chunks(store.chunks)
-        is_known = self._firsts is not None and not is_traced(self._firsts)
-        series = np.diff(jax.device_get(self._firsts)) if is_known else None
-        return Spec(row, store.place, chunks, overlaps=overlaps, series=series, axis=store.axis)
-
-    def _chunks(self, chunks: Chunking) -> Chunking:
-        """A window belongs to the chunk in which it starts."""
-        if (edges := chunks.edges) is None:
-            return chunks._replace(is_shared=True)
-        before = self._count_before(edges)
-        ends = self._starts(np.maximum(before - 1, 0)) + self.length
-        is_shared = chunks.is_shared or bool(((before > 0) & (ends > edges)).any())
-        return chunks.renumbered(self._count_before)._replace(is_shared=is_shared)
-
-    def _count_before(self, tokens: np.ndarray) -> np.ndarray:
-        """How many windows start before each of the tokens."""
-        if self._firsts is None:
-            return np.minimum(-(-tokens // self.stride), len(self))
-        series = locate(self.tokens.offsets, tokens)
-        within = -((self.tokens.offsets[series] - tokens) // self.stride)
-        return np.minimum(self._firsts[series] + within, self._firsts[series + 1])
-
-    def resolve(self, rows: Array) -> tuple[Source, Array]:
-        if self._firsts is None:
-            return self, rows
-        return self._at_every_token(self.store, self.length), self._starts(rows, unroll=False)
-
-    def read(self, request: Request) -> PyTree:
-        starts = self._starts(request.rows)
-        counts = namespace(starts).full_like(starts, self.length)
-        tokens = self.store.spans(starts, counts, self.length, request.cache)
-        if not self.cross:
-            return tokens
-        return {"tokens": tokens, **number_segments(self._begins(starts))}
-
-    def extents(self, spans: Spans) -> Iterator[Extents]:
-        first, last = self._starts(spans[:, 0]), self._starts(spans[:, 0] + spans[:, 1] - 1)
-        return self.store.extents(spans_of(first, last + self.length - first, 0))
-
-    def inner(self) -> Sequence[Source]:
-        return [self.store]
-
-    def join(self, parts: Sequence[Source], names: Sequence[str]) -> Source | None:
-        # On a device, it is one table of starts in one store, so that a batch is one gather.
-        if any(part.spec.place != "device" for part in parts) or len(parts := with_rows(parts)) < 2:
+    def _windows_per_sequence(self) -> np.ndarray | None:
+        if self._first_windows is None or is_traced(self._first_windows):
             return None
-        stores: dict[int, tuple[Source, int]] = {}  # by identity, each with where it begins
-        total, starts = 0, []
-        for part in parts:
-            rows = np.arange(len(part))
-            while isinstance(part, View) and len(part.parts) == 1 and not is_traced(part.index):
-                rows = rows if part.index is None else jax.device_get(part.index)(rows)
-                part = part.parts[0]
-            if not isinstance(part, Windows) or part.cross:
-                return None
-            if id(part.store) not in stores:
-                stores[id(part.store)], total = (part.store, total), total + len(part.store)
-            starts.append(part._starts(rows) + stores[id(part.store)][1])
-        store = join_rows([store for store, _ in stores.values()], ["tokens"] * len(stores))
-        table = namespace(starts).concatenate(starts).astype(np.int32)
-        return _Joined(Windows._at_every_token(store, self.length), table, parts)
-
-    def stored(self) -> Source:
-        return self.store
-
-    def over(self, values: Any, place_table: Callable[[Any], Array]) -> Any:
-        tokens = self.tokens.over(values, place_table) if self.cross or self._count else values
-        return self.rebuilt(tokens, place_table)
-
-    def _starts(self, rows: Array, *, unroll: bool = True) -> Array:
-        rows = rows if isinstance(rows, jax.Array) else rows.astype(np.int64)
-        if self._firsts is None:
-            return rows * self.stride
-        tables = [self._firsts, self.tokens.offsets]
-        if not isinstance(rows, jax.Array) and not is_traced(tables):
-            tables = [np.asarray(table) for table in tables]
-        series = locate(tables[0], rows, unroll=unroll)
-        first, offset = (pick(table, series).astype(rows.dtype) for table in tables)
-        return offset + (rows - first) * self.stride
-
-    def _begins(self, starts: Array) -> Array:
-        """Which tokens of each window begin a segment."""
-        offsets, length = self.tokens.offsets, self.length
-        if isinstance(starts, jax.Array):
-            columns = jnp.arange(length, dtype=starts.dtype)[None]
-            tokens = starts[:, None] + columns
-            first = pick(offsets, locate(offsets, tokens)).astype(starts.dtype)
-            return (first == tokens) | (columns == 0)
-        begins = np.zeros(len(starts) * length, bool)
-        spans = np.stack([starts, np.full_like(starts, length), np.arange(len(starts)) * length], 1)
-        begins[cut(spans, np.asarray(offsets))[1][:, 2]] = True
-        return begins.reshape(-1, length)
+        return np.diff(jax.device_get(self._first_windows))
 
 
-class _Joined(View):
-    """Chosen windows of one store. It keeps what was true of the datasets that they came from."""
+class JoinedWindows(View):
+    """The `concat` of `Windows` on a device. It is one table of starts, so a batch is one gather.
 
-    static = (*View.static, "_overlaps", "_sizes")
+    It remembers what the checks for mistakes need to know of the datasets that it replaces.
+    """
 
-    def __init__(self, windows: Windows, starts: Array, parts: Sequence[Source]) -> None:
-        self._overlaps, self._sizes = any(x.spec.overlaps for x in parts), tuple(map(len, parts))
-        super().__init__([windows], Listed(starts), len(starts))
+    static_fields = (*View.static_fields, "concat_sizes", "overlaps")
 
-    def describe(self) -> Spec:
-        return dataclasses.replace(super().describe(), overlaps=self._overlaps, parts=self._sizes)
+    def __init__(
+        self,
+        tokens: Source,
+        length: int,
+        starts: Array,
+        concat_sizes: tuple[int, ...],
+        overlaps: bool,
+    ) -> None:
+        self.concat_sizes = concat_sizes
+        self.overlaps = overlaps
+        super().__init__([_at_every_token(tokens, length)], Listed(starts), len(starts))
+
+
+def _at_every_token(tokens: Source, length: int) -> Windows:
+    """Return windows whose row `i` begins at token `i`, without the checks of the constructor."""
+    windows = object.__new__(Windows)
+    windows.tokens = tokens
+    windows.length = length
+    windows.stride = 1
+    windows.cross = False
+    return windows
+
+
+def _number_segments(begins: Array) -> dict[str, Array]:
+    """Number the segments of each row from 1, and the positions in each segment from 0."""
+    xp = namespace(begins)
+    columns = xp.arange(begins.shape[1], dtype=np.int32)[None]
+    starts = begins.astype(np.int32) * columns
+    running_maximum = np.maximum.accumulate if xp is np else jax.lax.cummax
+    return {
+        "segment_ids": xp.cumsum(begins, 1, dtype=np.int32),
+        "positions": columns - running_maximum(starts, 1),
+    }
+
+
+def _divide_up(numbers: np.ndarray, divisor: int) -> np.ndarray:
+    return (numbers + divisor - 1) // divisor

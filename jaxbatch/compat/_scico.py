@@ -13,14 +13,13 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree
 from jaxbatch._core.rng import from_key
 from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.subset import select_rows
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._drivers.loader import Loader
 from jaxbatch._placement.layout import PerLocalDevice, layout_of
-from jaxbatch._reading.fetched import RecordSource
-from jaxbatch._reading.index import consecutive
 from jaxbatch._reading.source import Source
 from jaxbatch._sources.columns import as_source
-from jaxbatch._sources.view import View
+from jaxbatch._sources.index import consecutive
 from jaxbatch.samplers import Rng, Sampler, Selection, Shape
 
 
@@ -187,8 +186,6 @@ def _first_rows(dt: PyTree) -> PyTree:
         )
         if isinstance(leaf, np.ndarray | jax.Array):
             return leaf[:n]
-        if isinstance(source, RecordSource):
-            return source.select(consecutive(0, n), n)
-        return View([source], consecutive(0, n), n)
+        return select_rows(source, consecutive(0, n), n, may_copy=False)
 
     return jax.tree.map_with_path(cut, dt, is_leaf=lambda x: isinstance(x, Source))

@@ -13,7 +13,7 @@ from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, File
 from jaxbatch._files.framing import Found, Framing, Tables
 from jaxbatch._files.local import MOST_DESCRIPTORS
-from jaxbatch._sources.shard import Recent, Run, Shard, Streamed
+from jaxbatch._files.shard import LoadedRecords, RecentPieces, Shard, StreamedShard
 
 
 def array_record_shard(file: File, size: int) -> Shard:
@@ -31,11 +31,11 @@ class _Local(Shard):
         super().__init__(file, _Bare(), size, file.size)
         weakref.finalize(self, _opened.cache_clear)  # or a deleted file would keep its disk space
 
-    def start(self, rows: list[int], recent: Recent) -> Callable[[], list[bytes]]:
+    def start(self, rows: list[int], recent: RecentPieces) -> Callable[[], list[bytes]]:
         return functools.partial(self._read, rows)
 
-    def load(self, first: int, stop: int) -> Run:
-        return _run(self._read(first, stop), first)
+    def load(self, first: int, stop: int) -> LoadedRecords:
+        return _loaded(self._read(first, stop), first)
 
     def _read(self, *rows: Any) -> list[bytes]:
         try:
@@ -48,18 +48,18 @@ class _Local(Shard):
             self.file.check()
 
 
-class _Remote(Streamed):
-    def run(self, content: bytes, first: int, stop: int) -> Run:
+class _Remote(StreamedShard):
+    def split_into_records(self, content: bytes, first: int, stop: int) -> LoadedRecords:
         with tempfile.NamedTemporaryFile() as copy, _naming(self.file):
             copy.write(content)
             copy.flush()
             with contextlib.closing(_reader(copy.name)) as reader:
                 self.require_count(reader.num_records(), self.size)
-                return _run(reader.read(0, self.size), 0)
+                return _loaded(reader.read(0, self.size), 0)
 
 
-def _run(records: list[bytes], first: int) -> Run:
-    return Run(b"".join(records), offsets_of(list(map(len, records))), first)
+def _loaded(records: list[bytes], first: int) -> LoadedRecords:
+    return LoadedRecords(b"".join(records), offsets_of(list(map(len, records))), first)
 
 
 def _library() -> Any:

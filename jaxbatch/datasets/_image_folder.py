@@ -14,8 +14,7 @@ from jaxbatch._files.find import holds_two_splits, walk
 from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
 from jaxbatch._reading.source import Request, Source
-from jaxbatch._reading.spec import Spec
-from jaxbatch._sources.arrow import OBJECTS
+from jaxbatch._reading.spec import OBJECTS, Spec
 from jaxbatch.datasets._files import describe_folder
 
 _SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"

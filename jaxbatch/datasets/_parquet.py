@@ -13,9 +13,10 @@ from jaxbatch._files.file import BadFile, File
 from jaxbatch._files.find import Wanted, find
 from jaxbatch._files.paths import Paths, as_list
 from jaxbatch._files.places import in_threads
-from jaxbatch._sources.arrow import OBJECTS, Kind, has_null, is_void, kind_of, pyarrow
+from jaxbatch._reading.spec import OBJECTS
+from jaxbatch._sources.arrow import Kind, is_void, kind_of, null_error, pyarrow
 from jaxbatch._sources.deferred import Deferred
-from jaxbatch._sources.parquet import Column, PaddedColumn, Table, TableFile, counted
+from jaxbatch._sources.parquet import Column, PaddedColumn, Table, TableFile, ragged_columns
 from jaxbatch.datasets._files import first_bytes, refuse_other_format
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
@@ -65,11 +66,11 @@ def load_parquet(
     table, leaves = Table(files, types, kinds, masked), {}
     decoded_sizes = _decoded_sizes(table, masked)
     lists = [name for name, kind in kinds.items() if kind.is_list and name not in longest]
-    ragged = counted(table, lists) if lists else {}
+    ragged = ragged_columns(table, lists) if lists else {}
     for name, sizes in decoded_sizes.items():
         if name in longest:
             padded = PaddedColumn(table, name, sizes, longest[name])
-            leaf: Any = Deferred(padded, padded.count)
+            leaf: Any = Deferred(padded, padded.as_ragged)
         else:
             leaf = ragged[name] if name in ragged else Column(table, name, sizes)
         if name in masked:
@@ -157,7 +158,7 @@ def _decoded_sizes(table: Table, masked: list[str]) -> dict[str, np.ndarray]:
             is_plain = name == path and name not in masked
             has_nulls = is_plain and stored.is_stats_set and stored.statistics.null_count
             if has_nulls and not file.metadata.schema.column(i).max_repetition_level:
-                raise ValueError(f"{file.name} {has_null(name, f'in row group {number}')}")
+                raise ValueError(f"{file.name} {null_error(name, f'in row group {number}')}")
             sizes[name][chunk] += max(
                 stored.total_uncompressed_size * (table.kinds[name].value == OBJECTS),
                 stored.num_values * value_bytes[name],

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.extras import is_instance
-from jaxbatch._data.split import subset
+from jaxbatch._data.subset import subset
 from jaxbatch._reading.source import Source
 from jaxbatch._sources.arrow import Kind, decode_column, kind_of, pyarrow
 from jaxbatch._sources.columns import column_leaf
@@ -149,7 +149,7 @@ class _Hosted(View):
 
     @classmethod
     def of(cls, dataset: Any, name: str, chunks: list[Source] | None = None) -> "_Hosted":
-        column = cls(chunks or decode_column(dataset.data.table[name], name, masked=True)[0])
+        column = cls(chunks or decode_column(dataset.data.table[name], name, allows_nulls=True)[0])
         column._origin = dataset, name
         return column
 

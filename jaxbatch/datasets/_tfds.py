@@ -12,7 +12,7 @@ from jaxbatch._files.filesystems import place_of
 from jaxbatch._files.find import listed, opened
 from jaxbatch._files.paths import PathLike, cache_folder, one_path
 from jaxbatch._files.places import Place
-from jaxbatch._sources.shard import Plain, Shard, Streamed
+from jaxbatch._files.shard import PlainShard, Shard, StreamedShard
 from jaxbatch._sources.shards import Part, Shards
 from jaxbatch.datasets._array_record import array_record_shard
 from jaxbatch.datasets._files import refuse_impostor
@@ -161,4 +161,6 @@ def _shard_name(dataset: str, split: dict[str, Any], kind: str, number: int) -> 
 def _shard(file: File, size: int, kind: str, cache: Path | None) -> Shard:
     if kind == "array_record":
         return array_record_shard(file, size)
-    return Streamed(file, Frames(), size) if file.is_remote else Plain(file, Frames(), size, cache)
+    if file.is_remote:
+        return StreamedShard(file, Frames(), size)
+    return PlainShard(file, Frames(), size, cache)
