@@ -119,9 +119,9 @@ def test_a_truncated_file_is_an_error(kind, keep):
 
 def test_too_many_pixels_and_wrong_arguments_are_refused():
     encoded = encode(SMALL, "PNG")
-    with pytest.raises(ValueError, match="30,000 × 20,000 pixels, more than the limit"):
+    with pytest.raises(ValueError, match="30,000.*20,000.*limit"):
         images.decode(encoded[:16] + struct.pack(">II", 30_000, 20_000) + encoded[24:])
-    with pytest.raises(TypeError, match="center_crop when rng is None"):
+    with pytest.raises(TypeError, match="rng.*None.*center_crop"):
         images.random_crop(None, encoded, 8)
     with pytest.raises(TypeError, match="from_arrow"):
         images.decode(SMALL)
@@ -213,8 +213,8 @@ def test_pixels_keep_their_dtype_and_channels(dtype, channels):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: images.decode(b"", channels=2), "1, 3 or 4"),
-        (lambda: images.center_crop(np.zeros((2, 8, 8, 3)), 4), "one image at a time"),
+        (lambda: images.decode(b"", channels=2), r"channels.* 2\b"),
+        (lambda: images.center_crop(np.zeros((2, 8, 8, 3)), 4), r"\[2, 8, 8, 3\].*one image"),
         (lambda: images.center_crop(np.zeros((8, 8)), (4, 4, 3)), r"\(height, width\)"),
     ],
 )
@@ -228,17 +228,17 @@ def test_what_is_no_image_gets_its_own_advice(tmp_path):
     for given, advice, follow in [
         (path, "read_bytes", lambda x: x.read_bytes()),
         (io.BytesIO(encoded), "file.read", lambda x: x.read()),
-        ({"png": encoded}, r"one of \['png'\]", lambda x: x["png"]),
-        ([encoded], "pass the first", lambda x: x[0]),
+        ({"png": encoded}, r"\['png'\]", lambda x: x["png"]),
+        ([encoded], "list.*first", lambda x: x[0]),
         (SMALL, "np.asarray", np.asarray),
         (jnp.asarray(np.asarray(SMALL)), "np.asarray", np.asarray),
     ]:
         with pytest.raises(TypeError, match=advice):
             images.decode(given)
         assert distance(images.decode(follow(given)), SMALL) == 0
-    with pytest.raises(TypeError, match="not in jit"):
+    with pytest.raises(TypeError, match=r"host.*\bjit\b"):
         jax.jit(images.decode)(np.asarray(SMALL))
     with pytest.raises(TypeError, match="default_rng"):
         images.random_crop(jax.random.key(0), encoded, 8)
-    with pytest.raises(ValueError, match=r"scale must be \(low, high\)"):
+    with pytest.raises(ValueError, match=r"scale.*\(low, high\)"):
         images.random_crop(np.random.default_rng(0), encoded, 8, scale=0.5)

@@ -13,21 +13,21 @@ from tests.helpers import KEY
 X = np.ones((8, 3), np.float32)
 TOKENS = jb.Ragged.from_list([[1], [2, 3]])
 MISTAKES = {
-    "key comes before the data": lambda: jb.Loader({"x": X}, KEY, 4),
-    r"one pytree, such as \(x, y\)": lambda: jb.Loader(KEY, X, X),
-    "pass it to prefetch_to_device": lambda: jb.Loader(KEY, iter([X]), 4),
-    "NamedSharding or PerDevice": lambda: jb.Loader(KEY, X, 8, sharding=jax.devices()),
+    "key.*before.*data": lambda: jb.Loader({"x": X}, KEY, 4),
+    r"pytree.*\(x, y\)": lambda: jb.Loader(KEY, X, X),
+    "prefetch_to_device": lambda: jb.Loader(KEY, iter([X]), 4),
+    "NamedSharding.*PerDevice": lambda: jb.Loader(KEY, X, 8, sharding=jax.devices()),
     "batch, mask = padded": lambda: jb.batch_at(KEY, {"x": X}, 4, 0, remainder="pad")["x"],
-    r"Pass its \.lengths": lambda: jb.Buckets(TOKENS, 2),
-    "not one array": lambda: np.asarray(jb.Records([1, 2])),
-    r"\(key, example\), but .* \(x\)": lambda: jb.batch_at(KEY, X, 4, 0, transform=lambda x: x),
-    r"\(carry, batch\), but .* \(x\)": lambda: jb.scan(lambda x: x, 0, KEY, X, 4),
+    r"\.lengths": lambda: jb.Buckets(TOKENS, 2),
+    r"jaxbatch\.take": lambda: np.asarray(jb.Records([1, 2])),
+    r"\(key, example\).*\(x\)": lambda: jb.batch_at(KEY, X, 4, 0, transform=lambda x: x),
+    r"\(carry, batch\).*\(x\)": lambda: jb.scan(lambda x: x, 0, KEY, X, 4),
     r"one array.*\(carry, None\)": lambda: jb.scan(lambda carry, x: carry, 0, KEY, X, 4),
     "workers=4, processes=True": lambda: jb.Loader(KEY, X, 4, processes=4),
-    "each part's length": lambda: jb.Mixture([TOKENS, {"x": X}], [1, 1], 4),
-    "concat of its parts": lambda: jb.Loader(KEY, [X, X], jb.Mixture([8, 8], [1, 1], 4)),
-    "the column itself": lambda: jb.split(KEY, {"x": X}, [4, 4], stratify="x"),
-    "integer type": lambda: jb.datasets.load_tokens("tokens.bin", np.float32),
+    "length.*concat": lambda: jb.Mixture([TOKENS, {"x": X}], [1, 1], 4),
+    "Mixture.*concat": lambda: jb.Loader(KEY, [X, X], jb.Mixture([8, 8], [1, 1], 4)),
+    r"stratify.*column": lambda: jb.split(KEY, {"x": X}, [4, 4], stratify="x"),
+    "dtype.*integer": lambda: jb.datasets.load_tokens("tokens.bin", np.float32),
 }
 
 
@@ -60,16 +60,16 @@ def test_the_sparse_matrix_of_anndata(tmp_path):
         )
     matrix, by_column = (anndata.read_h5ad(tmp_path / f"{x}.h5ad", "r").X for x in ("csr", "csc"))
     for use in first_batch, jb.Records:
-        with pytest.raises(TypeError, match="With group = matrix.group"):
+        with pytest.raises(TypeError, match="group = matrix.group"):
             use(matrix)
-    with pytest.raises(TypeError, match="sparse matrix on disk") as caught:
+    with pytest.raises(TypeError, match="sparse.*Ragged") as caught:
         first_batch(matrix.group)
     advice = re.search(r"\{.*\}", str(caught.value))[0]
     batch = first_batch(eval(advice, {"jaxbatch": jb, "group": matrix.group}))
     assert batch["data"].data.tolist() == [[5, 0], [7, 9]]
     assert batch["indices"].data.tolist() == [[1, 0], [0, 2]]
     for stored, load in (by_column, "to_memory"), (by_column.group, "read_elem"):
-        with pytest.raises(TypeError, match=f"stored by columns.*{load}"):
+        with pytest.raises(TypeError, match=f"sparse.*columns.*{load}"):
             first_batch(stored)
     for loaded in by_column.to_memory(), anndata.io.read_elem(by_column.group):
         assert first_batch(loaded).tolist() == dense.tolist()
@@ -78,23 +78,23 @@ def test_the_sparse_matrix_of_anndata(tmp_path):
 def test_windows_or_a_ragged_of_several_columns():
     data = {"x": np.arange(16), "y": -np.arange(16)}
     for build in lambda: jb.Ragged(data, [0, 16]), lambda: jb.Ragged.from_list(data):
-        with pytest.raises(TypeError, match="one for each entry"):
+        with pytest.raises(TypeError, match="Windows.*each entry"):
             build()
-    with pytest.raises(TypeError, match="one for each entry") as caught:
+    with pytest.raises(TypeError, match="Windows.*each entry") as caught:
         jb.Windows(data, 8)
     windows = eval(
         re.search(r"\{.*\}", str(caught.value))[0], {"Windows": jb.Windows, "data": data}
     )
     assert first_batch(windows)["y"].tolist() == data["y"].reshape(2, 8).tolist()
 
-    with pytest.raises(TypeError, match="one of its data and one of its mask"):
+    with pytest.raises(TypeError, match="Masked.*data.*mask"):
         jb.Windows(padded := jb.Masked(data["x"], data["x"] > 0), 8)
     assert first_batch(jb.Masked(*(jb.Windows(x, 8) for x in padded))).mask.sum() == 15
 
 
 def test_tree_map_over_ragged_leaves():
     data = {"x": TOKENS}
-    with pytest.raises(TypeError, match=r"looked inside a Ragged.*is_leaf="):
+    with pytest.raises(TypeError, match="tree.map.*Ragged.*is_leaf="):
         jax.tree.map(lambda leaf: jb.Windows(leaf, 2), data)
     windows = jax.tree.map(
         lambda x: jb.Windows(x, 2), data, is_leaf=lambda x: isinstance(x, jb.Ragged)
@@ -107,7 +107,7 @@ def test_a_traced_number_of_examples():
         return jb.permutation_table(KEY, n, 4)
 
     for use in table, lambda n: jb.Epochs(n, 4).shapes, lambda n: jb.Chunks(n, 4, chunk=2).shapes:
-        with pytest.raises(TypeError, match="number of examples .* cannot be traced"):
+        with pytest.raises(TypeError, match="number of examples.*traced"):
             jax.jit(use)(8)
     for rows in (
         jax.jit(table, static_argnames="n")(8),

@@ -47,5 +47,5 @@ def test_serves_pytorchs_data_loader():
 
 
 def test_pairs_are_not_mistaken_for_sequences_of_two():
-    with pytest.raises(TypeError, match="sequences alone"):
+    with pytest.raises(TypeError, match=r"data_source\[\d+\].*sequence"):
         BySequenceLengthSampler([(x, 0) for x in SEQUENCES], [3])

@@ -67,7 +67,7 @@ def test_movielens_cuts_train_and_test_by_the_seed(seed, folder):
 
 
 def test_mistakes_are_refused(folder):
-    with pytest.raises(ValueError, match="split must be one of"):
+    with pytest.raises(ValueError, match=r"\bsplit.*'train'"):
         compat.movielens_loader(4, data_dir=folder)
     with pytest.raises(ValueError, match="public_split"):
         compat.imdb_loader(4, "train", folder, public_split=1.0)

@@ -47,12 +47,12 @@ def test_leaves_keep_their_kind_and_dtype():
 
 
 def test_longer_leaves_warn_and_shorter_ones_are_refused():
-    with pytest.warns(UserWarning, match="has 30 rows"):
+    with pytest.warns(UserWarning, match="30 rows"):
         iterator = jb.IterateData(DATA | {"label": np.arange(30)}, 5)
     assert labels(iterator, 9) == labels(jb.IterateData(DATA, 5), 9)
-    with pytest.raises(ValueError, match="has 19 rows"):
+    with pytest.raises(ValueError, match="19 rows"):
         jb.IterateData(DATA | {"label": np.arange(19)}, 5)
-    with pytest.raises(ValueError, match="larger than the 20"):
+    with pytest.raises(ValueError, match=r"batch_size.*\b20\b"):
         jb.IterateData(DATA, 21)
 
 

@@ -21,7 +21,7 @@ def pairs(steps, groups):
 def test_flags_in_place_of_episodes(dtype):
     done, is_first = ((STEPS["t"] % 4 == at).astype(dtype) for at in (3, 0))
     for flags in done, is_first:
-        with pytest.warns(UserWarning, match=r"np.cumsum\(done\) - done, or np.cumsum\(is_first"):
+        with pytest.warns(UserWarning, match=r"np.cumsum\(done\) - done.*np.cumsum\(is_first"):
             pairs(STEPS, flags)
     assert pairs(STEPS, np.cumsum(done) - done) == pairs(STEPS, np.cumsum(is_first)) == PAIRS
 
@@ -30,10 +30,10 @@ def test_steps_that_split_has_shuffled():
     part, _ = jb.split(KEY, STEPS, [160, 80], groups=EPISODE)
     with pytest.warns(UserWarning, match="sort=True"):
         jb.around(part, {"t": 1}, groups=part["episode"], edges="repeat")
-    with pytest.raises(TypeError, match="sort must be True or False"):
+    with pytest.raises(TypeError, match="sort.*True or False"):
         jb.split(KEY, STEPS, [160, 80], groups=EPISODE, sort="t")
     part, _ = jb.split(KEY, STEPS, [160, 80], groups=EPISODE, sort=True)
-    with pytest.raises(ValueError, match="after any split"):
+    with pytest.raises(ValueError, match="groups.*after.*split"):
         pairs(part, EPISODE)
     assert pairs(part, part["episode"]) == [x for x in PAIRS if x[0] in part["t"]]
 
@@ -63,7 +63,7 @@ def test_lengths_or_several_columns_in_place_of_labels():
 
 def test_a_lazy_result_is_indexed_by_rows_alone():
     lazy = jb.around(STEPS, {"t": [0, 1]})["t"]
-    with pytest.raises(TypeError, match="Read the rows first"):
+    with pytest.raises(TypeError, match=r"x\[3\]\[1\]"):
         lazy[:, 0]
     assert lazy[:100][:, 0].tolist() == list(range(100))
     with pytest.warns(UserWarning, match=r"x\[3\]\[1\]"):
@@ -80,7 +80,7 @@ def test_a_lazy_column_is_read_before_it_is_compared(tmp_path):
 @pytest.mark.parametrize("length", [4, {"ids": 4}])
 def test_packing_results_that_happen_to_have_one_length(length, tmp_path):
     records = [{"ids": [1, 2]}, {"ids": [3, 4]}]
-    with pytest.raises(TypeError, match="precompute's ragged="):
+    with pytest.raises(TypeError, match="precompute.*ragged="):
         jb.pack(jb.precompute(None, records, tmp_path / "dense"), length)
     ids = jb.pack(jb.precompute(None, records, tmp_path / "ragged", ragged=["ids"]), length)["ids"]
     assert (ids if length == 4 else ids["tokens"]).tolist() == [[1, 2, 3, 4]]
@@ -101,11 +101,11 @@ def test_device_put_of_a_lazy_result_leads_to_shard_data(tmp_path):
 def test_graphs_as_a_list_with_float_indices_and_a_shift_of_another_form():
     graphs = [{"nodes": [1, 2], "to": [1.0]}, {"nodes": [3, 4, 5], "to": [2.0]}]
     budgets = {"nodes": 6, "to": 3}
-    with pytest.raises(TypeError, match="once for each field"):
+    with pytest.raises(TypeError, match="from_list.*each field"):
         jb.pack(graphs, budgets)
     data = {name: jb.Ragged.from_list([graph[name] for graph in graphs]) for name in budgets}
     for shift in "to", ["to"], True, {"nodes": ["to"]}:
-        with pytest.raises(TypeError, match="shift must be a flat dict"):
+        with pytest.raises(TypeError, match="shift.*flat dict"):
             jb.pack(data, budgets, shift=shift)
     with pytest.raises(ValueError, match=r"Ragged\(x.values.astype\(np.int32\), x.offsets\)"):
         jb.pack(data, budgets, shift={"to": "nodes"})

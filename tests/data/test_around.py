@@ -57,7 +57,7 @@ def test_it_equals_plain_python(place, tmp_path_factory, lengths, offsets, edges
     placed = {name: PLACES[place](x, folder / name) for name, x in data.items()}
     options = {"groups": labels if len(lengths) > 1 else None, "edges": edges}
     if not (rows := plainly(data, offsets, labels, edges)):
-        with pytest.raises(ValueError, match=f'longest series has {max(lengths)}.*edges="repeat"'):
+        with pytest.raises(ValueError, match=rf'longest.* {max(lengths)}\b.*edges="repeat"'):
             jb.around(placed, offsets, **options)
         return
     result = jb.around(placed, offsets, **options)
@@ -87,7 +87,7 @@ def test_it_moves_to_devices_and_is_built_inside_jit(edges):
     with compilations() as compiled:
         step(windows(on_device))
     assert not compiled
-    with pytest.raises(ValueError, match="rows that .* stands for were changed"):
+    with pytest.raises(ValueError, match="rows.*changed.*tree.map"):
         jb.take(jax.tree.map(lambda x: x * 2, jax.device_put(windows(on_device))), [0])
 
 
@@ -207,7 +207,7 @@ def test_series_that_are_chunks_are_read_once(edges, cache_room):
 
 def test_split_warns_of_the_overlap_and_its_advice_keeps_the_parts_apart():
     steps, episode = {"x": np.arange(60), "next": np.arange(60)}, np.arange(60) // 6
-    with pytest.warns(UserWarning, match="For around, split the steps first"):
+    with pytest.warns(UserWarning, match="overlap.*around"):
         jb.split(KEY, jb.around(steps, {"next": 1}, groups=episode), [0.5, 0.5])
     steps["episode"], is_odd = episode, episode % 2 > 0
     for parts in (
@@ -221,7 +221,7 @@ def test_split_warns_of_the_overlap_and_its_advice_keeps_the_parts_apart():
 def test_a_gap_in_a_view_warns_unless_a_series_begins_there(tmp_path):
     days = np.flatnonzero(np.arange(30) // 10 != 1)
     data = {"x": jb.subset(memmap(tmp_path, np.arange(30)), days)}
-    with pytest.warns(UserWarning, match="skips rows before its row 10.*groups="):
+    with pytest.warns(UserWarning, match=r"row 10\b.*groups="):
         jb.around(data, {"x": [0, 1]})
     assert (np.diff(jb.around(data, {"x": [0, 1]}, groups=days // 10)["x"][:]) == 1).all()
 
@@ -229,20 +229,20 @@ def test_a_gap_in_a_view_warns_unless_a_series_begins_there(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"offsets": {"x": 0.5}}, r"offsets\['x'\] must be an integer"),
-        ({"offsets": {"x": np.array([0.0, 1])}}, r"Each of offsets\['x'\] must be an integer"),
-        ({"offsets": {"x": [True]}}, "must be an integer"),
-        ({"offsets": {"x": [[0, 1]]}}, "must be an integer"),
-        ({"offsets": {"x": []}}, "an integer or a list of some"),
-        ({"offsets": {"x": {0, 1}}}, "an integer or a list of some"),
-        ({"offsets": {"y": 1}}, r"offsets names \['y'\], but the entries of data are \['x'\]"),
-        ({"offsets": [0, 1]}, "offsets must be a dict"),
-        ({"offsets": {"x": 5}}, "from 0 to 5 need 6 steps.*no anchor"),
-        ({"groups": [0, 1]}, "one label for each of the 5 rows"),
-        ({"groups": np.full(5, np.nan)}, "groups is nan in row 0"),
-        ({"edges": "pad"}, "edges must be one of"),
-        ({"data": np.arange(5)}, "data must be a dict"),
-        ({"data": {"x": jb.Ragged.from_list([[1], [2, 3]])}}, "is a Ragged.*its .values"),
+        ({"offsets": {"x": 0.5}}, r"offsets\['x'\].*integer.*0\.5"),
+        ({"offsets": {"x": np.array([0.0, 1])}}, r"offsets\['x'\].*integer.*0\.0"),
+        ({"offsets": {"x": [True]}}, "integer.*True"),
+        ({"offsets": {"x": [[0, 1]]}}, r"integer.*\[0, 1\]"),
+        ({"offsets": {"x": []}}, r"offsets\['x'\].*\[\]"),
+        ({"offsets": {"x": {0, 1}}}, r"offsets\['x'\].*\{0, 1\}"),
+        ({"offsets": {"y": 1}}, r"offsets.*\['y'\].*\['x'\]"),
+        ({"offsets": [0, 1]}, r"offsets.*dict.*\[0, 1\]"),
+        ({"offsets": {"x": 5}}, "6 steps.*anchor"),
+        ({"groups": [0, 1]}, "groups.* 5 rows"),
+        ({"groups": np.full(5, np.nan)}, "groups.*nan.*row 0"),
+        ({"edges": "pad"}, "edges.*'pad'"),
+        ({"data": np.arange(5)}, "data.*dict.*ndarray"),
+        ({"data": {"x": jb.Ragged.from_list([[1], [2, 3]])}}, r"Ragged.*\.values"),
     ],
 )
 def test_mistakes(options, message):

@@ -28,7 +28,7 @@ def test_rows_are_those_of_the_parts_end_to_end(kind, tmp_path):
     ("datasets", "message"),
     [
         ([{"x": X}, {"y": X}], "same leaves"),
-        ([{"x": X}, {"x": X[:, :1]}], r"datasets\[1\]\['x'\] has rows of int32\[1\]"),
+        ([{"x": X}, {"x": X[:, :1]}], r"datasets\[1\]\['x'\].*int32\[1\]"),
         ([X, X.astype(np.float32)], "Cast"),
         ([X, jb.Ragged.from_list(X)], "ragged"),
         ([jnp.asarray(X), jb.Windows(X.ravel(), 2)], "device_get"),

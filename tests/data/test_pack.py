@@ -47,7 +47,7 @@ def test_feature_axes_and_device_data():
 
 
 def test_a_sequence_that_is_too_long_is_refused():
-    with pytest.raises(ValueError, match='Sequence 1 has length 3.*too_long="split"'):
+    with pytest.raises(ValueError, match=r'[Ss]equence 1\b.*\b3\b.*too_long="split"'):
         jb.pack(jb.Ragged.from_list([[1], [1, 2, 3]]), 2)
 
 
@@ -108,10 +108,10 @@ def test_a_lazy_pack_reads_no_token_and_a_key_parts_neighbours():
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
-        ({"a": numbered([1, 2]), "b": numbered([1, 3])}, {}, "differ in length at sequence 1"),
-        ({"positions": numbered([1])}, {}, "names other than"),
-        (numbered([1]), {"fill": {"labels": 1}}, r"fill names \['labels'\]"),
-        (jb.Ragged(np.ones(1, np.uint16), [0, 1]), {"fill": -100}, "uint16 can hold. Cast"),
+        ({"a": numbered([1, 2]), "b": numbered([1, 3])}, {}, "length.*sequence 1"),
+        ({"positions": numbered([1])}, {}, "[Rr]ename 'positions'"),
+        (numbered([1]), {"fill": {"labels": 1}}, r"fill.*\['labels'\]"),
+        (jb.Ragged(np.ones(1, np.uint16), [0, 1]), {"fill": -100}, "-100.*uint16"),
     ],
 )
 def test_columns_and_fills_that_do_not_fit_are_refused(columns, options, message):

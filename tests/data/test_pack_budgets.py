@@ -190,14 +190,14 @@ def test_a_bare_ragged_and_one_index_an_example_go_by_their_names():
 def test_an_index_outside_its_example_names_it(index, lazy):
     graphs = make_graphs([(3, 2)] * 50)
     graphs[37]["edges"]["ends"][1, 0] = index
-    with pytest.raises(ValueError, match=f"edges.*ends.* index {index} in example 37, .* only 3"):
+    with pytest.raises(ValueError, match=rf"edges.*ends.*index {index}\b.*example 37\b.*\b3\b"):
         packed = jb.pack(dataset(graphs), BUDGETS, key=KEY, shift=SHIFT, lazy=lazy)
         jb.take(packed, range(25))
 
 
 def test_a_wide_value_is_not_wrapped_on_its_way_to_the_device():
     data = {"x": jax.device_put(jb.Ragged.from_list([[1]])), "id": np.array([2**40])}
-    with jax.enable_x64(False), pytest.raises(ValueError, match="'id' holds the int64 value"):
+    with jax.enable_x64(False), pytest.raises(ValueError, match="'id'.*int64.*x64"):
         jb.pack(data, 4)
 
 
@@ -207,21 +207,21 @@ DATA = dataset(GRAPHS)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"length": {"nodes": 8, "edges": 10}}, r"Example \d+ has 8 in 'nodes'.*Raise it to 9"),
-        ({"length": {"nodes": 9}, "shift": None}, "'edges/ends' is a Ragged with no budget"),
-        ({"length": BUDGETS | {"faces": 4}}, "The budgets name"),
-        ({"length": BUDGETS | {"label": 4}}, "'label' is under a budget, so it must be a Ragged"),
-        ({"length": BUDGETS | {"edges": 0.5}}, "The budget for 'edges' must be an integer"),
+        ({"length": {"nodes": 8, "edges": 10}}, r"[Ee]xample \d+.* 8\b.*'nodes'.* 9\b"),
+        ({"length": {"nodes": 9}, "shift": None}, "'edges/ends'.*no budget"),
+        ({"length": BUDGETS | {"faces": 4}}, "budgets.*'faces'"),
+        ({"length": BUDGETS | {"label": 4}}, "'label'.*budget.*Ragged"),
+        ({"length": BUDGETS | {"edges": 0.5}}, "'edges'.*integer"),
         ({"length": 20}, "no budget"),
-        ({"length": 20, "ragged": DATA["edges"]}, "shift needs budgets"),
-        ({"length": BUDGETS | {"nodes": 40_000}}, "int16, which cannot count to.*int32"),
-        ({"too_long": "truncate"}, "needs a plain length"),
-        ({"shift": {"ends": "nodes"}}, "shift names 'ends', but the columns are .*'edges/ends'"),
-        ({"shift": {"edges/ends": "label"}}, "shift points into 'label'"),
-        ({"shift": {"edges/weight": "nodes"}}, "holds float32"),
-        ({"fill": {"edges/ends": 0}}, "Leave it out of fill"),
-        ({"ragged": DATA | {"label": np.arange(3)}}, "'label' has 3 examples, but 'nodes' has 200"),
-        ({"ragged": DATA | {"nodes": {"positions": DATA["nodes"]}}}, "Rename 'positions'; coord"),
+        ({"length": 20, "ragged": DATA["edges"]}, r"shift.*budgets.*pack\("),
+        ({"length": BUDGETS | {"nodes": 40_000}}, "int16.*40,?000.*int32"),
+        ({"too_long": "truncate"}, "too_long='truncate'.*length"),
+        ({"shift": {"ends": "nodes"}}, "shift.*'ends'.*'edges/ends'"),
+        ({"shift": {"edges/ends": "label"}}, "shift.*'label'.*budgets"),
+        ({"shift": {"edges/weight": "nodes"}}, "'edges/weight'.*float32"),
+        ({"fill": {"edges/ends": 0}}, "fill.*'edges/ends'.*shift"),
+        ({"ragged": DATA | {"label": np.arange(3)}}, r"'label'.* 3\b.*'nodes'.* 200\b"),
+        ({"ragged": DATA | {"nodes": {"positions": DATA["nodes"]}}}, "[Rr]ename 'positions'"),
         ({"ragged": DATA | {"edges": DATA["edges"] | {"x": DATA["nodes"]}}}, "differ in length"),
     ],
 )

@@ -62,7 +62,7 @@ def test_works_under_jit():
     ("sizes", "error", "message"),
     [
         ([0.5, 0.4], ValueError, "sum to 1"),
-        ([50, 40], ValueError, "sum to the 100 examples"),
+        ([50, 40], ValueError, "sum.* 100 examples"),
         ([110, -10], ValueError, "negative"),
         (0.8, TypeError, r"\[0.8, 0.2\]"),
     ],
@@ -140,16 +140,16 @@ def test_a_subset_keeps_kinds_and_its_own_copy_of_the_rows(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jb.subset(ROWS, [100]), "from 0 to 99, got 100"),
-        (lambda: jb.subset(ROWS, ROWS[1:] > 0), "one entry for each of the 100"),
+        (lambda: jb.subset(ROWS, [100]), r"\b99\b.*\b100\b"),
+        (lambda: jb.subset(ROWS, ROWS[1:] > 0), r"mask.* 100\b"),
         (lambda: jb.subset(ROWS, [[1]]), "a vector"),
-        (lambda: jb.split(KEY, ROWS, [50, 50], stratify=[1]), "one label for each of the 100"),
+        (lambda: jb.split(KEY, ROWS, [50, 50], stratify=[1]), r"stratify.* 100\b"),
         (
             lambda: jb.split(KEY, ROWS, [50, 50], stratify=np.where(ROWS == 3, np.nan, 1)),
-            "nan in row 3",
+            "nan.*row 3",
         ),
-        (lambda: jb.split(KEY, ROWS, [50, 50], groups=["a", None] * 50), "None in row 1"),
-        (lambda: jb.split(KEY, ROWS, [50, 25, 25], groups=ROWS % 2), "fewer than the 3 parts"),
+        (lambda: jb.split(KEY, ROWS, [50, 50], groups=["a", None] * 50), "None.*row 1"),
+        (lambda: jb.split(KEY, ROWS, [50, 25, 25], groups=ROWS % 2), r"groups.* 2\b.* 3 parts"),
         (lambda: jb.split(KEY, ROWS, [50, 50], groups=ROWS, stratify=ROWS), "not both"),
     ],
 )
@@ -183,7 +183,7 @@ def test_sorted_parts_under_jit():
 
 def test_whole_episodes_that_are_sorted_keep_their_steps_in_order():
     steps = {"t": np.arange(60), "next": np.arange(60), "episode": np.arange(60) // 6}
-    with pytest.warns(UserWarning, match="whole episodes with groups= and sort=True"):
+    with pytest.warns(UserWarning, match="overlap.*groups=.*sort=True"):
         jb.split(KEY, jb.around(steps, {"next": 1}, groups=steps["episode"]), [0.8, 0.2])
     for part in jb.split(KEY, steps, [0.8, 0.2], groups=steps["episode"], sort=True):
         pairs = jb.around(part, {"next": 1}, groups=part["episode"])

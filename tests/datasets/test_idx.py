@@ -35,20 +35,20 @@ def test_reads_every_element_type(kind, pack, tmp_path):
 
 
 BAD = {
-    "is empty": b"",
-    "is not an IDX file: its magic number is 0x00000703": b"\0\0\7\3" + idx(IMAGES)[4:],
-    "is truncated within its header": idx(IMAGES)[:10],
-    "is truncated or damaged: its header claims": idx(IMAGES)[:-1],
-    "is truncated or damaged: .*4294967295": gzip.compress(b"\0\0\x0e\3" + b"\xff" * 99),
-    r"is truncated or damaged \(": gzip.compress(idx(IMAGES))[:-6],
-    "is damaged: it holds more": idx(IMAGES) + b"\0",
-    "is a web page": b"\n<!DOCTYPE html><title>403</title>",
+    "empty": b"",
+    "magic.*0x00000703": b"\0\0\7\3" + idx(IMAGES)[4:],
+    "truncated.* (with)?in .*header": idx(IMAGES)[:10],
+    r"truncated.*\(5, 3, 4\)": idx(IMAGES)[:-1],
+    "truncated.*4294967295": gzip.compress(b"\0\0\x0e\3" + b"\xff" * 99),
+    "truncated.*end-of-stream": gzip.compress(idx(IMAGES))[:-6],
+    r"more.*\(5, 3, 4\)": idx(IMAGES) + b"\0",
+    "web page": b"\n<!DOCTYPE html><title>403</title>",
 }
 
 
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_file_is_named(message, tmp_path):
-    with pytest.raises(ValueError, match=f"images {message}"):
+    with pytest.raises(ValueError, match=rf"images\b.*{message}"):
         load_idx(write(tmp_path, "images", BAD[message]))
 
 
@@ -75,7 +75,7 @@ def test_mnist_files_must_belong_together(tmp_path):
     write(tmp_path, "train-images-idx3-ubyte", idx(IMAGES))
     write(tmp_path, "train-images-idx3-ubyte.gz", gzip.compress(idx(IMAGES)))
     write(tmp_path, "train-labels-idx1-ubyte", idx(LABELS[1:]))
-    with pytest.raises(ValueError, match="has 5 rows, but .* has 4"):
+    with pytest.raises(ValueError, match=r" 5 rows.* 4\b"):
         load_mnist(tmp_path, "train")
     write(tmp_path, "emnist-letters-train-images-idx3-ubyte", idx(IMAGES))
     with pytest.raises(ValueError, match="several datasets"):
@@ -85,7 +85,7 @@ def test_mnist_files_must_belong_together(tmp_path):
 def test_labels_with_several_columns_are_refused_and_the_advice_works(tmp_path):
     write(tmp_path, "train-images-idx3-ubyte", idx(IMAGES))
     path = write(tmp_path, "train-labels-idx2-int", idx(np.int32(LABELS[:, None] + np.arange(8))))
-    with pytest.raises(ValueError, match=r"not one label an image.*labels\[:, 0\]"):
+    with pytest.raises(ValueError, match=r"load_idx.*labels\[:, 0\]"):
         load_mnist(tmp_path, "train")
     assert_same(load_idx(path)[:, 0], LABELS)
 
@@ -93,7 +93,7 @@ def test_labels_with_several_columns_are_refused_and_the_advice_works(tmp_path):
 def test_a_claim_that_the_file_cannot_hold_is_refused_before_unpacking(tmp_path):
     path = write(tmp_path, "bomb", gzip.compress(b"\0\0\x08\2" + b"\xff" * 8 + bytes(2**25), 1))
     tracemalloc.start()
-    with pytest.raises(ValueError, match="its header claims"):
+    with pytest.raises(ValueError, match=r"\bheader\b.*shape"):
         load_idx(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -31,20 +31,20 @@ def test_files_are_sorted_and_labelled_by_their_top_folder(tmp_path):
 def test_classes_keep_the_labels_of_a_folder_that_lacks_one(tmp_path):
     folder(tmp_path, ["a/1.jpg", "c/1.jpg"])
     assert load_image_folder(tmp_path, classes=["c", "b", "a"])[0]["label"].tolist() == [2, 0]
-    with pytest.raises(ValueError, match="'c', which is not in classes"):
+    with pytest.raises(ValueError, match="'c'.*classes"):
         load_image_folder(tmp_path, classes=["a", "b"])
 
 
 def test_images_that_are_left_out_are_named(tmp_path):
-    with pytest.raises(ValueError, match="no JPEG, PNG or WebP file in a class's folder"):
+    with pytest.raises(ValueError, match="no JPEG"):
         load_image_folder(folder(tmp_path, ["loose.jpg"]))
-    with pytest.warns(UserWarning, match="2 images .* such as loose.jpg"):
+    with pytest.warns(UserWarning, match="2 images.*loose.jpg"):
         load_image_folder(folder(tmp_path, ["a/1.jpg", "a/2.tiff"]))
 
 
 def test_a_file_that_does_not_decode_is_named(tmp_path):
     data, _ = load_image_folder(folder(tmp_path, ["a/1.jpg"]))
-    with pytest.raises(ValueError, match="record 0: .*a/1.jpg is truncated"):
+    with pytest.raises(ValueError, match="record 0.*a/1.jpg.*truncated"):
         jb.take(jb.Records(data, map=lambda _, r: jb.images.decode(r["image"])), [0])
 
 
@@ -53,15 +53,15 @@ def test_images_that_were_not_decoded_are_named(end, tmp_path):
     write(tmp_path, "cat/1.jpg", b"\xff\xd8" + end)
     records = jb.Records(load_image_folder(tmp_path)[0])
     assert jb.take(records, [0])["image"].tolist() == [b"\xff\xd8" + end]
-    with pytest.raises(TypeError, match=r"data\['image'\] holds bytes in record 0.*map="):
+    with pytest.raises(TypeError, match=r"data\['image'\].*bytes.*record 0.*map="):
         jb.Loader(None, records, 1).peek()
 
 
 @pytest.mark.parametrize(
     ("names", "message", "labels"),
     [
-        (["__pycache__/x.pyc", "cat/1.png", "dog/1.png"], "__pycache__ holds no image", [1, 2]),
-        (["train/cat/1.png", "val/cat/1.png"], "both train and val", [0, 1]),
+        (["__pycache__/x.pyc", "cat/1.png", "dog/1.png"], "__pycache__.*no image", [1, 2]),
+        (["train/cat/1.png", "val/cat/1.png"], "train and val", [0, 1]),
     ],
 )
 def test_a_folder_that_is_no_class_is_warned_of(names, message, labels, tmp_path):

@@ -58,14 +58,14 @@ def test_lines_and_their_numbers_wherever_a_piece_ends(tmp_path_factory, lines):
                 if line != "?":
                     assert data[row] == json.loads(line)
                     continue
-                with pytest.raises(ValueError, match=f"a.jsonl is bad at line {number}: "):
+                with pytest.raises(ValueError, match=rf"a.jsonl.*line {number}\b"):
                     data[row]
 
 
 @pytest.mark.parametrize("bad", [b'{"x": ', b"\xff", b"\0\0\0", b"1 2", b"1\r2"])
 def test_a_bad_line_is_named_and_the_advice_gets_past_it(bad, tmp_path):
     data = load_jsonl(write(tmp_path, "a.jsonl", b"10\n\n11\n%b\n13\n" % bad))
-    with pytest.raises(ValueError, match=r'a.jsonl is bad at line 4: .*errors="mask"'):
+    with pytest.raises(ValueError, match=r'a.jsonl.*line 4\b.*errors="mask"'):
         list(jb.Loader(KEY, data, 4))
     with pytest.warns(UserWarning, match="line 4"):
         ((batch, mask),) = jb.Loader(KEY, jb.Records(data, errors="mask"), 4)
@@ -78,9 +78,9 @@ def test_a_bad_line_is_named_and_the_advice_gets_past_it(bad, tmp_path):
         (TEXT.decode().encode("utf-16"), "UTF-16"),
         (TEXT.decode().encode("utf-16-be"), "UTF-16"),
         (b"<!DOCTYPE html>", "web page"),
-        (gzip.compress(TEXT)[:-4], "truncated or damaged"),
-        (gzip.compress(TEXT)[:-8] + bytes(8), "truncated or damaged"),
-        (bz2.compress(TEXT)[:-4], "truncated or damaged"),
+        (gzip.compress(TEXT)[:-4], "truncated"),
+        (gzip.compress(TEXT)[:-8] + bytes(8), "truncated"),
+        (bz2.compress(TEXT)[:-4], "truncated"),
     ],
 )
 def test_a_bad_file_is_named(content, message, tmp_path):
@@ -89,7 +89,7 @@ def test_a_bad_file_is_named(content, message, tmp_path):
 
 
 def test_a_truncated_zst_file_is_named(tmp_path):
-    with pytest.raises(ValueError, match="a.jsonl.zst is truncated"):
+    with pytest.raises(ValueError, match="a.jsonl.zst.*truncated"):
         load_jsonl(write(tmp_path, "a.jsonl.zst", zstd(TEXT * 99)[:-3]))
 
 
@@ -104,5 +104,5 @@ def test_a_json_document_is_named_and_the_advice_works(tmp_path):
 def test_a_line_past_the_limit_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(framing, "LARGEST_RECORD", 2**22)
     assert len(load_jsonl(write(tmp_path, "a.jsonl", b"1\n\n" + b"1" * 2**22))) == 2
-    with pytest.raises(ValueError, match="more than 4,194,304 bytes in line 3"):
+    with pytest.raises(ValueError, match="4,194,304 bytes.*line 3"):
         load_jsonl(write(tmp_path, "a.jsonl", b"1\n\n" + b"1" * (2**22 + 1)))

@@ -30,8 +30,8 @@ def test_the_wrong_reader_names_the_right_one(kind, tmp_path):
     write(tmp_path, f"a{suffix}", content([3, 4]))
     for wrong in set(FORMATS) - {kind.removesuffix(".gz")}:
         load = getattr(datasets, f"load_{wrong}")
-        glob = advice('such as "(.*)"', load, tmp_path)[1]
-        right = advice(r"Use load_(\w+);", load, glob)[1]
+        glob = advice('glob.*"(.*)"', load, tmp_path)[1]
+        right = advice(r"[Uu]se load_(\w+)", load, glob)[1]
         assert rows(READERS[right][2](glob)) == [3, 4]
 
 
@@ -42,8 +42,8 @@ def test_a_name_does_not_refuse_a_file_that_can_be_read(tmp_path):
 
 def test_a_folder_of_lines_that_are_named_json(tmp_path):
     write(tmp_path, "a.json", as_jsonl([3, 4]))
-    assert rows(load_ids(advice('a.json.*such as "(.*)"', load_ids, tmp_path)[1])) == [3, 4]
-    advice("holds: a.json", load_ids, tmp_path / "**/*.jsonl")
+    assert rows(load_ids(advice('a.json.*glob.*"(.*)"', load_ids, tmp_path)[1])) == [3, 4]
+    advice(r"\ba\.json\b", load_ids, tmp_path / "**/*.jsonl")
 
 
 def test_a_list_on_one_line_is_warned_of(tmp_path):
@@ -58,30 +58,30 @@ def test_what_is_no_path(tmp_path):
     path = write(tmp_path, "a.jsonl", as_jsonl([3]))
     with open(path) as file:
         for given in file, {"train": path}, None, [{"x": 3}]:
-            advice("paths must be a path.*the name of a file", load_ids, given)
+            advice("paths.*file.*glob", load_ids, given)
     for load in datasets.load_tfds, datasets.load_megatron:
-        advice("must be a path.*concat", load, [tmp_path])
-    advice("a.jsonl is not a folder", datasets.load_tfds, path)
-    advice("Several paths go in one list", datasets.load_tokens, "a.bin", "b.bin")
-    advice(r"True or False.*map=", datasets.load_tfrecord, path, parse=json.loads)
+        advice("path.*list.*concat", load, [tmp_path])
+    advice("a.jsonl.*not a folder", datasets.load_tfds, path)
+    advice("dtype.*b.bin.*list", datasets.load_tokens, "a.bin", "b.bin")
+    advice("parse.*map=", datasets.load_tfrecord, path, parse=json.loads)
 
 
 def test_a_url_in_a_path_object(tmp_path):
     memory = pytest.importorskip("fsspec").filesystem("memory")
     memory.pipe(name := f"{tmp_path.name}/a.jsonl", as_jsonl([3]))
-    assert rows(load_ids(advice("string: '(.*)'", load_ids, Path(f"memory://{name}"))[1])) == [3]
+    assert rows(load_ids(advice("string.*'(.*)'", load_ids, Path(f"memory://{name}"))[1])) == [3]
     memory.rm(name)
 
 
 def test_a_cache_is_a_folder_on_a_disk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write(tmp_path, "a.jsonl", as_jsonl([3]))
-    for cache, fix in (True, "name of a folder"), (path, "Pass a folder"):
+    for cache, fix in (True, "bool.*folder"), (path, "a.jsonl.*file.*folder"):
         advice(f"cache .*{fix}", load_ids, path, cache=cache)
         advice(fix, datasets.load_tfds, ROOT / "tests/datasets/tfds/tfrecord/numbers", cache=cache)
     assert rows(load_ids(path, cache="indexes")) == [3]
     assert sorted(x.name for x in tmp_path.iterdir()) == ["a.jsonl", "indexes"]
-    with pytest.warns(UserWarning, match="local or a mounted folder"):
+    with pytest.warns(UserWarning, match="memory://x.*mounted"):
         assert rows(load_ids(path, cache="memory://x")) == [3]
 
 
@@ -89,15 +89,15 @@ def test_tokens_that_are_none(tmp_path):
     jb.precompute(lambda n: [7] * n, [1, 2], tmp_path / "ids")
     folder = advice(r"load_precomputed\('(.*)'\)", datasets.load_tokens, tmp_path / "ids")[1]
     assert datasets.load_precomputed(folder).values[:].tolist() == [7, 7, 7]
-    advice("precompute was given.*holds: ids", datasets.load_precomputed, tmp_path)
+    advice(r"manifest.json.*\bids\b", datasets.load_precomputed, tmp_path)
     archive = write(tmp_path, "a.tar", READERS["tar"][1]([3]))
-    advice("not a shard of tokens", datasets.load_tokens, archive, np.uint16)
+    advice("a.tar.*tokens.*glob", datasets.load_tokens, archive, np.uint16)
 
 
 def test_megatron_takes_no_folder(tmp_path):
     index = struct.pack("<9sQBQQi3q", b"MMIDIDX\0\0", 1, 1, 1, 2, 2, 0, 0, 1)
     write(tmp_path, "a.bin", bytes([3, 4])), write(tmp_path, "a.idx", index)
-    advice("one .idx file, not a folder", datasets.load_megatron, tmp_path)
+    advice(r"\.idx file.*folder", datasets.load_megatron, tmp_path)
     assert datasets.load_megatron(tmp_path / "a.idx")[0].tolist() == [3, 4]
 
 

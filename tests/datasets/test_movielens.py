@@ -62,7 +62,7 @@ def test_other_encodings(encoding, tmp_path):
 
 @pytest.mark.parametrize("header", ["", "user,item,rating\n"])
 def test_three_columns_are_told_that_the_timestamp_is_missing(header, tmp_path):
-    with pytest.raises(ValueError, match="timestamp is missing. Add a column of zeros"):
+    with pytest.raises(ValueError, match="timestamp.*zeros"):
         load(tmp_path, header + lines("{},{},{}"))
     mended = load(tmp_path, header.replace("\n", ",timestamp\n") + lines("{},{},{},0"))
     assert_same(mended, EXPECTED | {"timestamp": np.zeros(3)})
@@ -91,18 +91,18 @@ def test_dense_ids_keep_the_originals_beside_them(tmp_path):
 )  # fmt: skip
 @pytest.mark.parametrize("before", ["", HEADER, CSV + BODY * 9000], ids=["first", "second", "late"])
 def test_a_line_that_does_not_parse_is_named(before, line, tmp_path):
-    with pytest.raises(ValueError, match=f"ratings.csv, line {before.count(chr(10)) + 1}:"):
+    with pytest.raises(ValueError, match=rf"ratings.csv.*line {before.count(chr(10)) + 1}\b"):
         load(tmp_path, f"{before}{line}\n{BODY}")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "is empty"),
-        (HEADER, "holds no ratings"),
-        (CSV[:-4], "line 4: the file seems truncated"),
-        ("a,b,c,d\n" + BODY, "line 1: cannot tell which column is which"),
-        ("user,item,rating,rating\n" + BODY, "line 1: the header must name"),
+        ("", "empty"),
+        (HEADER, "no ratings"),
+        (CSV[:-4], "line 4.*truncated"),
+        ("a,b,c,d\n" + BODY, "line 1.*which column"),
+        ("user,item,rating,rating\n" + BODY, "line 1.*header.*once"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ],
 )
@@ -115,6 +115,6 @@ def test_a_folder_needs_exactly_one_ratings_file(tmp_path):
     with pytest.raises(FileNotFoundError, match="u.data"):
         load_movielens(tmp_path)
     (tmp_path / "u.data").write_text(SAVED["tabs"])
-    with pytest.raises(ValueError, match="both u.data and ratings.csv"):
+    with pytest.raises(ValueError, match="both.*u.data.*ratings.csv"):
         load(tmp_path, CSV)
     assert_same(load_movielens(tmp_path / "u.data"), EXPECTED)

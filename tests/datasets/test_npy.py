@@ -31,19 +31,17 @@ def test_reads_both_files(folder, mmap):
 
 
 BAD = {
-    "is empty": b"",
-    "is truncated": saved(X)[:-1],
-    "has a truncated or damaged header": saved(X)[:30],
-    "is truncated.*claims shape": saved(X).replace(
-        b"(6, 4), }" + b" " * 11, b"(6, 400000000000), }"
-    ),
-    "is not a .npy file": b"1,2,3\n",
-    "is a pickle": pickle.dumps(X),
-    "holds a pickled array": saved(X.astype(object)),
-    "is a zip archive": saved(X, np.savez),
-    "is a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-    "has 5 rows, but .*y_train.npy has 6": saved(X[1:]),
-    r"has shape \(\)": saved(X[0, 0]),
+    "empty": b"",
+    "truncated": saved(X)[:-1],
+    "damaged header": saved(X)[:30],
+    "truncated.*400000000000": saved(X).replace(b"(6, 4), }" + b" " * 11, b"(6, 400000000000), }"),
+    "magic number": b"1,2,3\n",
+    r"pickle\b": pickle.dumps(X),
+    "Python objects": saved(X.astype(object)),
+    "zip": saved(X, np.savez),
+    "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+    r" 5 rows.*y_train.npy.* 6\b": saved(X[1:]),
+    r"shape \(\)": saved(X[0, 0]),
 }
 
 
@@ -51,16 +49,16 @@ BAD = {
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_file_is_named(folder, message, mmap):
     (folder / "x_train.npy").write_bytes(BAD[message])
-    with pytest.raises(ValueError, match=f"x_train.npy {message}"):
+    with pytest.raises(ValueError, match=f"x_train.npy.*{message}"):
         load_npy(folder, "train", mmap=mmap)
 
 
 def test_a_missing_file_is_named_beside_those_there(folder):
-    with pytest.raises(FileNotFoundError, match="x_test.npy does not exist.*x_train.npy, y_train"):
+    with pytest.raises(FileNotFoundError, match="x_test.npy.*x_train.npy.*y_train"):
         load_npy(folder, "test")
 
 
 def test_a_second_array_in_the_file_is_not_lost_in_silence(folder):
     (folder / "x_train.npy").write_bytes(saved(X) * 2)
-    with pytest.warns(UserWarning, match="bytes after its array"):
+    with pytest.warns(UserWarning, match="bytes after"):
         load_npy(folder, "train")

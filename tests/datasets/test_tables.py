@@ -69,7 +69,7 @@ def test_every_column_has_pyarrows_values(load):
         3,
         3,
     )
-    with pytest.raises(TypeError, match=r"data\['text'\] holds Python objects.*Records"):
+    with pytest.raises(TypeError, match=r"data\['text'\].*Python objects.*Records"):
         jb.Loader(KEY, {"text": data["text"]}, 1)
     records = jb.Records(data, map=lambda _, r: len(r["text"]) + 10 * r["name"].mask)
     assert jb.take(records, [2, 1]).tolist() == [12, 0]
@@ -77,9 +77,9 @@ def test_every_column_has_pyarrows_values(load):
 
 @pytest.mark.parametrize("name", NULLS)
 def test_a_null_is_an_error_that_names_the_column_and_the_fix(load, name):
-    with pytest.raises(ValueError, match=rf"null .* column '{name}'. Pass nulls=\['{name}'\]"):
+    with pytest.raises(ValueError, match=rf"null.*column '{name}'.*nulls=\['{name}'\]"):
         values(load(TABLE, [name])[name])
-    with pytest.raises(ValueError, match="null inside the list in row 2 of column 'x'"):
+    with pytest.raises(ValueError, match="null.*list.*row 2.*'x'"):
         load(pa.table({"x": [[1], [], [2, None]]}), nulls=["x"])
 
 
@@ -89,7 +89,7 @@ def test_longest_pads_and_refuses_and_the_advice_works(load):
         [[2, 3, 4, 0]],
         [1, 0, 3, 1, 0],
     )
-    with pytest.raises(ValueError, match="list of 3 in row 2 of column 'ids'.*truncate"):
+    with pytest.raises(ValueError, match=r" 3\b.*row 2.*'ids'.*truncate"):
         jb.take(load(TABLE, ["ids"], longest={"ids": 2}), [2])
     assert load(TABLE, ["ids"])["ids"].truncate(2)[2].tolist() == [2, 3]
 
@@ -98,8 +98,8 @@ def test_longest_pads_and_refuses_and_the_advice_works(load):
     ("options", "message"),
     [
         ({"columns": ["idd"]}, "no column 'idd'"),
-        ({"columns": ["id"], "longest": {"id": 3}}, "columns of lists"),
-        ({"columns": ["id"], "nulls": "id"}, "a list of columns"),
+        ({"columns": ["id"], "longest": {"id": 3}}, "longest.*'id'.*lists"),
+        ({"columns": ["id"], "nulls": "id"}, "nulls.*list.*'id'"),
     ],
 )
 def test_wrong_names_are_refused(load, options, message):
@@ -127,7 +127,7 @@ def test_columns_are_leaves_and_are_not_copied():
     array = np.arange(6.0)
     assert np.shares_memory(from_arrow(pa.table({"x": array}))["x"], array)
     assert jb.take(NUMBERS["ids"], [2]).data.tolist() == [[2, 3, 4]]
-    with pytest.raises(ValueError, match="null in row 1"):
+    with pytest.raises(ValueError, match="null.*row 1"):
         jb.take(pytest.importorskip("polars").Series([16777217, None]), [0])
 
 
@@ -169,7 +169,7 @@ def test_paths_may_be_an_iterator(tmp_path):
 def test_splits_in_one_folder_are_warned_of(tmp_path):
     for split in "train", "test":
         pq.write_table(TABLE.select(["id"]), write(tmp_path, f"data/{split}-00000.parquet", b""))
-    with pytest.warns(UserWarning, match="both train and test"):
+    with pytest.warns(UserWarning, match="train and test"):
         load_parquet(tmp_path)
     assert len(load_parquet(tmp_path / "**/train-*.parquet")["id"]) == 5
 
@@ -177,9 +177,9 @@ def test_splits_in_one_folder_are_warned_of(tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"x": [1], "y": [0.5]}, "'y' is double in .*b.parquet, but int64"),
-        ({"x": [1]}, "'y' is missing in .*b.parquet"),
-        ({"x": [1], "y": [1], "z": [1]}, "'z' is int64 in .*b.parquet, but missing"),
+        ({"x": [1], "y": [0.5]}, "'y'.*double.*b.parquet.*int64"),
+        ({"x": [1]}, "'y'.*missing.*b.parquet"),
+        ({"x": [1], "y": [1], "z": [1]}, "'z'.*int64.*b.parquet.*missing"),
     ],
 )
 def test_schemas_that_differ_are_named_and_the_advice_works(other, message, tmp_path):
@@ -194,9 +194,9 @@ def test_a_truncated_or_changed_file_is_named(tmp_path):
     pq.write_table(TABLE, path := tmp_path / "a.parquet")
     data = load_parquet(path, ["id"])
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match="a.parquet is truncated"):
+    with pytest.raises(ValueError, match="a.parquet.*truncated"):
         load_parquet(path)
-    with pytest.raises(ValueError, match="a.parquet has changed"):
+    with pytest.raises(ValueError, match="a.parquet.*changed"):
         jb.take(data, [0])
 
 
@@ -229,7 +229,7 @@ def test_a_hugging_face_transform_is_never_skipped_in_silence():
         from_arrow(dataset)
     assert jb.take(jb.Records(dataset), [0, 1])["x"].tolist() == [2, 4]
     assert values(from_arrow(dataset.with_format(None))["x"]) == [1, 2]
-    with pytest.warns(UserWarning, match="has a transform"):
+    with pytest.warns(UserWarning, match=r"transform.*Records\(dataset\)"):
         assert values(from_arrow(dataset, ["y"])["y"]) == [3, 4]
 
 
@@ -256,11 +256,11 @@ def test_shards_as_pandas_writes_them(tmp_path):
     pd.DataFrame({"n": [4], "s": ["a"], "ids": [[7]]}).to_parquet(tmp_path / "1.parquet")
     data = {name: values(x) for name, x in load_parquet(tmp_path, nulls=["n", "s"]).items()}
     assert data == {"n": [None] * 3 + [4], "s": [None] * 3 + ["a"], "ids": [[], [], [], [7]]}
-    with pytest.raises(ValueError, match="has a null"):
+    with pytest.raises(ValueError, match=r"\bnull\b"):
         values(load_parquet(tmp_path, ["n"])["n"])
     index = "__index_level_0__"
     assert values(load_parquet(tmp_path / "0.parquet", [index])[index]) == [5, 1, 2]
-    with pytest.raises(ValueError, match=f"'{index}' is missing in .*1.parquet"):
+    with pytest.raises(ValueError, match=f"'{index}'.*missing.*1.parquet"):
         load_parquet(tmp_path, [index])
 
 
@@ -290,6 +290,6 @@ def test_a_state_is_told_that_longest_moves_the_chunks(tmp_path):
         data = load_parquet(tmp_path, **options)
         return jb.Loader(KEY, data, jb.Chunks(data, 2))
 
-    with pytest.raises(ValueError, match="same arguments as then.*adding or dropping longest="):
+    with pytest.raises(ValueError, match="same arguments.*longest="):
         loader(longest={"x": 1}).set_state(loader().get_state())
     loader().set_state(loader().get_state())

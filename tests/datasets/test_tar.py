@@ -79,8 +79,8 @@ def test_an_index_is_cached_until_it_or_its_shard_changes(tmp_path, monkeypatch)
         (lambda x: x[:515], "truncated"),
         (lambda x: x[:1024], "truncated"),
         (lambda x: x[:1100], "truncated"),
-        (lambda x: x[:1024] + b"?" * 512 + x[1536:], "truncated, damaged"),
-        (lambda x: x[:1024] + x, "holds a.cls twice"),
+        (lambda x: x[:1024] + b"?" * 512 + x[1536:], "damaged"),
+        (lambda x: x[:1024] + x, "a.cls.*twice"),
     ],
 )
 def test_a_bad_archive_is_named(damage, message, tmp_path):
@@ -108,7 +108,7 @@ def test_archives_end_to_end_are_all_read_and_one_of_half_zeros_is_refused(tmp_p
         content[:1024] + bytes(2**15) + content,
     ):
         path.write_bytes(zeroed)
-        with pytest.raises(ValueError, match="0.tar is truncated.*zeros from byte"):
+        with pytest.raises(ValueError, match="0.tar.*truncated.*zeros"):
             load_tar(path)
 
 
@@ -118,7 +118,7 @@ def test_files_in_another_order_are_warned_of_and_the_advice_works(blocks, tmp_p
     for name in names:
         write(tmp_path, f"d/{name}", name.encode())
     for _ in range(2):
-        with pytest.warns(UserWarning, match="0.tar holds files of one key apart.*--sort=name"):
+        with pytest.warns(UserWarning, match="0.tar.*--sort=name"):
             assert len(load_tar(tar(tmp_path / "d", *names), cache=tmp_path / "indexes")) == 4
     assert list(load_tar(tar(tmp_path / "d", "-b", blocks, "--sort=name", "."))) == [
         {"__key__": f"./{i}", "cls": b"%d.cls" % i, "jpg": b"%d.jpg" % i} for i in range(2)
@@ -146,7 +146,7 @@ def test_links_are_followed_and_metadata_is_skipped(tmp_path):
         {"__key__": "./c", "jpg": b"B", "png": b"Z"},
         {"__key__": "./z/d", "jpg": b"B"},
     ]
-    with pytest.warns(UserWarning, match="link ./z/e.jpg, whose target.*--dereference"):
+    with pytest.warns(UserWarning, match="./z/e.jpg.*--dereference"):
         assert list(load_tar(tar(folder, "--sort=name", "."))) == expected
     followed = load_tar(tar(folder, "--sort=name", "--dereference", "."))
     assert list(followed) == [*expected, {"__key__": "./z/e", "jpg": b"O"}]

@@ -89,10 +89,10 @@ def test_a_slice_has_the_rows_of_tfds(split):
     ("split", "message"),
     [
         ("val", r"no split 'val'.*\['train', 'test'\]"),
-        ("train[:151]", "only 150 records"),
-        ("train[:101%]", "only 150 records"),
-        *((x, "not as TFDS spells") for x in ("train[3]", "train[:0.5]", "train[]", "", "a b")),
-        ("train[5%:2shard]", "not as TFDS spells"),
+        ("train[:151]", "150 records"),
+        ("train[:101%]", "150 records"),
+        *((x, "split.*TFDS") for x in ("train[3]", "train[:0.5]", "train[]", "", "a b")),
+        ("train[5%:2shard]", "5%:2shard.*TFDS"),
     ],
 )
 def test_a_wrong_split_is_refused(split, message):
@@ -128,10 +128,10 @@ def test_a_folder_has_to_mean_one_version(tmp_path):
     shutil.copytree(NUMBERS / "1.0.0", tmp_path / "numbers/config/incomplete.X1_2.0.0")
     assert len(load_tfds(tmp_path / "numbers")) == 150
     shutil.copytree(NUMBERS / "1.0.0", tmp_path / "numbers/config/1.1.0")
-    with pytest.raises(ValueError, match="2 datasets or versions") as caught:
+    with pytest.raises(ValueError, match=r"\b2\b.*versions") as caught:
         load_tfds(tmp_path / "numbers")
     assert len(load_tfds(str(caught.value).rpartition(" ")[2])) == 150
-    with pytest.raises(FileNotFoundError, match="holds no dataset_info.json"):
+    with pytest.raises(FileNotFoundError, match="other.*dataset_info.json"):
         load_tfds(tmp_path / "other")
 
 
@@ -147,13 +147,13 @@ def test_a_shard_that_is_missing_damaged_or_of_another_length_is_named(name, chu
     folder = copied(name, tmp_path)
     shard = min(folder.glob("*-of-*"))
     edit(folder / "dataset_info.json", lambda x: re.sub(r'(Lengths": \[\s*)"\d"', r'\1"9"', x))
-    with pytest.raises(ValueError, match=rf"{shard.name} holds \d records, but .* says 9"):
+    with pytest.raises(ValueError, match=rf"{shard.name}.* \d records.* 9\b"):
         read()
     shard.write_bytes(shard.read_bytes()[:-500])
-    with pytest.raises(ValueError, match=f"{shard.name} is truncated"):
+    with pytest.raises(ValueError, match=f"{shard.name}.*truncated"):
         read()
     shard.unlink()
-    with pytest.raises(FileNotFoundError, match=f"{shard.name} does not exist"):
+    with pytest.raises(FileNotFoundError, match=f"{shard.name}.*exist"):
         load_tfds(folder)
 
 
@@ -161,9 +161,9 @@ def test_a_shard_that_is_missing_damaged_or_of_another_length_is_named(name, chu
     ("old", "new", "message"),
     [
         ("tensorflow_datasets.core.features.text_feature.Text", "mine.Words", "mine.Words"),
-        ("audio_feature.Audio", "audio_feature.Smell", "'audio' is a Smell"),
-        ('"sampleRate"', '"lazyDecode": true, "sampleRate"', "'audio' is a Audio with"),
-        ('"float16"', '"qint8"', "'half' is a Tensor of qint8"),
+        ("audio_feature.Audio", "audio_feature.Smell", "'audio'.*Smell"),
+        ('"sampleRate"', '"lazyDecode": true, "sampleRate"', "'audio'.*lazy"),
+        ('"float16"', '"qint8"', "'half'.*qint8"),
     ],
 )
 def test_a_feature_that_cannot_be_read_is_named_and_the_advice_works(old, new, message, tmp_path):
@@ -171,7 +171,7 @@ def test_a_feature_that_cannot_be_read_is_named_and_the_advice_works(old, new, m
         (folder := copied("tfrecord/kinds", tmp_path)) / "features.json",
         lambda x: x.replace(old, new),
     )
-    with pytest.raises(ValueError, match=f"The feature .*{message}.*load_tfrecord"):
+    with pytest.raises(ValueError, match=f"feature.*{message}.*load_tfrecord"):
         load_tfds(folder)
     assert [x["idx"].item() for x in load_tfrecord(folder)] == [0, -1, -2, -3, -4]
 
@@ -181,12 +181,12 @@ def test_a_record_that_does_not_fit_its_features_is_named(monkeypatch, tmp_path)
         (folder := copied("tfrecord/numbers", tmp_path)) / "features.json",
         lambda x: x.replace('"id"', '"x"'),
     )
-    with pytest.raises(ValueError, match="00001-of-00004 is bad at record 2: .*'x'.*lacks it"):
+    with pytest.raises(ValueError, match="00001-of-00004.*record 2.*'x'.*lacks"):
         load_tfds(folder)[40]
     kinds = load_tfds(WRITTEN / "tfrecord/kinds")
     assert kinds[4]["idx"] == -4
     monkeypatch.setattr(framing, "LARGEST_RECORD", 5)
-    with pytest.raises(ValueError, match="'zipped'.*more than 5 bytes"):
+    with pytest.raises(ValueError, match="'zipped'.* 5 bytes"):
         kinds[4]
 
 
@@ -223,6 +223,6 @@ def test_a_dataset_that_states_no_lengths_is_not_taken_for_empty(tmp_path):
         folder / "dataset_info.json",
         lambda x: re.sub(r'"shardLengths": [^]]*]', '"numShards": "4"', x),
     )
-    with pytest.raises(ValueError, match="does not state the lengths.*load_tfrecord"):
+    with pytest.raises(ValueError, match=r"\blengths\b.*load_tfrecord"):
         load_tfds(folder)
     assert [x["id"].item() for x in load_tfrecord(folder / "*-train.*")] == list(range(150))

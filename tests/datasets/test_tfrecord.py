@@ -113,16 +113,16 @@ def flipped(at):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (flipped(2 * EACH + 1), f"length of record 2, at byte {2 * EACH}, fails its checksum"),
-        (CONTENT + bytes(99), "length of record 6"),
-        (CONTENT[:-1], "ends inside record 5"),
-        (CONTENT[: 4 * EACH + 5], "ends inside record 4"),
-        (gzip.compress(CONTENT[:-1]), "ends inside record 5"),
-        (gzip.compress(CONTENT)[:-9], "truncated or damaged"),
+        (flipped(2 * EACH + 1), rf"record 2.*byte {2 * EACH}\b.*checksum"),
+        (CONTENT + bytes(99), "record 6.*checksum"),
+        (CONTENT[:-1], "truncated.*record 5"),
+        (CONTENT[: 4 * EACH + 5], "truncated.*record 4"),
+        (gzip.compress(CONTENT[:-1]), "truncated.*record 5"),
+        (gzip.compress(CONTENT)[:-9], "truncated.*end-of-stream"),
         (zlib.compress(CONTENT), "ZLIB"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (CONTENT + header(2**30 + 1), "more than 1,073,741,824 bytes in record 6"),
-        (CONTENT + header(2**30), "ends inside record 6"),
+        (CONTENT + header(2**30 + 1), "1,073,741,824 bytes.*record 6"),
+        (CONTENT + header(2**30), "truncated.*record 6"),
     ],
 )
 def test_a_bad_file_is_named_with_the_place_before_much_is_allocated(content, message, tmp_path):
@@ -137,18 +137,16 @@ def test_a_bad_file_is_named_with_the_place_before_much_is_allocated(content, me
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (flipped(3 * EACH - 6), "checksum is wrong"),
-        (CONTENT.replace(framed(RECORDS[2]), framed(b"plain text")), "no tf.train.Example"),
+        (flipped(3 * EACH - 6), "checksum"),
+        (CONTENT.replace(framed(RECORDS[2]), framed(b"plain text")), "tf.train.Example"),
         (CONTENT.replace(framed(RECORDS[2]), framed(b"\x18\x01")), "parse=False"),
     ],
 )
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_bad_record_is_named_and_the_advice_gets_past_it(content, message, pack, tmp_path):
     data = load_tfrecord(write(tmp_path, "a.tfrecord", pack(content)))
-    with pytest.raises(
-        ValueError, match=f'a.tfrecord is bad at record 2: .*{message}.*errors="mask"'
-    ):
+    with pytest.raises(ValueError, match=f'a.tfrecord.*record 2.*{message}.*errors="mask"'):
         list(jb.Loader(KEY, data, 6))
-    with pytest.warns(UserWarning, match="bad at record 2"):
+    with pytest.warns(UserWarning, match="a.tfrecord.*record 2"):
         ((batch, mask),) = jb.Loader(KEY, jb.Records(data, errors="mask"), 6)
     assert sorted(batch["id"][mask].ravel()) == [0, 1, 3, 4, 5]

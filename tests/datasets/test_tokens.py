@@ -1,4 +1,5 @@
 import gzip
+import re
 import struct
 import sys
 import time
@@ -66,8 +67,8 @@ print(len(tokens), *jb.take(windows, range(999, len(windows), 1000))[:, -1])
         (llm_c(TOKENS, magic=7), None, "magic number 7.*dtype=np.uint16"),
         (llm_c(TOKENS, version=2), None, "version 2"),
         (llm_c(TOKENS)[:-2], None, "truncated"),
-        (llm_c(TOKENS) + b"xx", None, "truncated or damaged"),
-        (llm_c(np.uint32([1]), 20240801, 7), None, "holds uint32, but .*a.bin holds uint16"),
+        (llm_c(TOKENS) + b"xx", None, "damaged"),
+        (llm_c(np.uint32([1]), 20240801, 7), None, "uint32.*a.bin.*uint16"),
         (b"odd", np.uint16, "3 bytes"),
     ],
 )
@@ -75,7 +76,7 @@ def test_a_bad_shard_is_named(content, dtype, message, tmp_path):
     write(tmp_path, "a.bin", llm_c(TOKENS)), write(tmp_path, "b.bin", content)
     with pytest.raises(ValueError, match=f"b.bin .*{message}"):
         load_tokens(tmp_path, dtype)
-    with pytest.raises(FileNotFoundError, match=r"train_\*.bin matches no.*a.bin"):
+    with pytest.raises(FileNotFoundError, match=r"train_\*.bin.*match.*a.bin"):
         load_tokens(tmp_path / "train_*.bin")
 
 
@@ -89,10 +90,10 @@ def test_megatron_gives_documents(modes, suffix, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"version": 2}, "idx is not a Megatron index.*version 2"),
-        ({"modes": b"\0"}, "idx is truncated or damaged"),
-        ({"boundaries": (0, 3)}, "idx is damaged"),
-        ({"lengths": (3, 0, 7, 21)}, "bin is truncated"),
+        ({"version": 2}, "idx.*version 2"),
+        ({"modes": b"\0"}, "idx.*truncated"),
+        ({"boundaries": (0, 3)}, "idx.*damaged.*sequences"),
+        ({"lengths": (3, 0, 7, 21)}, "bin.*truncated"),
     ],
 )
 def test_a_bad_megatron_file_is_named(options, message, tmp_path):
@@ -106,20 +107,21 @@ def test_a_fairseq_index_is_named_and_the_advice_works(code, dtype, tmp_path):
     header = struct.pack("<9sQBQ", b"MMIDIDX\0\0", 1, code, 3)
     write(tmp_path, "train.idx", header + sizes.tobytes() + starts.tobytes())
     write(tmp_path, "train.bin", TOKENS.astype(dtype).tobytes())
-    with pytest.raises(ValueError, match="index of fairseq") as caught:
+    with pytest.raises(ValueError, match="train.idx.*fairseq") as caught:
         load_megatron(tmp_path / "train")
-    ragged = eval(str(caught.value).partition("sequences are ")[2], {"jaxbatch": jb, "np": np})
+    advice = re.search(r"jaxbatch\.Ragged\(.*\)", str(caught.value))[0]
+    ragged = eval(advice, {"jaxbatch": jb, "np": np})
     assert [x.tolist() for x in ragged] == [x.tolist() for x in np.split(TOKENS, [3, 10])]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_what_lies_beside_shards_is_not_taken_for_tokens(dtype, tmp_path):
     write(tmp_path, "a.bin", TOKENS.astype(dtype).tobytes()), write(tmp_path, "meta.json", b"{}")
-    with pytest.raises(ValueError, match=r"meta.json is not a shard.*the folder.*\*.bin"):
+    with pytest.raises(ValueError, match=r"meta.json.*folder.*\*.bin"):
         load_tokens(tmp_path / "*", dtype)
     assert load_tokens(tmp_path, dtype)[:].tolist() == TOKENS.tolist()
     write(tmp_path, "b.bin.gz", gzip.compress(bytes(4)))
-    with pytest.raises(ValueError, match="b.bin.gz is compressed"):
+    with pytest.raises(ValueError, match="b.bin.gz.*compressed"):
         load_tokens(tmp_path / "*", dtype)
     assert load_tokens(tmp_path / "*.bin", dtype)[:].tolist() == TOKENS.tolist()
 
@@ -129,7 +131,7 @@ def test_raw_tokens_whatever_they_are_named_or_begin_with(tmp_path):
     for name in "a.npy", "a.bin", "shard_0":
         path = write(tmp_path, name, np.array([0x8B1F, 8], "<u2").tobytes())  # as gzip begins
         assert load_tokens(path, np.uint16)[:].tolist() == [0x8B1F, 8]
-    with pytest.raises(ValueError, match="a.npy .*pass their dtype"):
+    with pytest.raises(ValueError, match="a.npy.*dtype="):
         load_tokens(tmp_path / "a.npy")
 
 
@@ -138,5 +140,5 @@ def test_a_shard_that_is_rewritten_while_it_is_mapped_is_an_error(tmp_path):
     assert not jb.take(tokens, np.arange(0, 2**15, 99)).any()
     time.sleep(0.02)  # a file's time moves in ticks
     write(tmp_path, "a.bin", b"\1" * 2**16)
-    with pytest.raises(ValueError, match="a.bin has changed"):
+    with pytest.raises(ValueError, match="a.bin.*changed"):
         jb.take(tokens, np.arange(0, 2**15, 99))

@@ -198,7 +198,7 @@ def test_works_or_is_refused_with_a_reason(name, driver, place, layout, transfor
     divides |= jax.device_count() == 1
     one_shape = len(sampler.shapes) == 1 or driver not in ("jit-batch_at", "epoch_batches")
     if not (divides and one_shape):
-        with pytest.raises(ValueError, match="does not divide|one shape"):
+        with pytest.raises(ValueError, match="divide|one shape"):
             run()
         return
     expected = [expected_batch(sampler, s, transform, layout == "per-device") for s in steps]

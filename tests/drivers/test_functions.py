@@ -72,21 +72,21 @@ def test_transform_gets_no_key_in_order_and_cannot_unmask_empty_slots():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: jb.take(DATA, [10]), ValueError, "from 0 to 9, got 10"),
-        (lambda: jb.take(jnp.ones(3), jnp.array([-1])), ValueError, "got -1"),
+        (lambda: jb.take(DATA, [10]), ValueError, r"\b9\b.*\b10\b"),
+        (lambda: jb.take(jnp.ones(3), jnp.array([-1])), ValueError, r" -1\b"),
         (lambda: jb.take(DATA, np.ones(10, bool)), TypeError, "flatnonzero"),
-        (lambda: jb.batch_at(KEY, DATA, 2, -1), ValueError, "step must be at least 0"),
-        (lambda: jb.batch_at(KEY, DATA, 2, 2**31), ValueError, "at most 2,147,483,647"),
+        (lambda: jb.batch_at(KEY, DATA, 2, -1), ValueError, "step.*-1"),
+        (lambda: jb.batch_at(KEY, DATA, 2, 2**31), ValueError, "2,147,483,647.*2,?147,?483,?648"),
         (lambda: jb.permutation_table(KEY, 10, 2, epoch=2**30), ValueError, "last step"),
         (lambda: jb.permutation_table(KEY, 10, 4, remainder="keep"), ValueError, '"pad"'),
-        (lambda: jax.jit(lambda s: jb.batch_at(KEY, DATA, 2, s))(0), ValueError, "as an argument"),
+        (lambda: jax.jit(lambda s: jb.batch_at(KEY, DATA, 2, s))(0), ValueError, "host.*argument"),
         (lambda: jax.jit(lambda b: jb.indices_at(KEY, 9, b, 0))(3), TypeError, "static_argnames"),
         (
             lambda: jax.jit(lambda e: jb.permutation_table(KEY, 9, 2, epoch=e, remainder="wrap"))(
                 0
             ),
             ValueError,
-            "differ in length",
+            "epoch.*traced",
         ),
     ],
 )

@@ -176,7 +176,7 @@ def test_no_array_outlives_its_loader(place):
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {}, {"workers": 3}])
 def test_an_error_arrives_after_the_batches_before_it(options, threads):
     loader, seen = jb.Loader(None, jb.Records(Logged(fails_at=21)), 4, **options), []
-    with pytest.raises(OSError, match="record 21 failed: the disk is on fire") as caught:
+    with pytest.raises(OSError, match="record 21.*the disk is on fire") as caught:
         for batch in loader:
             seen += batch.tolist()
     assert (seen, loader.step, threads()) == (list(range(20)), 5, [])
@@ -278,11 +278,11 @@ list(jb.Loader(None, jb.Records(range(4), stuck), 2))
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"start": -1}, ValueError, "start must be at least 0"),
-        ({"prefetch": 0, "workers": 4}, ValueError, "no thread"),
+        ({"start": -1}, ValueError, "start.*-1"),
+        ({"prefetch": 0, "workers": 4}, ValueError, "prefetch=0.*workers"),
         ({"transform": lambda example: example}, TypeError, "argument"),
-        ({"transform": lambda key, example: None}, TypeError, "must return the example"),
-        ({"transform": 3}, TypeError, r"function of \(key, example\)"),
+        ({"transform": lambda key, example: None}, TypeError, "transform.*return.*None"),
+        ({"transform": 3}, TypeError, r"transform.*\(key, example\)"),
     ],
 )
 def test_mistakes_are_refused_at_the_call(options, error, message):

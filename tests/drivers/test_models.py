@@ -180,9 +180,9 @@ def test_a_step_that_uses_an_equinox_number_as_an_array_still_works():
 
 
 def test_a_setting_that_is_no_number_cannot_change():
-    with pytest.raises(TypeError, match=r"f changed carry\['mode'\] from 'a' to 'ab'"):
+    with pytest.raises(TypeError, match=r"carry\['mode'\].*'a'.*'ab'"):
         jb.scan(lambda c, x: ({"mode": c["mode"] + "b"}, None), {"mode": "a"}, None, X, 16)
-    with pytest.raises(TypeError, match=r"Pass args=\(value,\)"):
+    with pytest.raises(TypeError, match=r"args=\(value,\)"):
         jb.scan(lambda c, x, m: (c, None), 0, None, X, 16, args=LINEAR)
     with pytest.raises(TypeError, match=r"\(carry, batch, step\)"):
         jb.scan(lambda c, x: (c, None), 0, None, X, 16, with_step=True)
@@ -223,7 +223,7 @@ def test_a_cached_program_that_closes_over_a_model_is_warned_of(how):
         "transform": (lambda c, x: (c, None), lambda _, x: model(x)),
     }[how]
     jb.scan(f, None, None, X, 16, transform=transform)
-    with pytest.warns(UserWarning, match=r"closes over the NNX object '(model|LINEAR)'.*args="):
+    with pytest.warns(UserWarning, match=r"NNX.*'(model|LINEAR)'.*args="):
         jb.scan(f, None, None, X, 16, transform=transform)
     before = jb.scan(evaluate, None, None, X, 16, args=(model,))[1]
     model.bias[...] += 1

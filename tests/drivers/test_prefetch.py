@@ -53,7 +53,7 @@ def test_break_stops_the_thread(threads):
 
 
 def test_a_wrong_first_axis_names_the_fix():
-    with pytest.raises(ValueError, match=r"\['x'\] has shape \(16,\).*sharding=PerDevice"):
+    with pytest.raises(ValueError, match=r"\['x'\].*\(16,\).*sharding=PerDevice"):
         next(jb.prefetch_to_device([{"x": np.ones(16)}]))
 
 

@@ -95,17 +95,17 @@ def test_a_file_and_records_give_the_results_of_the_device(tmp_path):
 
 @places
 def test_results_whose_shape_varies_are_refused(place):
-    with pytest.raises(ValueError, match=r"int32\[4\] for one batch and int32\[2\]"):
+    with pytest.raises(ValueError, match=r"int32\[4\].*int32\[2\]"):
         jb.scan(collect, None, KEY, place(ROWS), 4, remainder="keep")
 
 
 def test_mistakes_are_refused():
     data = jnp.asarray(ROWS)
-    with pytest.raises(ValueError, match="traced start needs steps"):
+    with pytest.raises(ValueError, match="start.*steps="):
         jax.jit(lambda start: jb.scan(collect, None, KEY, data, 2, start=start))(0)
-    with pytest.raises(ValueError, match="epoch or start, not both"):
+    with pytest.raises(ValueError, match="epoch.*start.*both"):
         jb.scan(collect, None, KEY, data, 2, start=1, epoch=1)
-    with pytest.raises(TypeError, match=r"return \(carry, None\)"):
+    with pytest.raises(TypeError, match=r"\(carry, None\)"):
         jb.scan(lambda carry, batch: carry, 0, KEY, data, 2)
     with pytest.raises(ValueError, match="last step"):
         jb.scan(collect, None, KEY, data, 2, start=2**31 - 2, steps=3)
@@ -137,5 +137,5 @@ def test_unroll_puts_so_many_steps_in_the_loops_body():
 
 @pytest.mark.parametrize(("unroll", "error"), [(0, ValueError), (2.0, TypeError), ("8", TypeError)])
 def test_a_wrong_unroll_is_refused(unroll, error):
-    with pytest.raises(error, match="unroll must be"):
+    with pytest.raises(error, match=f"unroll.* {unroll!r}"):
         jb.scan(lambda c, _: (c, None), 0, KEY, np.arange(8), 4, unroll=unroll)

@@ -50,12 +50,12 @@ def test_devices_prefetch_place_and_spelling_are_free_to_differ():
     [
         ((jax.random.key(1), ROWS, 4), 4, "another key"),
         ((None, ROWS, SAMPLERS["pad"]), SAMPLERS["pad"], "another key"),
-        ((KEY, ROWS[1:], 4), 4, "36 examples, not 37"),
-        ((KEY, ROWS, 5), 4, "batch_size was 5, not 4"),
-        ((KEY, ROWS, 8), SAMPLERS["pad"], "remainder was not 'pad'"),
-        ((KEY, ROWS, 8), SAMPLERS["ramp"], "kind was not 'Ramp'"),
-        ((KEY, ROWS, jb.Weighted(LENGTHS, 8)), SAMPLERS["weighted"], "weights differed"),
-        ((KEY, ROWS, jb.Buckets(LENGTHS[::-1], 8)), jb.Buckets(LENGTHS, 8), "lengths differed"),
+        ((KEY, ROWS[1:], 4), 4, r"\b36\b.*\b37\b"),
+        ((KEY, ROWS, 5), 4, r"batch_size.* 5\b.* 4\b"),
+        ((KEY, ROWS, 8), SAMPLERS["pad"], "remainder.*'pad'"),
+        ((KEY, ROWS, 8), SAMPLERS["ramp"], "kind.*'Ramp'"),
+        ((KEY, ROWS, jb.Weighted(LENGTHS, 8)), SAMPLERS["weighted"], "weights.*differ"),
+        ((KEY, ROWS, jb.Buckets(LENGTHS[::-1], 8)), jb.Buckets(LENGTHS, 8), "lengths.*differ"),
         ((KEY, ROWS, jb.Poisson(N, 5.5, max_size=8)), SAMPLERS["poisson-sparse"], "expected_size"),
     ],
 )
@@ -67,9 +67,9 @@ def test_a_state_of_another_run_is_refused_by_name(saved, now, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade jaxbatch"),
-        ({"version": None}, "'version' is missing"),
-        ({"step": -1}, "'step' is -1"),
+        ({"version": 2}, "version 2.*[Uu]pgrade"),
+        ({"version": None}, "'version'.*missing"),
+        ({"step": -1}, "'step'.*-1"),
         ({"step": 1.5}, "damaged"),
         ({"step": True}, "damaged"),
         ({"step": "3"}, "damaged"),
@@ -89,7 +89,7 @@ def test_a_newer_or_damaged_state_leaves_the_loader_as_it_was(change, message):
 def test_a_setting_that_we_do_not_know_is_refused():
     loader = jb.Loader(KEY, ROWS, 4)
     state = loader.get_state() | {"step": 3}
-    with pytest.raises(ValueError, match=r"settings that this one lacks \(stride\)"):
+    with pytest.raises(ValueError, match="settings.*stride"):
         loader.set_state(state | {"sampler": state["sampler"] | {"stride": 2}})
     assert loader.step == 0
     with pytest.warns(UserWarning, match="'best_loss'"):  # the user's own entry, as was allowed
@@ -176,8 +176,8 @@ def test_save_follows_orbaxs_primary_host(primary, writes, tmp_path, monkeypatch
 )
 def test_independent_draws_go_on_with_start(old, new):
     state = jb.Loader(KEY, ROWS, old, start=13).get_state()
-    with pytest.raises(ValueError, match="pass start=13 to the Loader"):
+    with pytest.raises(ValueError, match="start=13"):
         jb.Loader(KEY, ROWS, new).set_state(state)
     assert_same(jb.Loader(KEY, ROWS, new, start=13).peek(), jb.indices_at(KEY, N, new, 13))
-    with pytest.raises(ValueError, match="start afresh"):
+    with pytest.raises(ValueError, match="afresh"):
         jb.Loader(jax.random.key(1), ROWS, new).set_state(state)

@@ -125,9 +125,7 @@ def test_memory_is_flat_at_ten_times_the_data(feed, rows, request):
 def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
     cache_room(2**30)
     store = Store(10**6, 256, 1024)
-    with pytest.warns(
-        UserWarning, match=r"data\['x'\] .* about 256 times over.*Chunks\(data, batch_size\)\."
-    ):
+    with pytest.warns(UserWarning, match=r"data\['x'\].* 256 times.*Chunks\(data, batch_size\)\."):
         jb.Loader(KEY, {"x": store}, 8)
     (
         jb.Loader(KEY, store, jb.Chunks(store, 8)),
@@ -136,9 +134,9 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
     )
 
     part, rows = jb.split(KEY, (store, np.arange(10**6)), [0.9, 0.1])[0]
-    with pytest.warns(UserWarning, match="in rising order"):
+    with pytest.warns(UserWarning, match="rising order"):
         jb.Loader(None, part, 8)
-    with pytest.raises(ValueError, match=r"sort=True\), or subset\(data, np.sort\(rows\)\)"):
+    with pytest.raises(ValueError, match=r"sort=True.*subset\(data, np.sort\(rows\)\)"):
         jb.Chunks(part, 8)
     for part in jb.subset(store, np.sort(rows)), jb.split(KEY, store, [0.9, 0.1], sort=True)[0]:
         assert set(jb.Loader(KEY, part, jb.Chunks(part, 8)).peek()[:, 0].tolist()) < set(rows)
@@ -148,7 +146,7 @@ def test_what_will_hurt_is_said_at_the_call_and_the_advice_works(cache_room):
         lambda: jb.Chunks(heavy, 8),
         lambda: jb.Loader(KEY, heavy, jb.Chunks(10**7, 8, chunk=2**16)),
     ):
-        with pytest.warns(UserWarning, match="64 lanes need 16.0 GiB.*lanes=16"):
+        with pytest.warns(UserWarning, match="64 lanes.*16.0 GiB.*lanes=16"):
             call()
     jb.Chunks(heavy, 8, lanes=16)
 
@@ -161,7 +159,7 @@ def test_the_cache_follows_the_memory_that_is_there(memory, stored, is_cached, m
     gibibytes = "jaxbatch._reading.cache.available_memory", lambda: memory * 2**30
     monkeypatch.setattr(*gibibytes)
     store = Store(int(stored * 2**18), 16, 1024)
-    with contextlib.nullcontext() if is_cached else pytest.warns(UserWarning, match="too many"):
+    with contextlib.nullcontext() if is_cached else pytest.warns(UserWarning, match="GiB.*cache"):
         loader = jb.Loader(KEY, store, 8)
     loader.peek(), loader.peek()
     assert max(store.opened.values()) == (1 if is_cached else 2)
@@ -172,7 +170,7 @@ def test_a_shuffle_too_large_to_cache_still_gives_its_rows(cache_room, tmp_path)
     data = {
         kind: cases.SOURCES[kind](np.arange(24), tmp_path / kind) for kind in ("zarr", "parquet")
     }
-    with pytest.warns(UserWarning, match="4 times over"):
+    with pytest.warns(UserWarning, match=" 4 times"):
         batch = next(iter(jb.Loader(KEY, data, 8)))
     assert (
         cases.ids_of(batch["zarr"])
@@ -262,7 +260,7 @@ def test_file_systems_of_fsspec_and_pyarrow(tmp_path):
         assert jb.datasets.load_parquet(path, ["row"], filesystem=filesystem)["row"][
             :
         ].tolist() == list(range(400))
-    with pytest.raises(FileNotFoundError, match="matches no Parquet"):
+    with pytest.raises(FileNotFoundError, match="no Parquet"):
         jb.datasets.load_parquet("memory://nothing")
 
 
@@ -344,9 +342,9 @@ def test_a_slice_off_a_chunks_edge_is_told_the_chunk_that_reads_once(library, vi
             whole = pytest.importorskip("tensorstore").open(spec).result()
         jb.Chunks(view(whole[:393]), 1)
         data = view(whole[3:][4:] if library == "xarray" else whole[7:])
-        with pytest.warns(UserWarning, match="most of them twice") as caught:
+        with pytest.warns(UserWarning, match="twice.*chunk=") as caught:
             jb.Chunks(data, 1)
-        chunk = eval(re.search(r"Pass chunk=(.*), to read", str(caught[0].message))[1])
+        chunk = eval(re.search(r"chunk=(\[[\d\[\] +*]+)", str(caught[0].message))[1])
         loader = jb.Loader(KEY, data, jb.Chunks(data, 3, lanes=2, chunk=chunk))
         server.sent.clear()
         assert sorted(stack(loader).ravel()) == list(range(400 - sum(chunk), 400))

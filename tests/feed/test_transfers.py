@@ -279,7 +279,7 @@ def test_a_value_that_does_not_fit_is_found_in_a_split_batch():
     data[200, 5] = 2**40
     with jax.enable_x64(False):
         loader = jb.Loader(None, data, 128)
-        with pytest.raises(ValueError, match="in row 200"):
+        with pytest.raises(ValueError, match=r"row 200\b"):
             list(loader)
     assert loader.step == 1
 

@@ -28,7 +28,7 @@ def drawn_records():
     def draw(rng, i):
         return [12 // (i - 5), *rng.integers(99, size=i % 3).tolist()]
 
-    warnings.filterwarnings("ignore", "map failed on record 5")
+    warnings.filterwarnings("ignore", ".*record 5")
     return jb.Records(range(8), map=draw, longest=3, errors="mask")
 
 

@@ -164,7 +164,7 @@ def test_only_the_fields_that_go_to_a_device_have_to_fit_it():
     assert jb.take(records, [1], sharding="host")["b"].tolist() == [[2**30 + 1, 0.5]]
     wide = jb.Records([{"a": 2**40 + i, "b": i} for i in range(4)])
     assert jb.take(wide, [1], sharding={"a": "host", "b": None})["a"] == 2**40 + 1
-    with pytest.raises(ValueError, match=r"data\['a'\] holds the int64 value .* in row 1"):
+    with pytest.raises(ValueError, match=r"data\['a'\].*int64.*row 1\b"):
         jb.take(wide, [1], sharding={"a": None, "b": "host"})
 
 
@@ -180,7 +180,7 @@ def test_the_mask_is_numpy_only_if_every_leaf_is():
         assert kinds(batches[-1]) == jb.Masked({"id": others, "words": words}, others)
 
 
-@pytest.mark.filterwarnings("ignore:map failed on record 3")
+@pytest.mark.filterwarnings("ignore:.*record 3")
 def test_fields_stay_from_inside_the_mask_of_failed_records():
     def read(_, i):
         return {"id": i + 0 // (i - 3), "name": str(NAMES[i])}
@@ -239,17 +239,17 @@ def test_a_state_does_not_depend_on_where_batches_go():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sharding": "cpu"}, "a Sharding, .host., a pytree"),
-        ({"sharding": {"id": "host", "name": None}}, r"data\['name'\] holds strings.*.host. in"),
-        ({"sharding": {"id": None, "title": "host"}}, "'title': .} where data has {'id'"),
-        ({"sharding": {"name": "host"}}, "not a prefix"),
-        ({"sharding": STAYS | {"more": None}}, "not a prefix"),
-        ({"sharding": (None, "host")}, "not a prefix"),
-        ({"sharding": {"id": None, "name": {"first": "host"}}}, r"where data\['name'\] has"),
-        ({"sharding": jb.Masked(STAYS, "host"), "remainder": "pad"}, "only if all of its data"),
-        ({"sharding": "host", "transform": lambda _, x: x}, "keeps everything on the .host."),
-        ({"sharding": STAYS, "transform": lambda _, x: x["id"]}, "neither gets nor returns"),
-        ({"sharding": STAYS, "transform": lambda _, x: x | {"name": 1}}, "neither gets nor"),
+        ({"sharding": "cpu"}, "sharding.*'cpu'"),
+        ({"sharding": {"id": "host", "name": None}}, r"data\['name'\].*strings.*host.*sharding="),
+        ({"sharding": {"id": None, "title": "host"}}, "'title'.*data.*'id'"),
+        ({"sharding": {"name": "host"}}, "prefix"),
+        ({"sharding": STAYS | {"more": None}}, "prefix"),
+        ({"sharding": (None, "host")}, "prefix"),
+        ({"sharding": {"id": None, "name": {"first": "host"}}}, r"'first'.*data\['name'\]"),
+        ({"sharding": jb.Masked(STAYS, "host"), "remainder": "pad"}, "mask.*host"),
+        ({"sharding": "host", "transform": lambda _, x: x}, "transform.*everything.*host"),
+        ({"sharding": STAYS, "transform": lambda _, x: x["id"]}, "prefix.*transform.*host"),
+        ({"sharding": STAYS, "transform": lambda _, x: x | {"name": 1}}, "prefix.*transform.*host"),
     ],
 )
 def test_mistakes_are_refused_at_the_call(options, message):
@@ -261,7 +261,7 @@ def test_mistakes_are_refused_at_the_call(options, message):
 @pytest.mark.parametrize("sharding", [{"name": "host"}, STAYS])
 def test_no_field_of_a_record_is_left_out_in_silence(sharding):
     records = jb.Records([record | {"raw": 1} for record in RECORDS])
-    with pytest.raises(ValueError, match="not a prefix"):
+    with pytest.raises(ValueError, match="prefix"):
         list(jb.Loader(KEY, records, 4, sharding=sharding))
 
 
@@ -271,13 +271,13 @@ def test_what_cannot_give_numpy_refuses():
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda step: jb.batch_at(KEY, IDS, 4, step, sharding="host"))(0)
     for place in jb.shard, jb.shard_data, lambda x, s: jb.prefetch_to_device([x], sharding=s):
-        with pytest.raises(TypeError, match="Only Loader"):
+        with pytest.raises(TypeError, match="Loader.*host"):
             place(IDS, "host")
 
 
 def test_scan_refuses_and_its_advice_finds_the_names():
     for sharding in "host", STAYS:
-        with pytest.raises(ValueError, match=r"scan runs f .* np.arange"):
+        with pytest.raises(ValueError, match="scan.*host.*np.arange"):
             jb.scan(lambda c, _: (c, None), None, KEY, DATA, 4, sharding=sharding)
     data = {"id": IDS, "row": np.arange(len(NAMES))}
     _, rows = jb.scan(lambda c, batch: (c, batch["row"]), None, KEY, data, 4)
@@ -303,11 +303,11 @@ def test_with_one_process_its_share_is_the_whole_batch():
 
 def test_process_stands_for_the_whole_batch_in_numpy():
     for sharding in {"id": None, "name": "process"}, {"id": "process", "name": "process"}:
-        with pytest.raises(ValueError, match="stands for the whole batch"):
+        with pytest.raises(ValueError, match="process.*whole batch"):
             jb.Loader(KEY, DATA, 4, sharding=sharding)
-    with pytest.raises(ValueError, match="transform runs on the devices"):
+    with pytest.raises(ValueError, match="transform.*devices"):
         jb.Loader(KEY, IDS, 4, sharding="process", transform=lambda _, x: x)
-    with pytest.raises(ValueError, match="use a Loader"):
+    with pytest.raises(ValueError, match="scan.*Loader"):
         jb.scan(lambda c, _: (c, None), None, KEY, IDS, 4, sharding="process")
-    with pytest.raises(TypeError, match="Only Loader"):
+    with pytest.raises(TypeError, match="Loader.*process"):
         jb.shard(IDS, "process")

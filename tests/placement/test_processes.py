@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -92,16 +94,17 @@ def test_a_state_continues_on_one_process(reports, alone):
 
 def test_disagreement_is_raised_on_every_process(reports):
     for report in reports:
-        causes = [error.split("disagree on the ")[1].split(",")[0] for error in report["errors"]]
-        assert causes == ["key"] * 2 + ["size of the data"] * 2 + ["sampler"] * 2
-        assert "disagree on the start" in report["start"]
+        # The advice that follows the cause names every setting, so only the first clause counts.
+        clauses = [re.search("disagree[^,.]*", error)[0] for error in report["errors"]]
+        causes = [re.findall("key|size|sampler|start", clause) for clause in clauses]
+        assert causes == [["key"]] * 2 + [["size"]] * 2 + [["sampler"]] * 2
+        assert re.search("disagree[^,.]*start", report["start"])
 
 
 def test_shares_of_different_shapes_are_an_error_on_every_process(reports):
     for report in reports:
         for error in report["shares"]:
-            assert "shares of data['x'] into different shapes" in error
-            assert "longest=" in error
+            assert re.search(r"data\['x'\].*shapes.*longest=", error)
 
 
 def test_records_are_mapped_padded_and_masked_as_on_one_process(reports):

@@ -41,7 +41,7 @@ def test_other_axes_can_be_split_and_the_mask_follows_the_batch_axis(kinds, plac
     places = {"host": DATA, "device": jax.device_put(DATA), "rows": jax.device_put(DATA, sharding)}
     data = places[place]
     if kinds == "EA" and jax.__version_info__ < (0, 10):
-        with context(on), pytest.raises(ValueError, match="needs JAX 0.10"):
+        with context(on), pytest.raises(ValueError, match="JAX 0.10"):
             list(jb.Loader(KEY, data, 16, sharding=sharding, **OPTIONS))
         return
     with context(on):
@@ -170,13 +170,13 @@ def test_data_sharded_by_uneven_rows_is_never_gathered_whole(kinds):
 def test_a_batch_that_does_not_divide_is_refused_at_the_call():
     sharding = named(mesh("E"), "data")
     for call in jb.Loader, jb.epoch_batches:
-        with pytest.raises(ValueError, match="batch of 10 does not divide among 4.* 8 or 12"):
+        with pytest.raises(ValueError, match=r"\b10\b.*divide.* 4\b.* 8 or 12"):
             call(KEY, DATA, 10, sharding=sharding)
-    with pytest.raises(ValueError, match='batch of 2 .*remainder="pad"'):
+    with pytest.raises(ValueError, match=r'\b2\b.*divide.*remainder="pad"'):
         jb.Loader(KEY, np.ones(10), 8, remainder="keep", sharding=sharding)
     with pytest.raises(ValueError, match="8 or 16"):
         jb.shard(np.ones(10), jb.PerDevice())
-    with pytest.raises(ValueError, match=r"Axis 1 of batch\['x'\] has size 3"):
+    with pytest.raises(ValueError, match=r"[Aa]xis 1.*batch\['x'\].* 3\b"):
         jb.Loader(KEY, {"x": np.ones((8, 3))}, 4, sharding=named(mesh("EE"), "data", "model"))
 
 
@@ -184,8 +184,8 @@ def test_a_batch_that_does_not_divide_is_refused_at_the_call():
     ("sharding", "error", "message"),
     [
         (jax.P("data"), TypeError, "NamedSharding"),
-        (jb.PerDevice, TypeError, r"PerDevice\(\) itself"),
-        ({"z": jax.devices()[0]}, ValueError, "not a prefix"),
+        (jb.PerDevice, TypeError, r"PerDevice\(\).*whole batch"),
+        ({"z": jax.devices()[0]}, ValueError, "prefix"),
     ],
 )
 def test_what_is_not_a_sharding_is_refused(sharding, error, message):

@@ -6,6 +6,7 @@ It is a program of its own, since it forks, and an audit hook cannot be taken aw
 import errno
 import itertools
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -37,7 +38,7 @@ def attempt(f):
         assert run(f) == expected(f, ROWS)
         return "result"
     except ValueError as error:
-        assert "are stale" in str(error), error
+        assert re.search(r"\bstale\b", str(error)), error
         return "refused"
 
 
@@ -92,7 +93,7 @@ for point in itertools.count():
     try:
         assert rows_of(jb.datasets.load_precomputed(folder)) == expected(varied, ROWS)
     except (ValueError, FileNotFoundError) as error:
-        assert "is unfinished" in str(error) or "no manifest" in str(error), error
+        assert re.search(r" unfinished\b|no manifest", str(error)), error
     saved = [path.parent.name for path in folder.glob("unfinished/pieces/*/piece")]
     calls.clear()
     assert attempt(varied) == "result"

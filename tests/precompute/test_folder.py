@@ -39,7 +39,7 @@ def stopping_at(last, f=base):
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     jb.precompute(base, range(N), folder / "finished")
-    with pytest.raises(KeyError, match="f failed on row 1900: 'no such word'"):
+    with pytest.raises(KeyError, match="row 1900.*'no such word'"):
         jb.precompute(stopping_at(1900), range(N), folder / "unfinished")
     return folder
 
@@ -60,28 +60,31 @@ def unfinished(made, tmp_path):
 
 
 STALE = {
-    "a value": ({"f": but(n=lambda n: n + 1)}, "row 0, the field 'n' now holds 1 in place of 0"),
-    "late rows": ({"f": but(n=lambda n: n + (n > 1700))}, "the field 'n' now holds"),
-    "odd rows": ({"f": but(n=lambda n: n + n % 2)}, "the field 'n' now holds"),
-    "a scale": ({"f": but(x=lambda x: x * np.float32(255 / 256))}, "the field 'x' now holds"),
-    "nan": ({"f": but(x=lambda x: x * np.nan)}, "now holds nan"),
-    "a dtype": ({"f": but(x=np.float64)}, r"is now float64\[n\], but was float32\[n\]"),
-    "a length": ({"f": but(ids=lambda x: [*x, 0])}, "'ids' now has length 1, but had 0"),
-    "a text": ({"f": but(s=lambda s: s + "!")}, "'s' is now '0!', but was '0'"),
-    "a field": ({"f": lambda row: {"n": row}}, "f now gives {'n': ...}"),
-    "a stricter filter": ({"f": lambda row: base(row) if row % 2 else None}, "now 0, but was 1"),
-    "a looser filter": ({"f": lambda row: base(row) or base(0)}, "now 1, but was 0"),
-    "the data": ({"data": range(N)[::-1]}, "for row 0"),
-    "more rows": ({"data": range(N + 1)}, "from 2000 rows, and the data has 2001"),
-    "batch_size": ({"batch_size": 4}, "batch_size=None, and this call has batch_size=4"),
-    "ragged": ({"ragged": ["x"]}, r"ragged=\[\], and this call has ragged=\['x'\]"),
+    "a value": ({"f": but(n=lambda n: n + 1)}, r"row 0.*'n'.* 1\b.* 0\b"),
+    "late rows": ({"f": but(n=lambda n: n + (n > 1700))}, r"row 1\d\d\d.*'n'"),
+    "odd rows": ({"f": but(n=lambda n: n + n % 2)}, r"row \d*[13579]\b.*'n'"),
+    "a scale": ({"f": but(x=lambda x: x * np.float32(255 / 256))}, r"'x'.* \d+\.\d"),
+    "nan": ({"f": but(x=lambda x: x * np.nan)}, r"'x'.*\bnan\b"),
+    "a dtype": ({"f": but(x=np.float64)}, r"float64\[n\].*float32\[n\]"),
+    "a length": ({"f": but(ids=lambda x: [*x, 0])}, r"'ids'.*length 1\b.* 0\b"),
+    "a text": ({"f": but(s=lambda s: s + "!")}, "'s'.*'0!'.*'0'"),
+    "a field": ({"f": lambda row: {"n": row}}, "{'n': ...}"),
+    "a stricter filter": (
+        {"f": lambda row: base(row) if row % 2 else None},
+        r"records.* 0\b.* 1\b",
+    ),
+    "a looser filter": ({"f": lambda row: base(row) or base(0)}, r"records.* 1\b.* 0\b"),
+    "the data": ({"data": range(N)[::-1]}, r"row 0\b"),
+    "more rows": ({"data": range(N + 1)}, "2000 rows.*2001"),
+    "batch_size": ({"batch_size": 4}, "batch_size=None.*batch_size=4"),
+    "ragged": ({"ragged": ["x"]}, r"ragged=\[\].*ragged=\['x'\]"),
 }
 
 
 @pytest.mark.parametrize("change", STALE)
 def test_stale_results_are_refused_and_left_alone(change, folder):
     (arguments, message), before = STALE[change], files_of(folder)
-    with pytest.raises(ValueError, match=f"{re.escape(str(folder))} are stale: .*{message}"):
+    with pytest.raises(ValueError, match=f"{re.escape(str(folder))}.*stale.*{message}"):
         jb.precompute(**{"f": base, "data": range(N), "folder": folder} | arguments)
     assert files_of(folder) == before
 
@@ -94,7 +97,7 @@ def test_a_second_call_computes_a_few_rows_from_first_to_last(finished):
 
 
 def test_an_exception_loses_only_its_piece(unfinished, made):
-    with pytest.raises(ValueError, match="is unfinished.*Call precompute on it again"):
+    with pytest.raises(ValueError, match=r" unfinished\b.*precompute.*again"):
         load(unfinished)
     calls = []
     jb.precompute(lambda row: calls.append(row) or base(row), range(N), unfinished)
@@ -104,7 +107,7 @@ def test_an_exception_loses_only_its_piece(unfinished, made):
 
 def test_a_rare_kept_row_is_among_those_checked(tmp_path):
     jb.precompute(lambda row: row if row == 777 else None, range(N), tmp_path)
-    with pytest.raises(ValueError, match="stale: for row 777"):
+    with pytest.raises(ValueError, match=r"\bstale\b.*row 777"):
         jb.precompute(lambda row: -row if row == 777 else None, range(N), tmp_path)
 
 
@@ -120,7 +123,7 @@ def test_rounding_passes_at_any_scale_and_a_change_does_not(size, dtype, noise, 
         return jb.precompute(f, np.sin(np.arange(9000.0)), tmp_path, batch_size=100)
 
     assert np.array_equal(run(0)[:], run(noise)[:])
-    with pytest.raises(ValueError, match="stale"):
+    with pytest.raises(ValueError, match=r"\bstale\b"):
         run(20 * noise)
 
 
@@ -142,23 +145,23 @@ def replace(name, change):
 
 IDS, OFFSETS = "part-00000/0.values.npy", "part-00000/0.offsets.npy"
 DAMAGE = {
-    "newer": (edit(version=2), "format version 2, which is newer.*Upgrade"),
-    "no version": (edit(version=None), "damaged: manifest.json has the version None"),
-    "cut manifest": (cut("manifest.json"), "damaged: .*manifest.json is not valid"),
-    "no fields": (edit(fields=[]), "damaged: the structure"),
-    "fewer leaves": (edit(structure=None), "damaged"),
-    "other rows": (edit(rows=5), "damaged: the parts"),
+    "newer": (edit(version=2), "version 2.*[Uu]pgrade"),
+    "no version": (edit(version=None), "manifest.json.*version None"),
+    "cut manifest": (cut("manifest.json"), "manifest.json.*valid"),
+    "no fields": (edit(fields=[]), r"\bdamaged\b.*structure"),
+    "fewer leaves": (edit(structure=None), r"\bdamaged\b"),
+    "other rows": (edit(rows=5), "parts.* 5 rows"),
     "objects": (
         edit(fields=[{"name": "", "kind": "array", "dtype": "object", "shape": []}] * 4),
-        "damaged: .*unknown field",
+        "unknown field",
     ),
-    "no file": (lambda folder: (folder / IDS).unlink(), "damaged: .*0.values.npy is missing"),
-    "cut file": (cut(IDS), "damaged: .*0.values.npy is truncated"),
-    "pickle": (replace(IDS, lambda x: x.astype(object)), "damaged: .*pickled array"),
-    "another dtype": (replace(IDS, np.float64), r"holds float64\[\d+\] in place of int64"),
-    "fewer values": (replace(IDS, lambda x: x[1:]), "damaged: .*in place of"),
-    "offsets": (replace(OFFSETS, lambda x: np.r_[0, 99, x[2:]]), "damaged: .*not decrease"),
-    "transposed": (replace("part-00000/3.values.npy", np.asfortranarray), "damaged"),
+    "no file": (lambda folder: (folder / IDS).unlink(), "0.values.npy.*missing"),
+    "cut file": (cut(IDS), "0.values.npy.*truncated"),
+    "pickle": (replace(IDS, lambda x: x.astype(object)), "0.values.npy.*pickle"),
+    "another dtype": (replace(IDS, np.float64), r"float64\[\d+\].*int64"),
+    "fewer values": (replace(IDS, lambda x: x[1:]), r"int64\[\d+\].*int64\[\d+\]"),
+    "offsets": (replace(OFFSETS, lambda x: np.r_[0, 99, x[2:]]), "offsets.*decrease"),
+    "transposed": (replace("part-00000/3.values.npy", np.asfortranarray), r"\bdamaged\b"),
     "no manifest": (lambda folder: (folder / "manifest.json").unlink(), "manifest.json"),
 }
 
@@ -180,9 +183,9 @@ def test_a_damaged_piece_is_named_and_can_be_made_again(at, unfinished, made):
     content = bytearray((path := unfinished / "unfinished/pieces/5/piece").read_bytes())
     content[at] ^= 1
     path.write_bytes(content)
-    with pytest.raises(ValueError, match="piece is damaged") as caught:
+    with pytest.raises(ValueError, match=r"\bdamaged\b.*checksum") as caught:
         jb.precompute(base, range(N), unfinished)
-    for name in re.search(r"Delete (\S+), and (\S+) if", str(caught.value)).groups():
+    for name in re.findall(rf"{re.escape(str(unfinished))}/\S*\w", str(caught.value)):
         shutil.rmtree(name, ignore_errors=True)
     jb.precompute(base, range(N), unfinished)
     assert files_of(unfinished) == files_of(made / "finished")
@@ -191,7 +194,7 @@ def test_a_damaged_piece_is_named_and_can_be_made_again(at, unfinished, made):
 def test_unfinished_work_of_a_newer_version_is_refused(unfinished):
     path = unfinished / "unfinished/pieces/plan.json"
     path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="version 2"):
         jb.precompute(base, range(N), unfinished)
 
 
@@ -199,7 +202,7 @@ def test_unfinished_work_of_a_newer_version_is_refused(unfinished):
 def test_the_files_of_others_are_never_touched(name, tmp_path, finished):
     (path := tmp_path / "theirs" / name).parent.mkdir(parents=True)
     path.write_text("{}")
-    with pytest.raises((FileExistsError, ValueError), match="Pass (a new|another)"):
+    with pytest.raises((FileExistsError, ValueError), match="theirs.*(new|another)"):
         jb.precompute(base, range(N), tmp_path / "theirs")
     assert files_of(tmp_path / "theirs") == {name: b"{}"}
     if name != "manifest.json":
@@ -211,20 +214,20 @@ def test_the_files_of_others_are_never_touched(name, tmp_path, finished):
 def test_bad_arguments(tmp_path):
     (tmp_path / "file").touch()
     for options, message in [
-        ({"folder": "s3://bucket/tokens"}, "must be a path on a disk"),
-        ({"folder": tmp_path / "file"}, "is a file"),
-        ({"folder": None}, "folder must be a path"),
-        ({"batch_size": 0}, "batch_size must be at least 1"),
-        ({"ragged": True}, "ragged must be the names"),
+        ({"folder": "s3://bucket/tokens"}, "folder.*disk.*s3://bucket/tokens"),
+        ({"folder": tmp_path / "file"}, "folder.* file"),
+        ({"folder": None}, "folder.*NoneType"),
+        ({"batch_size": 0}, r"batch_size.* 0\b"),
+        ({"ragged": True}, "ragged.*True"),
         ({"processes": 4}, "workers=4, processes=True"),
         ({"executor": "dask"}, r"client.get_executor\(\)"),
         ({"data": np.zeros(0)}, "empty"),
-        ({"data": iter([1])}, "Read it into arrays"),
+        ({"data": iter([1])}, "list_iterator.*arrays"),
     ]:
         with pytest.raises((TypeError, ValueError, OSError), match=message):
             jb.precompute(**{"f": None, "data": range(3), "folder": tmp_path / "out"} | options)
     assert not (tmp_path / "out").exists()
-    with pytest.raises(FileNotFoundError, match="There is no folder"):
+    with pytest.raises(FileNotFoundError, match="no folder"):
         load(tmp_path / "out")
 
 
@@ -233,9 +236,9 @@ def test_an_error_inside_a_generator_or_a_batch_names_its_rows(tmp_path):
         yield row
         yield 1 // (row - 50)
 
-    with pytest.raises(ZeroDivisionError, match="f failed on row 50"):
+    with pytest.raises(ZeroDivisionError, match=r"row 50\b"):
         jb.precompute(f, range(99), tmp_path / "a")
-    with pytest.raises(IndexError, match="f failed on rows 96 to 98"):
+    with pytest.raises(IndexError, match="rows 96 to 98"):
         jb.precompute(lambda x: x[[3]], range(99), tmp_path / "b", batch_size=8)
     assert rows_of(jb.precompute(varied, range(9), tmp_path / "c")) == expected(varied, range(9))
 

@@ -18,9 +18,7 @@ from tests.precompute.reference import rows_of
 from tests.servers import serving
 from tests.sources.cases import SOURCES, VIEWS, ids_of, table
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:numpy.ndarray size changed", "ignore:.*windows that overlap"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:.*overlap")
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -66,7 +64,7 @@ def test_none_copies(tmp_path):
         copy = jb.precompute(None, data, tmp_path)
         assert all(jax.tree.leaves(jax.tree.map(np.array_equal, copy, data)))
     data["x"][-1] += 1
-    with pytest.raises(ValueError, match="stale: for row 4999, the field 'x'"):
+    with pytest.raises(ValueError, match=r"\bstale\b.*row 4999.*'x'"):
         jb.precompute(None, data, tmp_path)
 
 
@@ -100,7 +98,7 @@ def test_views_of_chunks_are_read_once(view, tmp_path):
 def test_a_shuffle_that_cannot_be_cached_gets_a_warning(tmp_path, cache_room):
     cache_room(100)
     part = jb.split(KEY, Store(600, 50), [0.9, 0.1])[0]
-    with pytest.warns(UserWarning, match="Pass the data in its own order, and split"):
+    with pytest.warns(UserWarning, match="shuffled view.*own order"):
         result = jb.precompute(None, part, tmp_path / "a")
     advised = jb.split(KEY, jb.precompute(None, Store(600, 50), tmp_path / "b"), [0.9, 0.1])[0]
     assert rows_of(result) == rows_of(advised)

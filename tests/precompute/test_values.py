@@ -4,7 +4,6 @@ import collections
 import datetime
 import json
 import pickle
-import re
 
 import jax
 import jax.numpy as jnp
@@ -137,9 +136,9 @@ def test_ragged_names_fields(store):
     result = store(records, ragged=["a/b"])
     assert (result["a"]["b"].lengths.tolist(), result["c"].shape) == ([2, 2], (2, 2))
     assert isinstance(store(records, ragged="c")["c"], jb.Ragged)
-    with pytest.raises(ValueError, match=r"ragged names \['b'\].*\['a/b', 'c', 'n'\]"):
+    with pytest.raises(ValueError, match=r"ragged.*\['b'\].*\['a/b', 'c', 'n'\]"):
         store(records, ragged=["b"])
-    with pytest.raises(ValueError, match="ragged names 'n', but for row 0 that is one int64"):
+    with pytest.raises(ValueError, match="ragged.*'n'.*row 0.*int64"):
         store(records, ragged=["n"])
 
 
@@ -161,23 +160,23 @@ def test_what_f_changes_later_is_not_stored(tmp_path):
 @pytest.mark.parametrize(
     ("usual", "odd", "message"),
     [
-        (1, None, "is None"),
-        (1, {1}, "is a set"),
-        (1, datetime.date(2020, 1, 1), "is a date"),
+        (1, None, "None.*Masked"),
+        (1, {1}, r"\bset\b"),
+        (1, datetime.date(2020, 1, 1), r" date\b"),
         (1, np.datetime64("2020"), "datetime64"),
-        (1, 2**63, "int64 cannot"),
-        ([1], [1, 2**64], "int64 cannot"),
+        (1, 2**63, "int64.*uint64"),
+        ([1], [1, 2**64], "int64.*uint64"),
         ([1], [1, None], "only numbers"),
-        ([1], [{"a": 1}], "yield them"),
-        ([1], [[1], [2, 3]], "differ in shape"),
-        (["a"], ["a", 1], "also holds 1"),
-        ([1], np.ma.masked_all(2), "mask would be lost"),
-        ([0.5], [0.5, 2**53 + 1], "would round it"),
-        (0.5, 2**53 + 1, "would be rounded"),
-        (1, "1", "is str, but for row.* it is one int64"),
-        ("a", b"a", "is bytes"),
-        (1, [1], r"is int64\[n\]"),
-        (1, [], "is an empty list"),
+        ([1], [{"a": 1}], "yield"),
+        ([1], [[1], [2, 3]], "differ.*shape"),
+        (["a"], ["a", 1], r"str.* 1\b"),
+        ([1], np.ma.masked_all(2), "masked array"),
+        ([0.5], [0.5, 2**53 + 1], "9007199254740993.*round"),
+        (0.5, 2**53 + 1, "integer.*round"),
+        (1, "1", r"\bstr\b.*int64"),
+        ("a", b"a", r"bytes.*rows? \d+.*\bstr\b"),
+        (1, [1], r"int64\[n\]"),
+        (1, [], "empty list"),
         ([[1]], [[1, 2]], r"int64\[n, 2\].*first axis"),
         (jnp.bfloat16.dtype.type(1), np.float16(1), "one dtype"),
     ],
@@ -188,14 +187,14 @@ def test_a_bad_value_names_its_field_and_row(usual, odd, message, batch_size, tm
         values = [odd if row == 72 else usual for row in np.ravel(rows)]
         return {"x": {"y": values if batch_size else values[0]}}
 
-    with pytest.raises((TypeError, ValueError), match=f"For row 72, the field 'x/y' .*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"row 72.*'x/y'.*{message}"):
         jb.precompute(f, np.arange(99), tmp_path, batch_size=batch_size)
     odd = usual  # as a user would correct it
     assert len(jb.precompute(f, np.arange(99), tmp_path, batch_size=batch_size)["x"]["y"]) == 99
 
 
 def test_a_float_that_comes_long_after_a_large_integer(store):
-    with pytest.raises(ValueError, match="For row 3, the record holds an integer that would be"):
+    with pytest.raises(ValueError, match="row 3.*integer.*round"):
         store([1, 2, 3, 2**60 + 1, *range(200), 0.5])
     assert store([2**60, *range(200), 0.5])[0] == 2**60
 
@@ -203,20 +202,20 @@ def test_a_float_that_comes_long_after_a_large_integer(store):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda i: {"a": 1} | ({"b": 2} if i == 7 else {}), "row 7, f gave {'a': ..., 'b': ...}"),
-        (lambda i: {}, "row 0, f gave a record with no field"),
-        (lambda i: {1.5: 1}, "the key 1.5"),
-        (lambda i: iter([None]), "row 0, the record is None"),
-        (lambda rng, i: i, "f must be a function of (record)"),
+        (lambda i: {"a": 1} | ({"b": 2} if i == 7 else {}), "row 7.*{'a': ..., 'b': ...}"),
+        (lambda i: {}, "row 0.*no field"),
+        (lambda i: {1.5: 1}, r"key 1\.5"),
+        (lambda i: iter([None]), "row 0.*None.*Masked"),
+        (lambda rng, i: i, r"\(record\).*\(rng, i\)"),
     ],
 )
 def test_bad_records(f, message, tmp_path):
-    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+    with pytest.raises((TypeError, ValueError), match=message):
         jb.precompute(f, range(9), tmp_path)
 
 
 def test_dropping_every_row_leaves_the_folder_free(tmp_path):
-    with pytest.raises(ValueError, match="dropped every row of the 50"):
+    with pytest.raises(ValueError, match=r"dropped.* 50\b"):
         jb.precompute(lambda row: None, range(50), tmp_path)
     assert files_of(tmp_path) == {}
     assert rows_of(jb.precompute(lambda row: row, range(50), tmp_path)) == list(range(50))
@@ -244,9 +243,9 @@ def test_batches_come_as_on_the_host_and_may_change_length(tmp_path):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda x: {"a": x, "b": x[1:]}, "rows 0 to 3, .*'a' has 4 and the field 'b' has 3"),
-        (lambda x: {"a": x.sum()}, "rows 0 to 3, the field 'a' is .*f returns columns"),
-        (lambda x: "text", "f returns columns"),
+        (lambda x: {"a": x, "b": x[1:]}, r"rows 0 to 3.*'a'.* 4\b.*'b'.* 3\b"),
+        (lambda x: {"a": x.sum()}, "rows 0 to 3.*'a'.*columns"),
+        (lambda x: "text", "batch_size.*columns"),
     ],
 )
 def test_bad_batches(f, message, tmp_path):
@@ -274,7 +273,7 @@ def test_a_result_serves_every_sampler_and_view(tmp_path):
 def test_the_advice_on_a_bare_sequence_works_in_the_same_folder(tmp_path):
     with pytest.raises(TypeError, match=r"list\(values\)"):
         jb.precompute(lambda n: range(n), [2, 2], tmp_path)
-    with pytest.raises(ValueError, match=r'pass ragged=\[""\]'):
+    with pytest.raises(ValueError, match=r'ragged=\[""\]'):
         jb.precompute(lambda n: list(range(n)), [2, 2], tmp_path, ragged=["ids"])
     result = jb.precompute(lambda n: list(range(n)), [2, 2], tmp_path, ragged=[""])
     assert (result.lengths.tolist(), result[1].tolist()) == ([2, 2], [0, 1])

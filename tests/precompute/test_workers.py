@@ -44,7 +44,7 @@ def test_any_workers_write_the_same_files_and_report_errors(workers, tmp_path):
 
     with jax.enable_x64(True):
         fails_at = 250
-        with pytest.raises(KeyError, match="f failed on row 250"):
+        with pytest.raises(KeyError, match=r"row 250\b"):
             jb.precompute(f, range(300), tmp_path / "many", **workers)
         fails_at = None
         assert jb.precompute(f, range(300), tmp_path / "one")["third"].dtype == np.float64
@@ -66,7 +66,7 @@ def test_workers_run_at_once_and_end_with_the_call(data, tmp_path, threads):
 
 
 def test_a_worker_process_that_dies_is_an_error_and_the_run_goes_on(tmp_path):
-    with pytest.raises(RuntimeError, match="A worker process died"):
+    with pytest.raises(RuntimeError, match="worker.*died"):
         jb.precompute(lambda i: os._exit(1) if i == 60 else i, range(99), tmp_path, processes=True)
     assert rows_of(jb.precompute(lambda i: i, range(99), tmp_path)) == list(range(99))
 
@@ -74,9 +74,9 @@ def test_a_worker_process_that_dies_is_an_error_and_the_run_goes_on(tmp_path):
 def test_what_cannot_be_sent_is_named(pool, tmp_path):
     lock = threading.Lock()
     for options in {"processes": True}, {"executor": pool}:
-        with pytest.raises(TypeError, match="'lock' in f, a lock, cannot be pickled"):
+        with pytest.raises(TypeError, match="'lock' in f.*pickle"):
             jb.precompute(lambda row: lock.locked(), range(9), tmp_path, **options)
-    with pytest.raises(ValueError, match="Leave out workers="):
+    with pytest.raises(ValueError, match="executor.*workers="):
         jb.precompute(None, range(9), tmp_path, executor=pool, workers=2)
 
 
@@ -85,7 +85,7 @@ def test_an_executor_that_cannot_see_the_folder(tmp_path):
         def submit(self, task, parcel, this, own, number):
             return super().submit(task, parcel, this, tmp_path / "not mounted", number)
 
-    with Elsewhere(2) as executor, pytest.raises(RuntimeError, match="cannot see .*/out"):
+    with Elsewhere(2) as executor, pytest.raises(RuntimeError, match=r"\bexecutor\b.*/out"):
         jb.precompute(None, range(9), tmp_path / "out", executor=executor)
 
 
@@ -143,9 +143,9 @@ def test_functions_that_differ_only_in_late_rows_are_never_mixed(tmp_path):
         return row
 
     others = []
-    with pytest.raises(ValueError, match="stale"):
+    with pytest.raises(ValueError, match=r"\bstale\b"):
         jb.precompute(first, range(640), tmp_path)
-    with pytest.raises(ValueError, match="unfinished"):
+    with pytest.raises(ValueError, match=r" unfinished\b"):
         jb.datasets.load_precomputed(tmp_path)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -50,13 +51,13 @@ def test_two_hosts(hosts):
         assert (report["ahead"], report["rest"]) == ([True] * 3, 5), "next waited for the step"
         for name in "uneven", "uneven, not ahead", "uneven, one ahead":
             delivered, error = report[name]
-            assert delivered == 5 and "different shapes" in error
+            assert delivered == 5 and re.search("shapes.*longest=", error)
         assert list(report["listings"]) == ["renamed", "swapped", "shifted"]
-        assert all("disagree on the names and sizes of" in x for x in report["listings"].values())
+        assert all(re.search("disagree.*files", x) for x in report["listings"].values())
 
     (count, error), (other_count, own_error) = (report["failing"] for report in reports)
     assert count == other_count == 5
-    assert "Process 1 could not read" in error and "map failed on record 47" in own_error
+    assert re.search("[Pp]rocess 1.*read", error) and re.search("map.*record 47", own_error)
 
     table = jb.permutation_table(KEY, N, jb.Chunks(N, 1024, lanes=8, chunk=GROUP))
     for name in "arrays", "records":

@@ -52,7 +52,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
     ):
         executor = client.get_executor()
         result = jb.precompute(Function(), np.arange(100_000), tmp_path / "out", executor=executor)
-        with pytest.raises(ZeroDivisionError, match="f failed on row 7"):
+        with pytest.raises(ZeroDivisionError, match=r"row 7\b"):
             jb.precompute(lambda i: 1 // (i - 7), range(99), tmp_path / "bad", executor=executor)
     assert (result[:] == 2 * np.arange(100_000)).all()
     assert (notes / "killed").exists() and len(list(notes.glob("worked *"))) >= 2

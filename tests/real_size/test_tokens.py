@@ -30,7 +30,7 @@ def with_peak(function):
 
 def test_three_billion_tokens_split_as_the_warning_about_windows_advises(tmp_path):
     tokens = sparse_tokens(tmp_path / "0.bin", 3 * 10**9, [2_699_999_992, 2_700_000_008])
-    with pytest.warns(UserWarning, match="Split the tokens with key=None"):
+    with pytest.warns(UserWarning, match="overlap.*key=None"):
         jb.split(KEY, jb.Windows(tokens, 8, 4), [0.9, 0.1])
     (train, test), peak = with_peak(lambda: jb.split(None, tokens, [0.9, 0.1]))
     assert (len(train), len(test), peak < 2**20) == (2_700_000_000, 300_000_000, True)
@@ -39,7 +39,7 @@ def test_three_billion_tokens_split_as_the_warning_about_windows_advises(tmp_pat
     windows = jb.Windows(train, 8, 4)
     step = int(jb.step_of(KEY, windows, 64, len(windows) - 1))
     assert MARK.tolist() in jb.Loader(KEY, windows, 64, start=step).peek().tolist()
-    with pytest.raises(ValueError, match="can be shuffled. Pass key=None"):
+    with pytest.raises(ValueError, match="shuffle.*key=None"):
         jb.split(KEY, tokens, [0.9, 0.1])
 
 

@@ -82,7 +82,7 @@ def test_an_epoch_makes_calls_in_proportion_to_the_columns(tmp_path):
 def test_records_of_many_columns_count_all_their_bytes():
     zarr = pytest.importorskip("zarr")
     column = zarr.create_array({}, shape=(10**7,), chunks=(10**4,), dtype="f8")
-    with pytest.warns(UserWarning, match="18.6 GiB are too many to cache"):
+    with pytest.warns(UserWarning, match="18.6 GiB.*cache"):
         jb.Loader(KEY, jb.Records({f"c{i}": column for i in range(250)}), 8)
 
 

@@ -114,7 +114,7 @@ def stop(*_):
     ],
 )
 def test_stop_iteration_from_user_code_is_an_error(batches):
-    with pytest.raises(RuntimeError, match="failed on record.*StopIteration"):
+    with pytest.raises(RuntimeError, match="record.*StopIteration"):
         next(iter(batches()))
 
 

@@ -83,11 +83,11 @@ def test_an_error_or_a_death_comes_after_the_batches_before_it(tmp_path):
 
     (tmp_path / "die").touch()
     with jb.Loader(None, jb.Records(range(12), map=visit), 2, workers=2, processes=True) as loader:
-        with pytest.raises(RuntimeError, match="worker process died"):
+        with pytest.raises(RuntimeError, match="worker.*died"):
             list(loader)
         assert loader.step == 2
         (tmp_path / "die").unlink()
-        with pytest.raises(ZeroDivisionError, match="map failed on record 9") as caught:
+        with pytest.raises(ZeroDivisionError, match="map.*record 9") as caught:
             list(loader.stream())
         assert (loader.step, "in visit" in str(caught.value.__cause__)) == (4, True)
 
@@ -99,8 +99,8 @@ def test_what_cannot_be_pickled_is_named():
     lock, dataset = threading.Lock(), Dataset([1])
     dataset.handles = {"db": lock}
     for records, name in [
-        (jb.Records(dataset), r"data\['x'\].dataset.handles\['db'\], a lock"),
-        (jb.Records([1], map=lambda *_: lock), r"'lock' in data\['x'\].map, a lock"),
+        (jb.Records(dataset), r"data\['x'\].dataset.handles\['db'\].*pickle"),
+        (jb.Records([1], map=lambda *_: lock), r"'lock' in data\['x'\].map.*pickle"),
     ]:
         with pytest.raises(TypeError, match=name):
             jb.Loader(KEY, {"x": records}, 1, processes=True)
@@ -159,7 +159,7 @@ def test_chunks_that_are_shared_out_give_the_batches_of_one_thread(tmp_path):
             warnings.catch_warnings(),
             jb.Loader(KEY, each, sampler, workers=2, processes=True) as loader,
         ):
-            warnings.filterwarnings("ignore", "map failed on record 7")
+            warnings.filterwarnings("ignore", ".*record 7")
             assert_same(list(loader), list(jb.Loader(KEY, each, sampler)))
 
 
@@ -172,7 +172,7 @@ def test_hdf5_that_a_worker_cannot_open_is_refused_and_the_advice_works(tmp_path
     h5py, path = pytest.importorskip("h5py"), tmp_path / "x.h5"
     with h5py.File(path, "w") as file:
         file["x"] = np.arange(8)
-        with pytest.raises(ValueError, match='open for writing.*mode "r"'):
+        with pytest.raises(ValueError, match='writing.*mode "r"'):
             jb.Loader(None, file["x"], 4, processes=True)
         assert stack(jb.Loader(None, file["x"], 4)).ravel().tolist() == list(range(8))
     with (
@@ -193,9 +193,9 @@ def test_a_file_that_was_replaced_is_refused(kind, tmp_path):
     for new in (tmp_path / "new").iterdir():
         shutil.copy(new, tmp_path / "copy")
         (tmp_path / "copy").replace(tmp_path / new.name)
-    with pytest.raises(ValueError, match="moved, replaced or deleted"):
+    with pytest.raises(ValueError, match=r"\breplaced\b"):
         jb.Loader(None, old, 4, processes=True)
-    with built_before, pytest.raises(ValueError, match="moved, replaced or deleted"):
+    with built_before, pytest.raises(ValueError, match=r"\breplaced\b"):
         list(built_before)
 
 
@@ -315,7 +315,7 @@ def test_a_killed_worker_is_replaced_and_no_row_is_lost(when):
         kept = next(iter(loader.stream()))
         loader.seek(0)
         if when == "in a loop":
-            with pytest.raises(RuntimeError, match="worker process died"):
+            with pytest.raises(RuntimeError, match="worker.*died"):
                 for step, batch in enumerate(loader):
                     pid = use(batch)
                     if step == 5:

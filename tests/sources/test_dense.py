@@ -74,16 +74,16 @@ def test_containers_keep_their_types():
 @pytest.mark.parametrize(
     ("data", "error", "message"),
     [
-        ({"a": X, "b": X[1:]}, ValueError, r"data\['b'\] has 11 rows, but data\['a'\] has 12"),
-        ({"a": X, "b": 3}, ValueError, r"data\['b'\] is a scalar"),
+        ({"a": X, "b": X[1:]}, ValueError, r"data\['b'\].* 11\b.*data\['a'\].* 12\b"),
+        ({"a": X, "b": 3}, ValueError, r"data\['b'\].*scalar"),
         ([1, 2, 3], ValueError, "np.asarray"),
         (jnp.float32(1), ValueError, "scalar"),
-        ({"a": np.array(["x", "y"])}, TypeError, r"data\['a'\] holds strings"),
-        ("train.npy", TypeError, "is the string"),
+        ({"a": np.array(["x", "y"])}, TypeError, r"data\['a'\].*strings"),
+        ("train.npy", TypeError, "string.*'train.npy'"),
         (np.array([None, 1]), TypeError, "Python objects"),
         (np.array([1, 2], "M8[s]"), TypeError, "dates"),
         (np.zeros(2, "i4,f4"), TypeError, "structured"),
-        (np.ma.array([1, 2], mask=[0, 1]), TypeError, "mask would be lost"),
+        (np.ma.array([1, 2], mask=[0, 1]), TypeError, "masked array"),
         (range(4), TypeError, "Records"),
         ({}, ValueError, "empty"),
         (X[:0], ValueError, "empty"),
@@ -105,10 +105,10 @@ def test_a_value_that_would_change_on_the_device_is_refused(value, tmp_path):
             lambda: jb.shard({"id": array}, None),
             lambda: jb.shard_data({"id": array}, jax.devices()[0]),
         ):
-            with pytest.raises(ValueError, match=r"\['id'\] holds .* does not fit"):
+            with pytest.raises(ValueError, match=r"\['id'\].*x64"):
                 call()
         on_disk = jb.Loader(None, memmap(tmp_path, array), 1)
-        with pytest.raises(ValueError, match="does not fit"):
+        with pytest.raises(ValueError, match=r"row 5\b.*x64"):
             list(on_disk)
         assert on_disk.step == 5
     with jax.enable_x64(True):

@@ -79,7 +79,7 @@ def test_a_file_cut_short_raises(mode, wrap, tmp_path):
     loader = jb.Loader(KEY, wrap(np.load(tmp_path / "x.npy", mmap_mode=mode)), 10)
     list(loader)
     os.truncate(tmp_path / "x.npy", 50_000)
-    with pytest.raises(ValueError, match="x.npy was truncated"):
+    with pytest.raises(ValueError, match="x.npy.*truncated"):
         list(loader)
 
 
@@ -132,7 +132,7 @@ def test_a_file_replaced_after_its_descriptor_was_closed_keeps_its_rows(tmp_path
     np.save(tmp_path / "new.npy", -X)
     os.replace(tmp_path / "new.npy", tmp_path / "array.npy")
     assert_same(jb.take(view, [5]), X[[5]])
-    with pytest.raises(ValueError, match="array.npy was moved, replaced or deleted"):
+    with pytest.raises(ValueError, match="array.npy.*replaced"):
         jb.take(pickle.loads(pickled), [5])
 
 

@@ -50,7 +50,7 @@ def test_a_batched_read_is_used_and_its_failure_is_narrowed_to_a_record():
 
     calls, records = [], jb.Records(Batched(range(9)))
     assert (jb.take(records, [8, 6]).tolist(), calls) == ([2, 6], [[8, 6]])
-    with pytest.raises(ZeroDivisionError, match="record 5 failed"):
+    with pytest.raises(ZeroDivisionError, match=r"record 5\b"):
         jb.take(records, [4, 5])
 
 
@@ -60,7 +60,7 @@ def test_awkward_errors_are_reported_too(error):
         def __getitem__(self, index):
             raise error
 
-    with pytest.raises(RuntimeError, match="record 0 failed") as caught:
+    with pytest.raises(RuntimeError, match=r"record 0\b") as caught:
         list(jb.Loader(None, jb.Records(Failing([1])), 1))
     assert caught.value.__cause__ is error
 
@@ -73,10 +73,10 @@ def test_collate_sees_one_batch_at_a_time_in_every_driver():
 @pytest.mark.parametrize(
     ("records", "error", "message"),
     [
-        (jb.Records([{"x": [1]}, {"x": [1, 2]}]), ValueError, r"Record 1\['x'\] has shape \(2,\)"),
-        (jb.Records([{"x": 1}, {"x": 1, "y": 2}]), ValueError, "Record 1 has the fields"),
-        (jb.Records([{"text": "a"}, {"text": "b"}]), TypeError, r"\['text'\] holds strings"),
-        (jb.Records([1, 2], lambda batch: np.ones(3)), ValueError, "one row per record"),
+        (jb.Records([{"x": [1]}, {"x": [1, 2]}]), ValueError, r"[Rr]ecord 1\['x'\].*\(2,\)"),
+        (jb.Records([{"x": 1}, {"x": 1, "y": 2}]), ValueError, "[Rr]ecord 1.*fields"),
+        (jb.Records([{"text": "a"}, {"text": "b"}]), TypeError, r"\['text'\].*strings"),
+        (jb.Records([1, 2], lambda batch: np.ones(3)), ValueError, r"\(3,\).* 2 records"),
     ],
 )
 def test_records_that_cannot_be_stacked_are_named(records, error, message):
@@ -122,7 +122,7 @@ def test_columns_and_our_own_sources_are_records():
         columns, map=lambda _, r: len(r["text"]) + 10 * r["ids"].sum() + 100 * r["y"]
     )
     assert jb.take(records, [1, 0]).tolist() == [151, 12]
-    with pytest.raises(ValueError, match="one length"):
+    with pytest.raises(ValueError, match="columns.*length"):
         jb.Records(columns | {"y": [1]})
 
 
@@ -154,9 +154,13 @@ def test_uneven_fields_come_out_as_a_ragged_does(collate):
 @pytest.mark.parametrize(
     ("options", "sampler", "message"),
     [
-        ({"longest": 6}, 8, "Record 5 has length 7, more than longest=6"),
-        ({"longest": 9}, jb.Buckets([6] * 8, 8), "Record 5 has length 7, more than its bucket's 6"),
-        ({"longest": {"id": 9}, "map": lambda _, x: {"ids": 1}}, 8, r"names \['id'\].* \['ids'\]"),
+        ({"longest": 6}, 8, r"[Rr]ecord 5.* 7\b.*longest=6"),
+        ({"longest": 9}, jb.Buckets([6] * 8, 8), r"[Rr]ecord 5.* 7\b.*bucket.* 6\b"),
+        (
+            {"longest": {"id": 9}, "map": lambda _, x: {"ids": 1}},
+            8,
+            r"longest.*\['id'\].*\['ids'\]",
+        ),
     ],
 )
 def test_a_record_that_is_too_long_or_lacks_the_field_is_an_error(options, sampler, message):
@@ -176,7 +180,7 @@ def failing(*bad):
 def test_a_failure_is_masked_and_its_slot_holds_the_next_row_of_the_view():
     records = jb.Records(range(12), map=failing(2, 3, 7), errors="mask")
     part, sound = (jb.split(None, x, [8, 4])[0] for x in (records, jb.Records(range(12), map=draw)))
-    with pytest.warns(UserWarning, match="map failed on record [237]: unreadable"):
+    with pytest.warns(UserWarning, match="map.*record [237].*unreadable"):
         batch, real = jb.batch_at(KEY, part, 8, 0)
     expected = jb.batch_at(KEY, sound, 8, 0)
     assert batch["row"].tolist() == [{2: 4, 3: 4, 7: 0}.get(row, row) for row in expected["row"]]
@@ -189,7 +193,7 @@ def test_map_and_errors_belong_to_each_part():
     with pytest.warns(UserWarning, match="record 1"):
         batch, real = jb.take(joined, [5, 1])
     assert (batch["row"].tolist(), real.tolist()) == ([11, 2], [True, False])
-    with pytest.raises(OSError, match="map failed on record 3"):
+    with pytest.raises(OSError, match="map.*record 3"):
         jb.take(joined, [7])
 
 
@@ -199,9 +203,9 @@ def test_many_failures_and_those_of_collate_are_never_masked():
             jb.take(jb.Records(range(200), map=failing(*range(99)), errors="mask"), [0]).data["row"]
             == 99
         )
-    with pytest.raises(RuntimeError, match="100 records in a row failed.*record 0"):
+    with pytest.raises(RuntimeError, match="100 records.*record 0"):
         jb.take(jb.Records(range(200), map=failing(*range(100)), errors="mask"), [0])
-    with pytest.raises(ZeroDivisionError, match=r"collate failed on records \[3, 1\]"):
+    with pytest.raises(ZeroDivisionError, match=r"collate.*records \[3, 1\]"):
         jb.take(jb.Records(range(4), lambda _: 1 / 0, errors="mask"), [3, 1])
 
 
@@ -264,7 +268,7 @@ def test_a_stand_in_from_another_bucket_gives_way_to_a_record_of_the_batch(colla
 
     records = jb.Records(range(8), collate, map=image, errors="mask")
     buckets = jb.Buckets([1, 2] * 4, 4, boundaries=2, remainder="drop")
-    with pytest.warns(UserWarning, match="map failed on record 2") as caught:
+    with pytest.warns(UserWarning, match="map.*record 2") as caught:
         images, real = jb.batch_at(None, records, buckets, 0)
     assert (images.shape, real.tolist(), len(caught)) == ((4, 6, 4), [True, False, True, True], 1)
     assert images[real, 0, 0].tolist() == [0, 4, 6]
@@ -291,7 +295,7 @@ def test_each_field_is_truncated_by_itself_as_the_message_advises(collate):
     def records(**options):
         return jb.Records(PAIRS, collate, longest={"a": 3, "b": 4}, **options)
 
-    with pytest.raises(ValueError, match='pass too_long="truncate" to Records'):
+    with pytest.raises(ValueError, match='too_long="truncate"'):
         jb.take(records(), np.arange(6))
     cut = [{"a": pair["a"][:3], "b": pair["b"][:4]} for pair in PAIRS]
     expected = jb.take(jb.Records(cut, longest={"a": 3, "b": 4}), np.arange(6))
@@ -309,7 +313,7 @@ def test_truncation_belongs_to_each_part_and_holds_through_around_and_precompute
     cut = jb.Records([{"x": [1, 2, 3]}] * 2, longest={"x": 2}, too_long="truncate")
     both = jb.concat([cut, jb.Records([{"x": [4, 5, 6]}, {"x": [7] * 4}], longest={"x": 3})])
     assert jb.take(both, [0, 2])["x"].data.tolist() == [[1, 2, 0], [4, 5, 6]]
-    with pytest.raises(ValueError, match="length 4, more than longest=3"):
+    with pytest.raises(ValueError, match=r" 4\b.*longest=3"):
         jb.take(both, [0, 3])
     assert jb.around({"r": cut}, {"r": [0, 1]})["r"][0]["x"].data.tolist() == [[1, 2]] * 2
     assert jb.precompute(None, cut, tmp_path)["x"][:].tolist() == [[1, 2]] * 2
@@ -317,7 +321,10 @@ def test_truncation_belongs_to_each_part_and_holds_through_around_and_precompute
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"too_long": "truncate"}, "there are none"), ({"too_long": "split", "longest": 2}, "one of")],
+    [
+        ({"too_long": "truncate"}, "too_long.*longest="),
+        ({"too_long": "split", "longest": 2}, "too_long.*'split'"),
+    ],
 )
 def test_too_long_is_checked_at_the_call(options, message):
     with pytest.raises(ValueError, match=message):
@@ -331,7 +338,7 @@ def test_a_longest_that_misses_the_field_says_how_to_name_it():
         )
         return jb.take(records, [0, 1])
 
-    for longest, fix in ({"id": 2}, r"names only \['id'\]"), (2, 'longest={"ids": 512}'):
+    for longest, fix in ({"id": 2}, r"longest=.*\['id'\]"), (2, 'longest={"ids": 512}'):
         with pytest.raises(ValueError, match=fix):
             first_two(longest)
     assert first_two({"ids": 2})["ids"].data.tolist() == [[1, 2], [4, 0]]

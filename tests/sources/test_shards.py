@@ -69,7 +69,7 @@ def test_a_compressed_file_is_a_chunk_as_is_a_plain_one_beside_it(options, fetch
     with jb.Loader(KEY, data, jb.Chunks(data, 10, lanes=1), **options) as loader:
         assert (stack(loader) == expected).all()
     assert len(fetched) == 5 * ("processes" not in options)
-    with pytest.raises(ValueError, match="needs chunk="):
+    with pytest.raises(ValueError, match="chunk="):
         jb.Chunks(load_jsonl(tmp_path / "2.jsonl"), 10)
 
 

@@ -37,7 +37,7 @@ def test_integers_with_gaps_are_refused_and_the_advice_works(dtype):
     pandas = pytest.importorskip("pandas")
     column = pandas.Series([16777217, None, 0], dtype="Int64").astype(dtype)
     for data in column, column.to_frame("a"), pandas.Index(column):
-        with pytest.raises(ValueError, match=r"data\['x'\].* has no value in row 1.*fillna"):
+        with pytest.raises(ValueError, match=r"data\['x'\].*row 1\b.*fillna"):
             loaded({"x": data})
     assert loaded(column.fillna(0)).tolist() == [16777217, 0, 0]
 
@@ -51,7 +51,7 @@ def test_netcdf_gives_what_indexing_gives_and_names_a_missing_cell(tmp_path):
     np.testing.assert_allclose(jb.take(variable, [3, 0]), [1.9, 0.25])
     np.testing.assert_allclose(jb.take(jb.Windows(variable, 2), [1]), [values[2:]])
     for data in variable, jb.Windows(variable, 3):
-        with pytest.raises(ValueError, match=r"data\['x'\] has a missing cell in row 4"):
+        with pytest.raises(ValueError, match=r"data\['x'\].*missing.*row 4"):
             loaded({"x": data})
     filled = jb.Records(variable, map=lambda rng, row: np.ma.filled(row, 0))
     np.testing.assert_allclose(loaded(filled), [*values, 0, 0], rtol=1e-6)
@@ -67,7 +67,7 @@ def test_an_array_that_gives_another_dtype_than_it_declares_is_refused():
         def __getitem__(self, rows):
             return rows / 4
 
-    with pytest.raises(ValueError, match="declares int16 but gave float64.*Records"):
+    with pytest.raises(ValueError, match="int16.*float64.*Records"):
         jb.take(Scaled(), [1])
     assert jb.take(jb.Records(Scaled()), [1]).tolist() == [0.25]
 
@@ -88,9 +88,9 @@ def test_mapping_over_a_tree_cannot_move_the_rows_of_a_source(place):
     series = jb.Windows(ragged, 2)
     for change in lambda x: x + 1, lambda x: x.astype(np.int16), lambda x: x.astype(np.float32):
         for data in ragged, view, series:
-            with pytest.raises(ValueError, match="before you wrap or split them.*transform="):
+            with pytest.raises(ValueError, match="tree.map.*transform="):
                 jb.take(jax.tree.map(change, data), [3])
-    with pytest.warns(UserWarning, match="offsets of a Ragged were changed"):
+    with pytest.warns(UserWarning, match="offsets.*changed"):
         jb.take(jax.tree.map(lambda x: x + (x == 3).astype(x.dtype), ragged), [3])
 
     expected = jb.take(ragged, [3])
@@ -115,7 +115,7 @@ def test_turning_x64_off_after_building_is_an_error(place, tmp_path):
             lambda: list(loader),
             lambda: jb.batch_at(None, {"id": data}, 4, 0, transform=lambda _, x: x),
         ):
-            with pytest.raises(ValueError, match=r"\['id'\] holds the int64 value 4294967301"):
+            with pytest.raises(ValueError, match=r"\['id'\].*int64.*4294967301"):
                 use()
 
 
@@ -128,14 +128,14 @@ def test_turning_x64_off_in_the_middle_of_a_loop_is_an_error():
         ]
         assert [next(stream).sum() for stream in streams] == [0, 0]
     for stream in streams:
-        with jax.enable_x64(False), pytest.raises(ValueError, match="4294967304.* does not fit"):
+        with jax.enable_x64(False), pytest.raises(ValueError, match="4294967304.*x64"):
             list(stream)
 
 
 def test_a_value_that_does_not_fit_is_named_with_its_row(tmp_path):
     values = np.array([[0, 0]] * 5 + [[0, 2**40]])
     for data in values, memmap(tmp_path, values), jb.Records(list(values)):
-        with jax.enable_x64(False), pytest.raises(ValueError, match="in row 5"):
+        with jax.enable_x64(False), pytest.raises(ValueError, match=r"row 5\b"):
             list(jb.Loader(KEY, data, 2))
 
 
@@ -154,9 +154,9 @@ def test_strings_of_a_later_part_are_not_cut(tmp_path):
 
 @pytest.mark.parametrize("records", [[0.5, 2**53 + 1], ["a", 1]])
 def test_values_that_stacking_would_change_are_refused(records):
-    with pytest.raises(ValueError, match="Record 1 holds int64 values that would change"):
+    with pytest.raises(ValueError, match="[Rr]ecord 1.*int64.*one dtype"):
         jb.take(jb.Records(records), [0, 1])
-    with pytest.raises(ValueError, match=r"sequences\[1\] holds int64"):
+    with pytest.raises(ValueError, match=r"sequences\[1\].*int64"):
         jb.Ragged.from_list([[0.5], [2**53 + 1]])
 
 
@@ -175,29 +175,29 @@ class Registered(Plain):
 def test_dataclasses_that_are_pytrees_are_stacked():
     batch = loaded(jb.Records([{"a": Registered([i, i])} for i in range(3)]))
     assert_same(batch, {"a": Registered(np.array([[0, 0], [1, 1], [2, 2]]))})
-    with pytest.raises(ValueError, match="Record 1 has the structure"):
+    with pytest.raises(ValueError, match="[Rr]ecord 1.*structure"):
         loaded(jb.Records([Registered(1), Registered(1, 2)]))
 
 
 @pytest.mark.parametrize(
     ("records", "message", "fix"),
     [
-        ([Plain(1), Plain(2)], "a Plain in record 0.*dict of arrays", lambda x: x.x),
-        ([1, None], "None in record 1.*a number there", lambda x: x or 2),
-        ([b"\1", b"\2"], "bytes in record 0.*decode", lambda x: np.frombuffer(x, np.uint8)[0]),
-        (["1", "2"], "strings in record 0.*integers", int),
+        ([Plain(1), Plain(2)], "Plain.*record 0.*dict", lambda x: x.x),
+        ([1, None], "None.*record 1.*number", lambda x: x or 2),
+        ([b"\1", b"\2"], "bytes.*record 0.*decode", lambda x: np.frombuffer(x, np.uint8)[0]),
+        (["1", "2"], "strings.*record 0.*integers", int),
     ],
 )
 def test_a_field_that_is_no_number_is_named_and_the_advice_works(records, message, fix):
     records = [{"x": x} for x in records]
-    with pytest.raises(TypeError, match=rf"data\['x'\] holds {message}"):
+    with pytest.raises(TypeError, match=rf"data\['x'\].*{message}"):
         loaded(jb.Records(records))
     assert loaded(jb.Records(records, map=lambda _, record: fix(record["x"]))).tolist() == [1, 2]
 
 
 def test_a_field_whose_dtype_changes_between_batches_is_named():
     scores = [{"score": score} for score in (1, 0, 0.5, 1)]
-    change = r"data\['score'\] was int\d+\[\] in the first batch, and is float\d+\[\] at step 1"
+    change = r"data\['score'\].* int\d+\[\].*float\d+\[\].*step 1"
     with pytest.warns(UserWarning, match=change):
         assert [b["score"].tolist() for b in jb.Loader(None, jb.Records(scores), 2)] == [
             [1, 0],
@@ -230,7 +230,7 @@ def test_a_sampler_is_not_taken_for_data():
         lambda: jb.Loader(KEY, {"x": mixture}, 1),
         lambda: jb.concat([mixture]),
     ):
-        with pytest.raises(TypeError, match="must be data, got the sampler Mixture"):
+        with pytest.raises(TypeError, match="data.*sampler.*Mixture"):
             call()
 
 
@@ -246,7 +246,7 @@ def test_a_lazy_column_serves_wherever_an_array_does(tmp_path):
         for load in np.asarray, jnp.asarray:
             assert_same(loaded(jax.tree.map(load, lazy)), plain)
 
-        with pytest.warns(UserWarning, match=r"never equals 1.*x\[:\] == value"):
+        with pytest.warns(UserWarning, match=r"lazy.*x\[:\] == value"):
             chosen = lazy == 1
         with pytest.raises(ValueError, match=r"np.asarray\(column\) == 1"):
             jb.subset(lazy, chosen)
@@ -287,7 +287,7 @@ def test_an_integer_beside_a_float_is_never_rounded(way):
         return np.ravel(jax.tree.leaves(BESIDE_A_FLOAT[way](values))[0])[0]
 
     with jax.enable_x64(False):
-        with pytest.raises(ValueError, match=r"would (round|change)"):
+        with pytest.raises(ValueError, match=r"int.*\b(round|change)"):
             first([20_000_001, 0.5])
         assert first([20_000_002, 0.5]) == 20_000_002
         assert first([20_000_001.0, 0.5]) == 20_000_000
@@ -297,7 +297,7 @@ def test_an_integer_beside_a_float_is_never_rounded(way):
 
 def test_an_integer_fill_that_is_rounded_warns():
     padded = jb.Masked(np.zeros(1, np.float32), np.array([False]))
-    with pytest.warns(UserWarning, match="20000001, which float32 rounds to 20000000"):
+    with pytest.warns(UserWarning, match="20000001.*float32.*20000000"):
         padded.filled(20_000_001)
     assert padded.filled(20_000_001.0) == padded.filled(20_000_000) == 20_000_000
 
@@ -314,7 +314,7 @@ def test_variables_that_begin_with_different_dimensions_warn_and_the_advice_work
     variables = {"a": (("time", "site"), grid), "b": (("site", "time"), grid.T)}
     dataset = pytest.importorskip("xarray").Dataset(variables)
     for wrap in dict, jb.Records, lambda d: {name: jb.Windows(x, 2) for name, x in d.items()}:
-        with pytest.warns(UserWarning, match=r"\['b'\] with 'site'.*transpose\('time', ...\)"):
+        with pytest.warns(UserWarning, match=r"\['b'\].*'site'.*transpose\('time', ...\)"):
             jb.take(wrap(dataset), [0])
         batch = jb.take(wrap(dataset.transpose("time", ...)), [0])
         assert_same(batch["a"], batch["b"])

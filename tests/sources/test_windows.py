@@ -18,7 +18,7 @@ def test_rows_are_slices_wherever_the_tokens_are(length, stride, tmp_path):
 
 
 def test_a_window_longer_than_the_tokens_is_refused():
-    with pytest.raises(ValueError, match="more than the 203 tokens"):
+    with pytest.raises(ValueError, match="length.* 203 tokens"):
         jb.Windows(TOKENS, 204)
 
 
@@ -66,9 +66,9 @@ def test_windows_across_series_number_their_segments(windows_of):
 
 
 def test_series_without_a_window_and_crossing_one_array_are_refused():
-    with pytest.raises(ValueError, match="the longest has 9. Lower length, or pass cross=True"):
+    with pytest.raises(ValueError, match=r"longest.* 9\b.*cross=True"):
         jb.Windows(jb.Ragged.from_list(SERIES), 10)
-    with pytest.raises(TypeError, match="sequences of a Ragged"):
+    with pytest.raises(TypeError, match="cross=True.*Ragged"):
         jb.Windows(TOKENS, 4, cross=True)
 
 
@@ -77,7 +77,7 @@ def test_splitting_overlapping_windows_warns_and_the_advice_shares_nothing():
         jb.Windows(TOKENS, 4, 1),
         jb.concat([jb.Windows(jax.device_put(TOKENS), 4, 3)] * 2),
     ):
-        with pytest.warns(UserWarning, match=r"data\['x'\] is made of windows that overlap"):
+        with pytest.warns(UserWarning, match=r"data\['x'\].*overlap"):
             jb.split(KEY, {"x": windows}, [0.8, 0.2])
     jb.split(KEY, jb.Windows(TOKENS, 4), [0.8, 0.2])
     series = jb.Ragged.from_list(np.split(TOKENS, 29))
@@ -96,7 +96,7 @@ def series(*lengths):
 )
 def test_windows_of_different_series_are_not_paired(wrap):
     a = jb.Windows(series(5, 3), 2, 1)
-    with pytest.raises(ValueError, match=r"\['b'\] and .*\['a'\] differ .* of series 0"):
+    with pytest.raises(ValueError, match=r"\['b'\].*\['a'\].*series 0"):
         jb.take(wrap({"a": a, "b": jb.Windows(series(3, 5), 2, 1)}), [0])
     batch = jb.take(wrap({"a": a, "b": jb.Windows(series(6, 4), 3, 1)}), range(6))
     assert_same(batch["a"][:, 0], batch["b"][:, 0])
@@ -110,7 +110,7 @@ def test_windows_across_a_gap_warn_and_the_advice_works(tmp_path):
         with pytest.warns(UserWarning, match=rf"Ragged\(tokens, \[0, {gap}, {len(view)}\]\)"):
             jb.Windows(view, 4, 1)
         assert (np.diff(jb.Windows(jb.Ragged(view, [0, gap, len(view)]), 4, 1)[:]) == 1).all()
-    with pytest.warns(UserWarning, match="skips rows"):
+    with pytest.warns(UserWarning, match="view.*gap"):
         jb.Windows(jb.split(KEY, days, [200, 3])[0], 4)
 
     ragged = jb.Ragged(days, [0, 50, 100, 203])
@@ -129,13 +129,13 @@ def test_windows_across_a_gap_warn_and_the_advice_works(tmp_path):
 def test_joined_windows_remember_whether_they_overlap():
     tokens = jax.device_put(TOKENS)
     jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4)] * 2)), [0.5, 0.5])
-    with pytest.warns(UserWarning, match="windows that overlap"):
+    with pytest.warns(UserWarning, match="overlap"):
         jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4, 2)] * 2)), [0.5, 0.5])
 
 
 def test_a_frame_is_one_array_and_a_range_is_not():
     frame = pytest.importorskip("pandas").DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]})
     assert jb.Windows(frame, 2, 1)[1].tolist() == [[2, 5], [3, 6]]
-    with pytest.raises(TypeError, match="got a range. Use np.asarray"):
+    with pytest.raises(TypeError, match="range.*np.asarray"):
         jb.Windows(range(4), 2)
     assert jb.Windows(np.asarray(range(4)), 2)[1].tolist() == [2, 3]
