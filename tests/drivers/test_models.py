@@ -188,14 +188,12 @@ def test_a_setting_that_is_no_number_cannot_change():
         jb.scan(lambda c, x: (c, None), 0, None, X, 16, with_step=True)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs the lax.scan of JAX 0.12")
 def test_hijax_variables_are_carried_as_lax_scan_carries_them(data):
     def f(carry, x):
         return nnx.Param(carry[...] + x.sum(0), hijax=True), None
 
-    try:
-        expected, _ = jax.lax.scan(f, nnx.Param(jnp.zeros(4, np.float32), hijax=True), X[None])
-    except Exception:
-        pytest.skip("this lax.scan cannot carry them")
+    expected, _ = jax.lax.scan(f, nnx.Param(jnp.zeros(4, np.float32), hijax=True), X[None])
     carried, _ = jb.scan(f, nnx.Param(jnp.zeros(4, np.float32), hijax=True), KEY, data, 8)
     assert carried.hijax
     np.testing.assert_allclose(carried[...], expected[...], rtol=1e-4)

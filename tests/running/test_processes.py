@@ -1,5 +1,6 @@
 """Worker processes."""
 
+import errno
 import gc
 import io
 import os
@@ -340,9 +341,19 @@ for step, batch in enumerate(loader.stream()):
 IN_A_SMALL_SHM = "mount -t tmpfs -o size=64m none /dev/shm && exec"
 
 
-def can_mount():
+def skip_where_mounting_is_forbidden():
+    """Any other failure of the command fails the test."""
+    if not shutil.which("unshare"):
+        pytest.skip("needs unshare")
     command = ["unshare", "-rm", "sh", "-c", f"{IN_A_SMALL_SHM} true"]
-    return shutil.which("unshare") and not subprocess.run(command, capture_output=True).returncode
+    trial = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"}
+    )
+    # The kernel answers ENOSPC where the limit on user namespaces is 0.
+    for refusal in errno.EPERM, errno.EACCES, errno.ENOSPC:
+        if os.strerror(refusal).lower() in trial.stderr.lower():
+            pytest.skip(f"may not mount a /dev/shm of its own: {trial.stderr.strip()}")
+    assert trial.returncode == 0, trial.stderr
 
 
 @pytest.mark.parametrize(
@@ -358,8 +369,7 @@ def can_mount():
 def test_a_run_of_large_batches_is_right_and_leaves_nothing_behind(ending, shell, tmp_path):
     command = ["sh", "-c", f'{shell} "$@"', "sh", sys.executable, "-c", RUNS_FOR_EVER]
     if shell == IN_A_SMALL_SHM:
-        if not can_mount():
-            pytest.skip("needs a namespace of its own for /dev/shm")
+        skip_where_mounting_is_forbidden()
         command = ["unshare", "-rm", *command]
     with subprocess.Popen(
         command,
