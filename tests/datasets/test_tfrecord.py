@@ -2,6 +2,7 @@ import gzip
 import struct
 import tracemalloc
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch._reading.stack import stack
 from jaxbatch.datasets import _example, load_tfrecord
 from tests.datasets.test_idx import write
 from tests.datasets.test_tfds import WRITTEN, plain
@@ -70,6 +70,24 @@ def test_records_of_any_size_wherever_a_piece_ends(pack, tmp_path):
     assert list(data) == records == [data[i] for i in range(len(data))[::-1]][::-1]
 
 
+def stored_in(folder, records):
+    return load_tfrecord(write(folder, "a.tfrecord", b"".join(map(framed, records))))
+
+
+def as_one_batch(data):
+    """All the records, or the error that refuses them."""
+    try:
+        return plain(jb.take(data, range(len(data)), sharding="host"))
+    except (TypeError, ValueError) as error:
+        return str(error)
+
+
+def assert_parsed_as_one_by_one(data):
+    one_by_one = jb.Records([data[row] for row in range(len(data))])
+    assert as_one_batch(data) == as_one_batch(one_by_one)
+
+
+# The parser of whole batches puts a marker between records, which the data may hold too.
 VALUES = st.one_of(
     st.lists(st.sampled_from([0, -1, 300, _example._END_VALUE]), max_size=2).map(np.int64),
     st.lists(st.sampled_from([0.5, np.inf, _example._END_VALUE]), max_size=2).map(np.float32),
@@ -78,12 +96,18 @@ VALUES = st.one_of(
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("ab"), VALUES), min_size=1, max_size=2), st.data())
-def test_a_batch_parsed_at_once_is_the_records_stacked(kinds, data):
+def test_a_batch_parsed_at_once_is_the_records_stacked(tmp_path_factory, kinds, data):
     rows = data.draw(st.lists(st.sampled_from(kinds), min_size=1, max_size=4))
     stored = [example(**dict(data.draw(st.permutations(list(row.items()))))) for row in rows]
-    decoder = _example.Examples()
-    if (batch := decoder.stacked(stored)) is not None:
-        assert plain(batch) == plain(stack(list(map(decoder.one, stored)), range(len(rows)), True))
+    assert_parsed_as_one_by_one(stored_in(tmp_path_factory.mktemp("batch"), stored))
+
+
+def test_records_that_are_alike_are_parsed_at_once(monkeypatch, tmp_path):
+    data = stored_in(tmp_path, RECORDS * 10)
+    parsed = mock.create_autospec(_example.Examples.one, side_effect=_example.Examples.one)
+    monkeypatch.setattr(_example.Examples, "one", parsed)
+    assert jb.take(data, range(60))["id"].tolist() == [[i % 6] for i in range(60)]
+    assert parsed.call_count < 6
 
 
 @pytest.mark.parametrize(
@@ -93,17 +117,22 @@ def test_a_batch_parsed_at_once_is_the_records_stacked(kinds, data):
         example(id=np.int64([1, 2]), x=np.float32([1])),
         example(id=1, y=np.float32([1, 2])),
         example(id=1, x=np.float32([1, 2])) + field(2, field(1, field(1, b"z"))),
-        example(id=1, x=np.float32([1, 2]))[:-1],
     ],
 )
-def test_only_records_that_are_alike_are_parsed_at_once(other):
-    assert _example.Examples().stacked(RECORDS)["id"].tolist() == [[i] for i in range(6)]
-    assert _example.Examples().stacked([RECORDS[0], other, RECORDS[1]]) is None
+def test_a_record_that_differs_is_not_taken_for_alike(other, tmp_path):
+    assert_parsed_as_one_by_one(stored_in(tmp_path, [RECORDS[0], other, RECORDS[1]]))
 
 
-def test_lengths_that_make_up_for_each_other_are_not_taken_for_alike():
-    stored = [example(x=np.arange(n)) for n in (2, 1, 3)]
-    assert _example.Examples().stacked(stored) is None
+def test_a_record_that_is_cut_short_is_named_in_a_batch(tmp_path):
+    data = stored_in(tmp_path, [RECORDS[0], RECORDS[1][:-1], RECORDS[2]])
+    with pytest.raises(ValueError, match="record 1.*tf.train.Example"):
+        jb.take(data, range(3))
+
+
+def test_lengths_that_make_up_for_each_other_are_not_taken_for_alike(tmp_path):
+    data = stored_in(tmp_path, [example(x=np.arange(n)) for n in (2, 1, 3)])
+    with pytest.raises(ValueError, match=r"[Rr]ecord 1\['x'\].*\(1,\)"):
+        jb.take(data, range(3))
 
 
 def flipped(at):

@@ -1,14 +1,15 @@
 """What a result holds, as plain Python."""
 
+from collections.abc import Sized
+
 import jax
 import numpy as np
 
 import jaxbatch as jb
-from jaxbatch._reading.source import Source
 
 
 def is_column(node):
-    return isinstance(node, Source)
+    return isinstance(node, Sized) and not isinstance(node, dict | list | tuple)
 
 
 def rows_of(result):

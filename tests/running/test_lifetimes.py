@@ -13,7 +13,6 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import compat
-from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._running import threads as background
 from tests.helpers import KEY, compilations, run_python
 from tests.samplers.cases import Backwards
@@ -230,6 +229,13 @@ def test_many_leaves_or_parts_make_no_huge_program(monkeypatch):
     assert equations(40) == equations(4)
 
 
+def aligned_zeros(size):
+    """Zeros of int32 that begin at a multiple of 64 bytes."""
+    spare = np.zeros(size + 16, np.int32)
+    start = -spare.ctypes.data % 64 // spare.itemsize
+    return spare[start : start + size]
+
+
 @pytest.mark.parametrize("size", [16, 1024, 2**18 + 1])
 def test_an_array_in_a_transform_is_seen_when_it_is_replaced(size):
     def first(by):
@@ -237,8 +243,7 @@ def test_an_array_in_a_transform_is_seen_when_it_is_replaced(size):
         return jb.batch_at(None, ROWS, 8, 0, transform=shift)[0, -1]
 
     # A program may share the memory of an aligned array, and so see what is written to it later.
-    shift, old = Shift(0), aligned_empty((size,), np.dtype(np.int32))
-    old[:] = 0
+    shift, old = Shift(0), aligned_zeros(size)
     assert first(old) == 0
     with compilations() as compiled:
         assert (first(old), compiled) == (0, [])

@@ -4,7 +4,7 @@ import itertools
 import queue
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -18,8 +18,15 @@ TENS = list(range(0, 80, 10))
 
 def beside(function):
     """Starts `function` in a thread that cannot hold up the tests, and gives its future."""
-    future = threads.Future()
-    threading.Thread(target=threads.fulfil, args=(future, function), daemon=True).start()
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
     return future
 
 
