@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 from jax.sharding import AxisType
@@ -14,11 +15,16 @@ KEY = jax.random.key(7)
 
 
 def assert_same(actual, expected):
-    """Equal structure, shapes and values, wherever the arrays are."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_array_equal(np.asarray(a), np.asarray(b))
+    """Equal structure, shapes and values, wherever the arrays are.
+
+    By itself `chex.assert_trees_all_equal` lets a scalar equal a whole array. With `strict=True` it
+    also compares dtypes, which differ between the host and a device.
+    """
+    chex.assert_trees_all_equal_structs(actual, expected)
+    actual = [np.asarray(leaf) for leaf in jax.tree.leaves(actual)]
+    expected = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_trees_all_equal(actual, expected)
 
 
 def stack(batches):

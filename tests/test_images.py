@@ -3,6 +3,7 @@
 import io
 import struct
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,8 @@ def encode(image, kind, **options):
 
 
 def distance(pixels, image):
-    assert (pixels.dtype, pixels.shape) == (np.uint8, (image.height, image.width, 3))
+    chex.assert_type(pixels, np.uint8)
+    chex.assert_shape(pixels, (image.height, image.width, 3))
     return np.abs(pixels.astype(int) - np.asarray(image.convert("RGB"))).mean()
 
 
@@ -145,7 +147,7 @@ def test_orientation_counts_after_other_metadata(kind):
     if kind == "JPEG":
         xmp = b"http://ns.adobe.com/xap/1.0/\0<x/>"
         encoded = encoded[:2] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + encoded[2:]
-    assert images.decode(encoded).shape == (97, 64, 3)
+    chex.assert_shape(images.decode(encoded), (97, 64, 3))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,8 @@ def test_one_channel_and_four(kind, mode, channels, wanted):
         image.putalpha(SMALL.getchannel("R"))
     pixels = images.decode(encoded := encode(image, kind), channels=channels)
     expected = np.atleast_3d(Image.open(io.BytesIO(encoded)).convert(wanted))
-    assert (pixels.dtype, pixels.shape) == (np.uint8, (64, 97, channels))
+    chex.assert_type(pixels, np.uint8)
+    chex.assert_shape(pixels, (64, 97, channels))
     assert np.abs(pixels.astype(int) - expected).mean() < 1
 
 
@@ -200,7 +203,8 @@ def test_pixels_keep_their_dtype_and_channels(dtype, channels):
     shifts = np.arange(np.prod(channels, dtype=int))
     pixels = (grey[..., None] + shifts).reshape(grey.shape + channels).astype(dtype)
     cropped, (top, left, h, w) = images.center_crop(pixels, (12, 20), return_box=True)
-    assert (cropped.dtype, cropped.shape) == (pixels.dtype, (12, 20, *channels))
+    chex.assert_type(cropped, pixels.dtype)
+    chex.assert_shape(cropped, (12, 20, *channels))
     expected = Image.fromarray(grey[top : top + h, left : left + w]).resize(
         (20, 12), Image.BILINEAR
     )

@@ -1,3 +1,4 @@
+import chex
 import numpy as np
 import pytest
 
@@ -35,7 +36,7 @@ def test_training_has_a_new_order_each_epoch_that_the_seed_reproduces(load, fold
     x, y = next(iter(loader))
     assert_same(x, X[y])
     plain = load is compat.stackoverflow_tag_loader
-    assert (x.dtype, y.dtype) == ((np.float32, np.int64) if plain else (X.dtype, Y.dtype))
+    chex.assert_type([x, y], [np.float32, np.int64] if plain else [X.dtype, Y.dtype])
     assert list(map(len, labels(load(8, "train", folder, drop_remainder=False)[0])))[-1] == 2
 
 
@@ -56,7 +57,7 @@ def test_movielens_cuts_train_and_test_by_the_seed(seed, folder):
         )
         x, y = map(np.concatenate, zip(*loader, strict=True))
         assert_same((x, y, n), (np.c_[rows + 1, 2 * rows + 1], rows % 5 + 1, len(rows)))
-        assert y.dtype == np.float32
+        chex.assert_type(y, np.float32)
     loader, n, (public, _) = compat.movielens_loader(
         -1, seed=seed, split="train", data_dir=folder, public_split=0.25
     )

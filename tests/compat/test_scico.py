@@ -1,5 +1,6 @@
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +60,7 @@ def test_longer_leaves_warn_and_shorter_ones_are_refused():
 @pytest.mark.devices(8)
 def test_prepare_data_only_reshapes():
     prepared = jb.prepare_data({"x": DATA["image"][:16]})["x"]
-    assert prepared.shape == (8, 2)
+    chex.assert_shape(prepared, (8, 2))
     assert np.shares_memory(prepared, DATA["image"])
     with pytest.raises(ValueError, match="16 or 24"):
         jb.prepare_data(DATA)
@@ -73,7 +74,7 @@ def test_create_input_iter_lays_the_same_batches_out_for_pmap(train, prefetch):
     assert labels(batches, 5) == labels(jb.IterateData(DATA, 8, train, KEY), 5)
     batch = next(batches)
     with jax.transfer_guard("disallow"):
-        assert jax.pmap(lambda batch: batch["image"])(batch).shape == (8, 1)
+        chex.assert_shape(jax.pmap(lambda batch: batch["image"])(batch), (8, 1))
 
 
 def test_dtype_casts_the_floating_leaves_alone():

@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_feature_axes_and_device_data():
     ragged = jb.Ragged.from_list([np.ones((2, 3), np.float32), np.ones((1, 3), np.float32)])
     packed = jb.pack(jax.device_put(ragged), 4)
     assert isinstance(packed["tokens"], jax.Array)
-    assert packed["tokens"].shape == (1, 4, 3)
+    chex.assert_shape(packed["tokens"], (1, 4, 3))
     assert_same(packed, jb.pack(ragged, 4))
 
 

@@ -1,5 +1,6 @@
 """`pack` to several budgets, and leaves with one value an example."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,7 +95,7 @@ def test_it_equals_plain_python(place, tmp_path_factory, sizes, most):
     options = {"max_segments": most, "shift": SHIFT, "fill": {"edges/weight": -1}}
     eager, lazy = (jb.pack(data, BUDGETS, lazy=lazy, **options) for lazy in (False, True))
     assert {isinstance(x, jax.Array) for x in jax.tree.leaves(eager)} == {place == "device"}
-    assert eager["edges"]["ends"].dtype == np.int16
+    chex.assert_type(eager["edges"]["ends"], np.int16)
     wanted = plainly(graphs, most)
     for got in eager, jb.take(lazy, range(len(wanted["label"].mask))):
         if place == "records":  # whose empty slots repeat an example
@@ -133,7 +134,7 @@ def test_a_packed_graph_gives_the_results_and_gradients_of_the_graph_alone():
     ours, theirs = (
         jax.jit(lambda w, f=f: (f(w), jax.jacobian(f)(w)))(weights) for f in (each_row, each_graph)
     )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), ours, theirs)
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
 def test_a_key_shuffles_and_rows_are_fair_samples_of_sizes():

@@ -1,3 +1,4 @@
+import chex
 import numpy as np
 import pytest
 
@@ -52,7 +53,7 @@ def load(folder, text, encoding="utf-8", **options):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, tmp_path):
     ratings = load(tmp_path, SAVED[name])
     assert_same(ratings, EXPECTED)
-    assert [x.dtype for x in ratings.values()] == [np.int32, np.int32, np.float32, np.int64]
+    chex.assert_type(list(ratings.values()), [np.int32, np.int32, np.float32, np.int64])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])

@@ -2,6 +2,7 @@
 
 import decimal
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -207,7 +208,7 @@ def test_longest_is_the_width_of_every_part(load):
     for column in ids, moved, ids.truncate(99), jb.concat([plain, ids]):
         parts = [*jb.split(KEY, column, [0.4, 0.6]), jb.subset(column, [1])]
         for part in *parts, jb.concat(parts):
-            assert jb.take(part, [0]).data.shape == (1, 16)
+            chex.assert_shape(jb.take(part, [0]).data, (1, 16))
     assert jb.subset(plain, [0]).longest == 1
 
 

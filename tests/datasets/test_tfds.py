@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_the_steps_of_an_episode_are_columns(file_format):
     found = [x | {"steps": {"steps": steps(x["steps"])}} for x in episodes]
     assert as_text(found) == as_text(EXPECTED["episodes"])
     empty = episodes[1]["steps"]
-    assert (empty["action"].shape, empty["observation"]["state"].shape) == ((0, 2), (0, 3))
+    chex.assert_shape([empty["action"], empty["observation"]["state"]], [(0, 2), (0, 3)])
     lengths = jb.Records(episodes, map=lambda _, x: len(x["steps"]["reward"]))
     for sampler in 4, jb.Chunks(lengths, 4):
         assert sorted(next(iter(jb.Loader(KEY, lengths, sampler))).tolist()) == [0, 1, 2, 3]

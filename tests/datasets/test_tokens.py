@@ -4,6 +4,7 @@ import struct
 import sys
 import time
 
+import chex
 import numpy as np
 import pytest
 
@@ -34,7 +35,8 @@ def test_windows_run_across_shards_of_every_kind(tmp_path):
     np.save(tmp_path / "c.npy", TOKENS[7:9].astype(">u2"))
     write(tmp_path, "d.bin", TOKENS[9:].tobytes())
     tokens = load_tokens(tmp_path, np.uint16)
-    assert (tokens.shape, tokens.dtype) == ((30,), np.uint16)
+    chex.assert_shape(tokens, (30,))
+    chex.assert_type(tokens, np.uint16)
     assert jb.Windows(tokens, 6, 5)[:].tolist() == [
         TOKENS[i : i + 6].tolist() for i in range(0, 25, 5)
     ]

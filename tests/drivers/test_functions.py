@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +33,7 @@ def test_each_leaf_stays_numpy_or_jax():
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 def test_take_accepts_one_row_or_none(place):
     assert_same(jb.take(place(DATA["x"]), 3), DATA["x"][3])
-    assert jb.take(place(DATA["x"]), []).shape == (0, 2)
+    chex.assert_shape(jb.take(place(DATA["x"]), []), (0, 2))
 
 
 def test_vmap_over_keys_and_a_traced_epoch():

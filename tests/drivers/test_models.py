@@ -4,6 +4,7 @@ import functools
 import re
 import warnings
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -149,18 +150,21 @@ def test_equinox_keeps_its_settings_unless_the_step_replaces_them(data):
         training: bool
         calls: int
 
+    chex.clear_trace_counter()
+
+    @chex.assert_max_traces(n=2)
     def f(carry, x):
         model, count = carry
-        traces.append(model.training is True)
+        assert model.training is True
         grads = eqx.filter_grad(lambda m: (jax.vmap(m.net)(x) / m.temperature).mean())(model)
         model = eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, grads))
         return (eqx.tree_at(lambda m: m.calls, model, model.calls + 1), count + 1), None
 
-    traces, looped = [], (Model(eqx.nn.MLP(4, 1, 3, 1, key=KEY, dtype=np.float32), 2.0, True, 0), 0)
+    looped = (Model(eqx.nn.MLP(4, 1, 3, 1, key=KEY, dtype=np.float32), 2.0, True, 0), 0)
     (model, count), _ = jb.scan(f, looped, KEY, data, 8)
     with compilations() as compiled:
         jb.scan(f, looped, KEY, data, 8), jb.scan(f, (model, count), KEY, data, 8)
-    assert (compiled, traces) == ([], [True, True])
+    assert compiled == []
     assert (type(model.temperature), model.calls, isinstance(count, jax.Array)) == (float, 4, True)
     for batch in jb.Loader(KEY, X, 8):
         looped, _ = f(looped, batch)
@@ -233,14 +237,16 @@ def test_a_cached_program_that_closes_over_a_model_is_warned_of(how):
 @pytest.mark.parametrize("steps", [1, 255, 257, 1009])
 @pytest.mark.parametrize("width", [1, 100], ids=["small", "large"])
 def test_blocks_serve_any_length_and_start_with_one_trace(steps, width):
+    chex.clear_trace_counter()
+
+    @chex.assert_max_traces(n=1)
     def f(carry, batch):
-        traces.append(1)
         return carry, batch[:, 0]
 
-    traces, rows = [], jnp.tile(jnp.arange(N, dtype=np.int32)[:, None], width)
+    rows = jnp.tile(jnp.arange(N, dtype=np.int32)[:, None], width)
     _, ys = jb.scan(f, None, KEY, rows, 8, remainder="wrap", start=11, steps=steps)
     looped = jb.Loader(KEY, np.arange(N), 8, remainder="wrap", start=11).stream(steps)
-    assert (ys.tolist(), traces) == ([batch.tolist() for batch in looped], [1])
+    assert ys.tolist() == [batch.tolist() for batch in looped]
 
 
 def loops_around(jaxpr, marker, inside=()):

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,23 +30,25 @@ def collect(carry, batch):
 )
 def test_runs_the_steps_asked_for(place, options, steps):
     _, batches = jb.scan(collect, None, KEY, place(ROWS), 3, **options)
-    assert batches.shape == (len(steps), 3)
+    chex.assert_shape(batches, (len(steps), 3))
     assert batches.tolist() == [jb.batch_at(KEY, ROWS, 3, step).tolist() for step in steps]
 
 
 @places
 def test_another_key_or_start_compiles_nothing(place):
-    traces, data, other_key = [], place(ROWS), jax.random.key(1)
+    data, other_key = place(ROWS), jax.random.key(1)
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=1)
     def add(total, batch):
-        traces.append(1)
         return total + jnp.where(batch.mask, batch.data, 0).sum(), None
 
     total, _ = jb.scan(add, 0, KEY, data, 4, remainder="pad", epochs=2)
     with compilations() as compiled:
         total, _ = jb.scan(add, total, other_key, data, 4, remainder="pad", epochs=2, epoch=5)
         total, _ = jb.scan(add, total, KEY, data, 4, remainder="pad", start=3, steps=6)
-    assert (int(total), len(traces), compiled) == (270, 1, [])
+    assert (int(total), compiled) == (270, [])
+    chex.clear_trace_counter()  # Another number of steps needs another program.
     with compilations() as compiled:
         jb.scan(add, total, KEY, data, 4, remainder="pad", epochs=3)
     assert compiled

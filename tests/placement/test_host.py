@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,7 +153,7 @@ def listing(records):
 def test_strings_and_bytes_of_records_come_as_objects(collate, sharding):
     batches = by_every_driver(jb.Records(RECORDS, collate), sharding=sharding)
     for batch, rows in zip(batches, TABLE, strict=True):
-        assert batch["id"].dtype == (np.int64 if sharding == "host" else np.int32)
+        chex.assert_type(batch["id"], np.int64 if sharding == "host" else np.int32)
         for field in "name", "raw":
             assert batch[field].dtype == object
             assert list(batch[field]) == [RECORDS[row][field] for row in rows]

@@ -5,6 +5,7 @@ import datetime
 import json
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +42,8 @@ def test_records_are_kept_dropped_and_multiplied_in_order(is_cut_up, tmp_path, m
     result, wanted = jb.precompute(varied, range(300), tmp_path), expected(varied, range(300))
     assert (len(list(tmp_path.glob("part-*"))) > 3) == is_cut_up
     assert rows_of(result) == rows_of(jb.precompute(varied, range(300), tmp_path)) == wanted
-    assert (result["price"].dtype, result["more"][2].shape) == (np.float64, (300, 2))
+    chex.assert_type(result["price"], np.float64)
+    chex.assert_shape(result["more"][2], (300, 2))
 
     order = np.asarray(jb.permutation_table(KEY, 300, 50))
     for rows, batch in zip(order, jb.Loader(KEY, result, 50, sharding="host"), strict=True):

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +48,7 @@ def test_any_workers_write_the_same_files_and_report_errors(workers, tmp_path):
         with pytest.raises(KeyError, match=r"row 250\b"):
             jb.precompute(f, range(300), tmp_path / "many", **workers)
         fails_at = None
-        assert jb.precompute(f, range(300), tmp_path / "one")["third"].dtype == np.float64
+        chex.assert_type(jb.precompute(f, range(300), tmp_path / "one")["third"], np.float64)
         jb.precompute(f, range(300), tmp_path / "many", **workers)
     assert files_of(tmp_path / "many") == files_of(tmp_path / "one")
 

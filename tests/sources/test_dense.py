@@ -1,6 +1,7 @@
 import collections
 import tracemalloc
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +51,7 @@ def test_pytorch_tensors_keep_their_values():
     tensor = torch.tensor(X, requires_grad=True)
     result = loaded((tensor, tensor.bfloat16()))
     assert_same(result, (X, X))
-    assert result[1].dtype == jnp.bfloat16
+    chex.assert_type(result[1], jnp.bfloat16)
 
 
 @pytest.mark.parametrize("library", ["h5py", "zarr"])

@@ -1,5 +1,6 @@
 import tracemalloc
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,7 +70,7 @@ def test_from_padded_undoes_padding():
 def test_empty_lists_do_not_decide_the_dtype():
     assert jb.Ragged.from_list([[], [1, 2]]).values.dtype.kind == "i"
     for nothing in jb.Ragged.from_list([[], []]), jax.device_put(jb.Ragged.from_list([[], []])):
-        assert jb.Loader(KEY, nothing, 2).peek().data.shape == (2, 0)
+        chex.assert_shape(jb.Loader(KEY, nothing, 2).peek().data, (2, 0))
 
 
 def test_gradients_reach_the_values():

@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -246,7 +247,9 @@ def test_a_batch_of_empty_fields_has_the_type_of_the_next_record_with_any(empty,
     records = jb.Records(boxes, collate, longest={"boxes": 8})
     for rows in [1], [2, 1]:
         data, mask = jb.take(records, rows)["boxes"]
-        assert (data.shape, data.dtype, mask.any()) == ((len(rows), 8, 4), np.float32, False)
+        chex.assert_shape(data, (len(rows), 8, 4))
+        chex.assert_type(data, np.float32)
+        assert not mask.any()
     joined = jb.concat([records, jb.Records(boxes[:1], longest={"boxes": 8})])
     assert jb.take(joined, [1, 5])["boxes"].data.sum((1, 2)).tolist() == [0, 4]
 
@@ -270,7 +273,8 @@ def test_a_stand_in_from_another_bucket_gives_way_to_a_record_of_the_batch(colla
     buckets = jb.Buckets([1, 2] * 4, 4, boundaries=2, remainder="drop")
     with pytest.warns(UserWarning, match="map.*record 2") as caught:
         images, real = jb.batch_at(None, records, buckets, 0)
-    assert (images.shape, real.tolist(), len(caught)) == ((4, 6, 4), [True, False, True, True], 1)
+    chex.assert_shape(images, (4, 6, 4))
+    assert (real.tolist(), len(caught)) == ([True, False, True, True], 1)
     assert images[real, 0, 0].tolist() == [0, 4, 6]
 
 

@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ def test_rows_are_slices_wherever_the_tokens_are(length, stride, tmp_path):
     for tokens in TOKENS, jax.device_put(TOKENS), memmap(tmp_path, TOKENS.astype(">u2")):
         windows = jb.Windows(tokens, length, stride)
         assert_same(jb.batch_at(None, windows, len(expected), 0), expected)
-        assert windows.shape == expected.shape
+        chex.assert_equal_shape([windows, expected])
 
 
 def test_a_window_longer_than_the_tokens_is_refused():
