@@ -3,6 +3,7 @@
 import io
 import struct
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,8 @@ def encode(image, kind, **options):
 
 
 def distance(pixels, image):
-    assert (pixels.dtype, pixels.shape) == (np.uint8, (image.height, image.width, 3))
+    chex.assert_type(pixels, np.uint8)
+    chex.assert_shape(pixels, (image.height, image.width, 3))
     return np.abs(pixels.astype(int) - np.asarray(image.convert("RGB"))).mean()
 
 
@@ -119,9 +121,9 @@ def test_a_truncated_file_is_an_error(kind, keep):
 
 def test_too_many_pixels_and_wrong_arguments_are_refused():
     encoded = encode(SMALL, "PNG")
-    with pytest.raises(ValueError, match="30,000 × 20,000 pixels, more than the limit"):
+    with pytest.raises(ValueError, match="30,000.*20,000.*limit"):
         images.decode(encoded[:16] + struct.pack(">II", 30_000, 20_000) + encoded[24:])
-    with pytest.raises(TypeError, match="center_crop when rng is None"):
+    with pytest.raises(TypeError, match="rng.*None.*center_crop"):
         images.random_crop(None, encoded, 8)
     with pytest.raises(TypeError, match="from_arrow"):
         images.decode(SMALL)
@@ -145,7 +147,7 @@ def test_orientation_counts_after_other_metadata(kind):
     if kind == "JPEG":
         xmp = b"http://ns.adobe.com/xap/1.0/\0<x/>"
         encoded = encoded[:2] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + encoded[2:]
-    assert images.decode(encoded).shape == (97, 64, 3)
+    chex.assert_shape(images.decode(encoded), (97, 64, 3))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,8 @@ def test_one_channel_and_four(kind, mode, channels, wanted):
         image.putalpha(SMALL.getchannel("R"))
     pixels = images.decode(encoded := encode(image, kind), channels=channels)
     expected = np.atleast_3d(Image.open(io.BytesIO(encoded)).convert(wanted))
-    assert (pixels.dtype, pixels.shape) == (np.uint8, (64, 97, channels))
+    chex.assert_type(pixels, np.uint8)
+    chex.assert_shape(pixels, (64, 97, channels))
     assert np.abs(pixels.astype(int) - expected).mean() < 1
 
 
@@ -200,7 +203,8 @@ def test_pixels_keep_their_dtype_and_channels(dtype, channels):
     shifts = np.arange(np.prod(channels, dtype=int))
     pixels = (grey[..., None] + shifts).reshape(grey.shape + channels).astype(dtype)
     cropped, (top, left, h, w) = images.center_crop(pixels, (12, 20), return_box=True)
-    assert (cropped.dtype, cropped.shape) == (pixels.dtype, (12, 20, *channels))
+    chex.assert_type(cropped, pixels.dtype)
+    chex.assert_shape(cropped, (12, 20, *channels))
     expected = Image.fromarray(grey[top : top + h, left : left + w]).resize(
         (20, 12), Image.BILINEAR
     )
@@ -213,8 +217,8 @@ def test_pixels_keep_their_dtype_and_channels(dtype, channels):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: images.decode(b"", channels=2), "1, 3 or 4"),
-        (lambda: images.center_crop(np.zeros((2, 8, 8, 3)), 4), "one image at a time"),
+        (lambda: images.decode(b"", channels=2), r"channels.* 2\b"),
+        (lambda: images.center_crop(np.zeros((2, 8, 8, 3)), 4), r"\[2, 8, 8, 3\].*one image"),
         (lambda: images.center_crop(np.zeros((8, 8)), (4, 4, 3)), r"\(height, width\)"),
     ],
 )
@@ -228,17 +232,17 @@ def test_what_is_no_image_gets_its_own_advice(tmp_path):
     for given, advice, follow in [
         (path, "read_bytes", lambda x: x.read_bytes()),
         (io.BytesIO(encoded), "file.read", lambda x: x.read()),
-        ({"png": encoded}, r"one of \['png'\]", lambda x: x["png"]),
-        ([encoded], "pass the first", lambda x: x[0]),
+        ({"png": encoded}, r"\['png'\]", lambda x: x["png"]),
+        ([encoded], "list.*first", lambda x: x[0]),
         (SMALL, "np.asarray", np.asarray),
         (jnp.asarray(np.asarray(SMALL)), "np.asarray", np.asarray),
     ]:
         with pytest.raises(TypeError, match=advice):
             images.decode(given)
         assert distance(images.decode(follow(given)), SMALL) == 0
-    with pytest.raises(TypeError, match="not in jit"):
+    with pytest.raises(TypeError, match=r"host.*\bjit\b"):
         jax.jit(images.decode)(np.asarray(SMALL))
     with pytest.raises(TypeError, match="default_rng"):
         images.random_crop(jax.random.key(0), encoded, 8)
-    with pytest.raises(ValueError, match=r"scale must be \(low, high\)"):
+    with pytest.raises(ValueError, match=r"scale.*\(low, high\)"):
         images.random_crop(np.random.default_rng(0), encoded, 8, scale=0.5)

@@ -1,5 +1,6 @@
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,19 +48,19 @@ def test_leaves_keep_their_kind_and_dtype():
 
 
 def test_longer_leaves_warn_and_shorter_ones_are_refused():
-    with pytest.warns(UserWarning, match="has 30 rows"):
+    with pytest.warns(UserWarning, match="30 rows"):
         iterator = jb.IterateData(DATA | {"label": np.arange(30)}, 5)
     assert labels(iterator, 9) == labels(jb.IterateData(DATA, 5), 9)
-    with pytest.raises(ValueError, match="has 19 rows"):
+    with pytest.raises(ValueError, match="19 rows"):
         jb.IterateData(DATA | {"label": np.arange(19)}, 5)
-    with pytest.raises(ValueError, match="larger than the 20"):
+    with pytest.raises(ValueError, match=r"batch_size.*\b20\b"):
         jb.IterateData(DATA, 21)
 
 
 @pytest.mark.devices(8)
 def test_prepare_data_only_reshapes():
     prepared = jb.prepare_data({"x": DATA["image"][:16]})["x"]
-    assert prepared.shape == (8, 2)
+    chex.assert_shape(prepared, (8, 2))
     assert np.shares_memory(prepared, DATA["image"])
     with pytest.raises(ValueError, match="16 or 24"):
         jb.prepare_data(DATA)
@@ -73,7 +74,7 @@ def test_create_input_iter_lays_the_same_batches_out_for_pmap(train, prefetch):
     assert labels(batches, 5) == labels(jb.IterateData(DATA, 8, train, KEY), 5)
     batch = next(batches)
     with jax.transfer_guard("disallow"):
-        assert jax.pmap(lambda batch: batch["image"])(batch).shape == (8, 1)
+        chex.assert_shape(jax.pmap(lambda batch: batch["image"])(batch), (8, 1))
 
 
 def test_dtype_casts_the_floating_leaves_alone():

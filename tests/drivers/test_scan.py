@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,23 +30,25 @@ def collect(carry, batch):
 )
 def test_runs_the_steps_asked_for(place, options, steps):
     _, batches = jb.scan(collect, None, KEY, place(ROWS), 3, **options)
-    assert batches.shape == (len(steps), 3)
+    chex.assert_shape(batches, (len(steps), 3))
     assert batches.tolist() == [jb.batch_at(KEY, ROWS, 3, step).tolist() for step in steps]
 
 
 @places
 def test_another_key_or_start_compiles_nothing(place):
-    traces, data, other_key = [], place(ROWS), jax.random.key(1)
+    data, other_key = place(ROWS), jax.random.key(1)
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=1)
     def add(total, batch):
-        traces.append(1)
         return total + jnp.where(batch.mask, batch.data, 0).sum(), None
 
     total, _ = jb.scan(add, 0, KEY, data, 4, remainder="pad", epochs=2)
     with compilations() as compiled:
         total, _ = jb.scan(add, total, other_key, data, 4, remainder="pad", epochs=2, epoch=5)
         total, _ = jb.scan(add, total, KEY, data, 4, remainder="pad", start=3, steps=6)
-    assert (int(total), len(traces), compiled) == (270, 1, [])
+    assert (int(total), compiled) == (270, [])
+    chex.clear_trace_counter()  # Another number of steps needs another program.
     with compilations() as compiled:
         jb.scan(add, total, KEY, data, 4, remainder="pad", epochs=3)
     assert compiled
@@ -95,17 +98,17 @@ def test_a_file_and_records_give_the_results_of_the_device(tmp_path):
 
 @places
 def test_results_whose_shape_varies_are_refused(place):
-    with pytest.raises(ValueError, match=r"int32\[4\] for one batch and int32\[2\]"):
+    with pytest.raises(ValueError, match=r"int32\[4\].*int32\[2\]"):
         jb.scan(collect, None, KEY, place(ROWS), 4, remainder="keep")
 
 
 def test_mistakes_are_refused():
     data = jnp.asarray(ROWS)
-    with pytest.raises(ValueError, match="traced start needs steps"):
+    with pytest.raises(ValueError, match="start.*steps="):
         jax.jit(lambda start: jb.scan(collect, None, KEY, data, 2, start=start))(0)
-    with pytest.raises(ValueError, match="epoch or start, not both"):
+    with pytest.raises(ValueError, match="epoch.*start.*both"):
         jb.scan(collect, None, KEY, data, 2, start=1, epoch=1)
-    with pytest.raises(TypeError, match=r"return \(carry, None\)"):
+    with pytest.raises(TypeError, match=r"\(carry, None\)"):
         jb.scan(lambda carry, batch: carry, 0, KEY, data, 2)
     with pytest.raises(ValueError, match="last step"):
         jb.scan(collect, None, KEY, data, 2, start=2**31 - 2, steps=3)
@@ -137,5 +140,5 @@ def test_unroll_puts_so_many_steps_in_the_loops_body():
 
 @pytest.mark.parametrize(("unroll", "error"), [(0, ValueError), (2.0, TypeError), ("8", TypeError)])
 def test_a_wrong_unroll_is_refused(unroll, error):
-    with pytest.raises(error, match="unroll must be"):
+    with pytest.raises(error, match=f"unroll.* {unroll!r}"):
         jb.scan(lambda c, _: (c, None), 0, KEY, np.arange(8), 4, unroll=unroll)

@@ -1,5 +1,6 @@
 import tracemalloc
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,7 +70,7 @@ def test_from_padded_undoes_padding():
 def test_empty_lists_do_not_decide_the_dtype():
     assert jb.Ragged.from_list([[], [1, 2]]).values.dtype.kind == "i"
     for nothing in jb.Ragged.from_list([[], []]), jax.device_put(jb.Ragged.from_list([[], []])):
-        assert jb.Loader(KEY, nothing, 2).peek().data.shape == (2, 0)
+        chex.assert_shape(jb.Loader(KEY, nothing, 2).peek().data, (2, 0))
 
 
 def test_gradients_reach_the_values():
@@ -90,11 +91,11 @@ def test_gradients_reach_the_values():
         (
             lambda: jb.Ragged(np.ones(5), [0, 2, 4]),
             ValueError,
-            "number of values, 5; got from 0 to 4",
+            r"offsets.* 5\b.* 4\b",
         ),
         (lambda: jb.Ragged(np.ones(5), [2, 3]), ValueError, "cumsum"),
-        (lambda: jb.Ragged(np.ones(5), [0, 4, 3, 5]), ValueError, "sequence 1 a negative length"),
-        (lambda: jb.Ragged(np.ones(5), [0, 5], longest=4), ValueError, "at least 5"),
+        (lambda: jb.Ragged(np.ones(5), [0, 4, 3, 5]), ValueError, "sequence 1.*negative"),
+        (lambda: jb.Ragged(np.ones(5), [0, 5], longest=4), ValueError, r"longest.* 5\b"),
         (lambda: jb.Ragged.from_list([1, 2]), ValueError, "scalar"),
         (lambda: jb.Ragged.from_list([["a"]]), TypeError, "strings"),
         (lambda: jb.Ragged.from_list([np.ones((1, 2)), np.ones((1, 3))]), ValueError, "first axis"),
