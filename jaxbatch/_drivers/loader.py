@@ -16,14 +16,15 @@ from jaxbatch._core.extras import require
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
 from jaxbatch._drivers.progress import Bar, bar_class
-from jaxbatch._drivers.stats import LoopStats
 from jaxbatch._feed.feed import Feed
 from jaxbatch._feed.finish import Transform
 from jaxbatch._feed.launch import Launcher
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, epoch_of
+from jaxbatch._feed.transfer import Transferred
 from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
+from jaxbatch._running.timing import LoopStats
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._passes import Remainder
@@ -312,25 +313,41 @@ class Loader:
 
     def _batches(self, start: int, stop: int | None) -> Generator[PyTree, None, None]:
         """Yield the batches from `start` to `stop`, and count their time and progress."""
-        with contextlib.closing(self._blocks(start, stop)) as blocks:
-            batches = self._stats.hand_out(blocks)
+        stats = self._stats
+        stats.begin_loop()
+        with contextlib.ExitStack() as stack:
+            bar = None
             if self._shows_progress:
-                bar = Bar(self._plan.sampler, start, stop)
-                batches = bar.count(batches, self._stats.waiting_share)
-            yield from batches
+                bar = Bar(self._plan.sampler, start, stop, waiting_share=stats.waiting_share)
+                stack.callback(bar.close)
+            period = self._plan.sampler.steps_per_epoch or _ENDLESS
+            if stop is None:
+                stop = period = _ENDLESS
+            blocks = self._feed.blocks(start, stop, self._feed.tune(stop - start, period))
+            stack.callback(blocks.close)
 
-    def _blocks(self, start: int, stop: int | None) -> Generator[list[PyTree], None, None]:
-        """Yield the batches from `start` to `stop`, as a list for each block."""
-        period = self._plan.sampler.steps_per_epoch or _ENDLESS
-        if stop is None:
-            stop = period = _ENDLESS
-        tuning = self._feed.tune(stop - start, period)
+            while True:
+                batches = self._next_batches(blocks)
+                if not batches:
+                    return
+                for batch in batches:
+                    stats.count_batch()
+                    if bar:
+                        bar.count_batch()
+                    yield batch
+                del batches, batch  # The next block can then have their memory.
+
+    def _next_batches(self, blocks: Generator[Transferred, None, None]) -> list[PyTree]:
+        """Return the batches of the next block. This is all the work, and all the waiting."""
         try:
-            with contextlib.closing(self._feed.blocks(start, stop, tuning)) as blocks:
-                for block in blocks:
-                    self._feed.first_types.warn_of_new_dtypes(block.on_host, block.record_types)
-                    yield self._launcher.batches(block)
+            with self._stats.waiting():
+                block = next(blocks, None)
+                if block is None:
+                    return []
+                self._feed.first_types.warn_of_new_dtypes(block.on_host, block.record_types)
+                return self._launcher.batches(block)
         except Exception:
+            blocks.close()
             # The user did not ask to leave this epoch, so another `for` must not skip its rest.
             self._finishes_epoch = True
             self._feed.forget_chunks()

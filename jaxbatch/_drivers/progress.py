@@ -4,14 +4,14 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxbatch._core.arrays import Array, PyTree
+from jaxbatch._core.arrays import Array
 from jaxbatch._core.extras import require
 from jaxbatch._feed.plan import epoch_of
 from jaxbatch.samplers import Sampler
@@ -28,9 +28,19 @@ def bar_class() -> Any:
 class Bar:
     """Shows the epoch, the rate and the time left of the steps from `start` to `stop`."""
 
-    def __init__(self, sampler: Sampler, start: int, stop: int | None, process: int = 0) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        start: int,
+        stop: int | None,
+        process: int = 0,
+        waiting_share: Callable[[], float] | None = None,
+    ) -> None:
         self._sampler = sampler
         self._start = start
+        self._waiting_share = waiting_share
+        self._step = start
+        self._update_due = 0.0
         self._bar = bar_class()(
             desc=self._enter_epoch(start),
             total=None if stop is None else stop - start,
@@ -50,30 +60,21 @@ class Bar:
             self._bar.set_description_str(self._enter_epoch(step - 1), refresh=False)
         self._bar.update(step - self._start - self._bar.n)
 
-    def count(
-        self, batches: Iterable[PyTree], waiting_share: Callable[[], float]
-    ) -> Generator[PyTree, None, None]:
-        """Pass the batches on. An update costs as much as a small batch, so most are skipped."""
-
-        def update() -> None:
-            self._bar.set_postfix_str(f"waiting {waiting_share():.0%}", refresh=False)
-            self.reach(step)
-
-        step = self._start
-        due = 0.0
-        try:
-            for batch in batches:
-                step += 1
-                if time.monotonic() > due:
-                    update()
-                    due = time.monotonic() + _INTERVAL
-                yield batch
-        finally:
-            update()
-            self.close()
+    def count_batch(self) -> None:
+        """One more step is done. An update costs as much as a small batch, so most are skipped."""
+        self._step += 1
+        if time.monotonic() > self._update_due:
+            self._update()
+            self._update_due = time.monotonic() + _INTERVAL
 
     def close(self) -> None:
+        self._update()
         self._bar.close()
+
+    def _update(self) -> None:
+        if self._waiting_share is not None:
+            self._bar.set_postfix_str(f"waiting {self._waiting_share():.0%}", refresh=False)
+            self.reach(self._step)
 
 
 def can_report() -> bool:

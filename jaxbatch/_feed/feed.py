@@ -5,7 +5,6 @@ import functools
 import itertools
 import warnings
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
 
 from jaxbatch._core import checks
 from jaxbatch._core.buffers import BufferPool
@@ -25,13 +24,6 @@ from jaxbatch._running import settings
 from jaxbatch._running.background import in_background, one_behind
 from jaxbatch._running.threads import ThreadPool
 from jaxbatch._running.turns import taking_turns
-
-
-class _Prepared(NamedTuple):
-    """What came of one read: its blocks, as far as they got before any error."""
-
-    blocks: list[Transferred]
-    error: Exception | None = None
 
 
 class Feed:
@@ -136,33 +128,35 @@ class Feed:
 
     def _prepare(
         self, tuning: Tuning, buffers: BufferPool, helpers: Helpers | None, planned: Block
-    ) -> _Prepared:
-        """Read some steps, and start their transfers. The background threads run this."""
+    ) -> tuple[list[Transferred], Exception | None]:
+        """Read some steps, and start their transfers. The background threads run this.
 
-        def read_and_transfer(steps: Block) -> list[Transferred]:
-            slots = self.pipeline.layout.local(steps.shape.size)
-            with buffers.in_use():
-                if self._processes:
-                    leaves = self._processes.read(steps, slots)
-                else:
-                    leaves = self.pipeline.reader.read(steps, slots, helpers)
-                blocks = _cut(steps.with_leaves(leaves), tuning)
-                return [transfer(self.pipeline, block, tuning) for block in blocks]
-
+        Returns:
+            The blocks as far as they got, and the error that stopped them, if any did.
+        """
         self._check_sizes()
         try:
-            return _Prepared(read_and_transfer(planned))
+            with buffers.in_use():
+                slots = self.pipeline.layout.local(planned.shape.size)
+                if self._processes:
+                    leaves = self._processes.read(planned, slots)
+                else:
+                    leaves = self.pipeline.reader.read(planned, slots, helpers)
+                blocks = _cut(planned.with_leaves(leaves), tuning)
+                return [transfer(self.pipeline, block, tuning) for block in blocks], None
         except Exception:
             if len(planned) == 1:
                 raise
+
         # Go through it again step by step, to deliver the batches before the one at fault.
-        blocks: list[Transferred] = []
+        prepared: list[Transferred] = []
         try:
             for i in range(len(planned)):
-                blocks += read_and_transfer(planned[i : i + 1])
+                one, _ = self._prepare(tuning, buffers, helpers, planned[i : i + 1])
+                prepared += one
         except Exception as error:
-            return _Prepared(blocks, error)
-        return _Prepared(blocks)
+            return prepared, error
+        return prepared, None
 
     def _check_sizes(self) -> None:
         size = self.pipeline.dataset.size

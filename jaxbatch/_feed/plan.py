@@ -5,22 +5,21 @@ import functools
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, is_traced, uint32
+from jaxbatch._core.arrays import Array, PyTree, is_traced, short_name, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch._data.dataset import Dataset, count_examples
-from jaxbatch._feed.block import Block
-from jaxbatch._feed.shapes import batch_shapes
+from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._placement.shard import our_launches
 from jaxbatch._sources.mistakes import concat_sizes
-from jaxbatch.samplers import Epochs, Rng, Sampler, Selection
-from jaxbatch.samplers._protocol import select, select_on_host
+from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
+from jaxbatch.samplers._protocol import length_in, name_for, select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
 ROWS_AT_ONCE = 2**15
@@ -34,12 +33,13 @@ class Plan:
         self.rng = self.key.fold(SAMPLING)
         if isinstance(data, Dataset):
             dataset = data
+            leaves = _padded_leaves(dataset)
             sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
             for sizes in set(map(concat_sizes, dataset.sources)) - {()}:
                 sampler._check_parts(sizes)
         else:
-            dataset = None
+            leaves = ()
             sampler = _as_sampler(sampler, count_examples(data), remainder)
             sampler.check(self.key.keyed, {})
 
@@ -48,7 +48,7 @@ class Plan:
         if tables and not is_traced(tables):
             sampler = jax.tree.map(jax.device_get, sampler)
         self.sampler: Sampler = sampler
-        self.shapes, self.shape_numbers, self.width = batch_shapes(sampler.shapes, dataset)
+        self.shapes, self.shape_numbers, self.width = _batch_shapes(tuple(sampler.shapes), leaves)
 
     def require_one_shape(self, what: str) -> None:
         if len(self.shapes) > 1:
@@ -217,3 +217,59 @@ def _as_sampler(sampler: Any, size: int, remainder: Any) -> Sampler:
             "sampler in it is built from its own part."
         )
     return sampler
+
+
+# What a sampler's shapes mean for the leaves of one dataset
+
+_Leaves: TypeAlias = tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
+"""The name of each leaf, with the name and the greatest length of each field that it pads."""
+
+
+def _padded_leaves(dataset: Dataset) -> _Leaves:
+    if not any(source.spec.padded for source in dataset.sources):
+        return ()
+    pairs = zip(dataset.paths, dataset.sources, strict=True)
+    return tuple((short_name(path), tuple(source.spec.padded.items())) for path, source in pairs)
+
+
+@functools.lru_cache(maxsize=64)  # A mixture may have hundreds, and `batch_at` asks at every call.
+def _batch_shapes(
+    shapes: tuple[Shape, ...], leaves: _Leaves
+) -> tuple[tuple[BatchShape, ...], tuple[int, ...], int]:
+    """Return the shapes that differ on these leaves, the number of each, and the largest size."""
+    number_of: dict[BatchShape, int] = {}
+    numbers = []
+    for shape in shapes:
+        numbers.append(number_of.setdefault(_batch_shape(shape, leaves), len(number_of)))
+    return tuple(number_of), tuple(numbers), max(shape.size for shape in number_of)
+
+
+def _batch_shape(shape: Shape, leaves: _Leaves) -> BatchShape:
+    if isinstance(shape.length, tuple):
+        _refuse_misspelling([name for name, _ in shape.length], leaves)
+    lengths = []
+    for leaf, fields in leaves:
+        padded_to = []
+        for field, longest in fields:
+            length = length_in(shape, _joined(leaf, field))
+            padded_to.append((field, longest if length is None else int(length)))
+        lengths.append(tuple(padded_to))
+    return BatchShape(int(shape.size), tuple(lengths))
+
+
+def _refuse_misspelling(names: list[str], leaves: _Leaves) -> None:
+    """A leaf may be left out of the lengths, but not beside a name that was likely meant for it."""
+    padded = [_joined(leaf, field) for leaf, fields in leaves for field, _ in fields]
+    others = [leaf for leaf, fields in leaves if not fields]
+    left_out = [leaf for leaf in padded if name_for(leaf, names) is None]
+    unused = [x for x in names if all(name_for(leaf, [x]) is None for leaf in padded + others)]
+    if left_out and unused:
+        raise ValueError(
+            f"The sampler has lengths for {unused}, which name no leaf, and none for the ragged "
+            f"leaf {left_out[0]!r}. Name them like the leaves, which are {padded}, or pass one "
+            "array of lengths for all."
+        )
+
+
+def _joined(leaf: str, field: str) -> str:
+    return "/".join(filter(None, [leaf, field]))

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -20,8 +20,8 @@ from jaxbatch._reading.cache import DECODED_BYTES, ChunkCache
 from jaxbatch._reading.source import Request, Source, naming, read_shaped
 from jaxbatch._reading.spans import Spans, spans_of
 from jaxbatch._reading.spec import Chunking
-from jaxbatch._running.stopwatch import Stopwatch
 from jaxbatch._running.threads import ThreadPool, wait_for
+from jaxbatch._running.timing import Stopwatch
 
 Slots: TypeAlias = slice | np.ndarray
 """The places in a batch that this process reads."""
@@ -67,20 +67,47 @@ class Reader:
                 self._tables[i] = source.spec.chunks.with_all_columns()
 
     def only(self, leaves: Collection[int]) -> "Reader":
-        """Return a reader of some of the leaves, with the same cache and stopwatch."""
+        """Return a reader of some of the leaves, with the same stopwatch, and cache if any."""
         reader = copy.copy(self)
         reader.sources = {i: source for i, source in self.sources.items() if i in leaves}
+        if self.cache and self.cache.leaves.keys().isdisjoint(leaves):
+            reader.cache = None
         return reader
 
     def read(
         self, block: Block, slots: Slots, helpers: Helpers | None = None, *, narrows: bool = True
     ) -> dict[int, PyTree]:
         """Return the values in a block's `slots`. With `narrows`, they have a device's dtypes."""
-        requests = {i: self.request(i, block, slots) for i in self.sources}
-        with self.counting(block):
+        with self.counting(block), self.requests(block, slots, self.sources) as requests:
             leaves = self._copy_in_threads(requests, helpers) if helpers else {}
-            others = {i: request for i, request in requests.items() if i not in leaves}
-            return leaves | self.read_leaves(others, narrows)
+            for i, request in requests.items():
+                if i not in leaves:
+                    leaves[i] = self.read_leaf(i, request, narrows)
+        return leaves
+
+    @contextlib.contextmanager
+    def requests(
+        self, block: Block, slots: Slots, leaves: Iterable[int]
+    ) -> Iterator[dict[int, Request]]:
+        """Give the requests for some leaves.
+
+        Columns of a table that the run does not cache share a cache for this one block, if that
+        fits in memory. So they open each row group only once.
+        """
+        requests = {i: self.request(i, block, slots) for i in leaves}
+        columns = {}
+        opened_bytes = 0
+        for i, chunks in self._tables.items():
+            if i in requests and not requests[i].cache:
+                columns[i] = chunks
+                opened_bytes += min(chunks.total_bytes, chunks.chunk_bytes * requests[i].rows.size)
+        if not columns or opened_bytes > DECODED_BYTES:
+            yield requests
+            return
+        with contextlib.closing(ChunkCache(columns)) as cache:
+            for i in columns:
+                requests[i] = requests[i]._replace(cache=cache.for_leaf(i))
+            yield requests
 
     def request(self, leaf: int, block: Block, slots: Slots) -> Request:
         if leaf in self.unshared:
@@ -92,10 +119,6 @@ class Reader:
         cache = self.cache.for_leaf(leaf) if self.cache else None
         x64 = self._on_host.get(leaf, False) or dtypes.x64_enabled()
         return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self._on_host)
-
-    def read_leaves(self, requests: dict[int, Request], narrows: bool = True) -> dict[int, PyTree]:
-        with self._sharing_row_groups(requests) as requests:
-            return {i: self.read_leaf(i, request, narrows) for i, request in requests.items()}
 
     def read_leaf(self, leaf: int, request: Request, narrows: bool = True) -> PyTree:
         with self.reading(leaf):
@@ -165,21 +188,6 @@ class Reader:
             values = flat.reshape(requests[i].rows.shape + flat.shape[1:])
             leaves[i] = self.narrowed(i, values, requests[i])
         return leaves
-
-    @contextlib.contextmanager
-    def _sharing_row_groups(self, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
-        """Have the columns that are not cached open each row group once, if those fit in memory."""
-        columns = {}
-        opened_bytes = 0
-        for i, chunks in self._tables.items():
-            if i in requests and not requests[i].cache:
-                columns[i] = chunks
-                opened_bytes += min(chunks.total_bytes, chunks.chunk_bytes * requests[i].rows.size)
-        if not columns or opened_bytes > DECODED_BYTES:
-            yield requests
-            return
-        with contextlib.closing(ChunkCache(columns)) as cache:
-            yield requests | {i: requests[i]._replace(cache=cache.for_leaf(i)) for i in columns}
 
     def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
         if self._rng is None or block.steps is None:

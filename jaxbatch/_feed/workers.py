@@ -2,8 +2,8 @@
 
 Usually one worker reads a whole block. Data in chunks is different, since each chunk should be
 decoded and kept by only one worker, its *owner*. Such a block is read in two rounds. First each
-owner reads the rows of its chunks. Then one worker reads the other leaves, and maps and collates
-the records of the first round, so that a batch is still collated once.
+owner fetches the rows of its chunks. Then one worker collates those, so that a batch is still
+collated once, and reads the other leaves. Rows of a known type skip that: owners return arrays.
 """
 
 import collections
@@ -21,7 +21,7 @@ from jaxbatch._core.extras import require
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.read import Reader, Slots
 from jaxbatch._reading.collate import collate
-from jaxbatch._reading.source import Source
+from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.pickling import pickled
 from jaxbatch._running.processes import ProcessPool
@@ -64,8 +64,7 @@ class WorkerProcesses:
         # A profiler's trace cannot look inside the workers.
         with self._here.stopwatch.shown("in a worker process"):
             leaves = self._read_from_owners(block, slots) or self._call("read", block, slots)
-        in_memory = {i: self._here.request(i, block, slots) for i in self._here.sources}
-        return leaves | self._here.read_leaves(in_memory)
+        return leaves | self._here.read(block, slots)
 
     def forget_chunks(self) -> None:
         self._pool.tell_all("forget_chunks")
@@ -183,19 +182,24 @@ class _InWorker:
     ) -> dict[int, PyTree]:
         """Do the second round, for all the leaves that are not `done`."""
         reader = self._reader
-        records = {i for share in shares for i in share}
-        requests = {i: reader.request(i, block, slots) for i in reader.sources if i not in done}
-        leaves = reader.read_leaves({i: requests[i] for i in requests if i not in records})
-        for i in sorted(records):
-            parts = [share[i] for share in shares if i in share]
-            fetched = [item for part in parts for item in pickle.loads(part.values)]
-            order = np.argsort(np.concatenate([part.places for part in parts]))
-            items = [fetched[j] for j in order.tolist()]
-            with reader.reading(i):
-                batch = collate(reader.sources[i], items, requests[i].flat())
-            # A block with records in it is one step.
-            leaves[i] = reader.narrowed(i, jax.tree.map(lambda x: x[None], batch), requests[i])
+        leaves = {}
+        with reader.requests(block, slots, sorted(reader.sources.keys() - done)) as requests:
+            for i, request in requests.items():
+                parts = [share[i] for share in shares if i in share]
+                if parts:
+                    leaves[i] = self._collate(i, parts, request)
+                else:
+                    leaves[i] = reader.read_leaf(i, request)
         return leaves
+
+    def _collate(self, leaf: int, parts: list[_Part], request: Request) -> PyTree:
+        fetched = [item for part in parts for item in pickle.loads(part.values)]
+        order = np.argsort(np.concatenate([part.places for part in parts]))
+        items = [fetched[i] for i in order.tolist()]
+        with self._reader.reading(leaf):
+            batch = collate(self._reader.sources[leaf], items, request.flat())
+        block = jax.tree.map(lambda array: array[None], batch)  # Such a block is always one step.
+        return self._reader.narrowed(leaf, block, request)
 
 
 def _assemble(steps: int, places: Sequence[np.ndarray], *parts: np.ndarray) -> np.ndarray:

@@ -18,9 +18,8 @@ ROWS = np.arange(12, dtype=np.int32)
 @pytest.fixture
 def clock(monkeypatch):
     now = [100.0]
-    for module in "_drivers.stats", "_running.stopwatch":
-        stopped = types.SimpleNamespace(perf_counter=lambda: now[0])
-        monkeypatch.setattr(f"jaxbatch.{module}.time", stopped)
+    stopped = types.SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("jaxbatch._running.timing.time", stopped)
 
     def advance(seconds):
         now[0] += seconds
