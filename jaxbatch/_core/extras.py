@@ -1,4 +1,8 @@
-"""Optional libraries, imported when a feature needs them."""
+"""The optional libraries, which are imported only when a feature needs them.
+
+No module imports one at its top. It calls `require` to use a library, and `is_instance` to
+recognise a library's objects among the user's data.
+"""
 
 import importlib
 import sys
@@ -19,6 +23,7 @@ PACKAGES = {
 
 
 def require(module: str, feature: str, extra: str) -> Any:
+    """Import `module`. If it is missing, the error says that `feature` needs this `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -29,6 +34,16 @@ def require(module: str, feature: str, extra: str) -> Any:
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """`isinstance` that imports nothing: a library that was never imported has no instances."""
+    """Return whether `value` is an instance of one of the named `classes` of `module`.
+
+    It imports nothing, since a library that was never imported has no instances.
+    """
     library = sys.modules.get(module)
-    return bool(library) and any(isinstance(value, getattr(library, c, ())) for c in classes)
+    if library is None:
+        return False
+    for class_name in classes:
+        # The class may be missing from this version, or while another thread imports the library.
+        class_ = getattr(library, class_name, None)
+        if class_ is not None and isinstance(value, class_):
+            return True
+    return False

@@ -1,4 +1,11 @@
-"""Keys that give the same bits in NumPy and in JAX, and the public keyed order."""
+"""Random keys that give the same bits in NumPy and in JAX.
+
+`from_key` turns the user's key into an `Rng`. Everything random in the package comes from that by
+`fold`: first with one of the constants below, and then with numbers such as the epoch or the row.
+There is no state to advance, so any step can be computed without the steps before it.
+
+`order` has the permutation behind `Rng.permute`. The public `permutation` is here.
+"""
 
 import dataclasses
 import functools
@@ -14,9 +21,19 @@ from jaxbatch._core.arrays import Array, is_traced, is_typed_key, namespace, uin
 from jaxbatch._core.order import invert, permute
 from jaxbatch._core.wide import Wide
 
-# Folded into the user's key before anything else. They are above every valid step, so that
-# nothing drawn here is related to `fold_in(key, step)` or `split(key)`.
-SAMPLING, TRANSFORM, SPLIT, MAP, PACK = range(0xBA7C0001, 0xBA7C0006)
+# Each use of randomness first folds its own constant into the user's key. The constants are above
+# every valid step, so that nothing drawn here is related to `fold_in(key, step)` or `split(key)`.
+SAMPLING = 0xBA7C0001
+TRANSFORM = 0xBA7C0002
+SPLIT = 0xBA7C0003
+MAP = 0xBA7C0004
+PACK = 0xBA7C0005
+
+_POSITIONS_AT_ONCE = 2**15  # The temporary arrays for this many positions fit in the CPU's cache.
+
+# These are the constants of Threefry-2x32.
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 @jax.tree_util.register_dataclass
@@ -32,30 +49,34 @@ class Rng:
 
     @property
     def keyed(self) -> bool:
-        """False when the user asked for `key=None`."""
+        """Whether there are keys. It is false when the user passed `key=None`."""
         return self._words is not None
 
     def fold(self, data: Array | int) -> "Rng":
-        """Independent keys for each 32-bit integer in `data`, as `jax.random.fold_in` gives."""
+        """Return a new key for each 32-bit integer in `data`, as `jax.random.fold_in` does."""
         if self._words is None:
             return self
-        fold = _fold_in_jax if namespace(self, data) is jnp else _fold_in_numpy
-        return Rng(fold(*self._words, uint32(data)))
+        if namespace(self, data) is jnp:
+            return Rng(_fold_in_jax(*self._words, uint32(data)))
+        return Rng(_fold_in_numpy(*self._words, uint32(data)))
 
     def permute(self, n: Array | int, positions: Array) -> Array:
-        """The int32 values at `positions`, all below `n`, of each key's order of `range(n)`."""
+        """Return each key's order of `range(n)` at `positions`, which are below `n`, as int32."""
         if self._words is None:
             return positions.astype(np.int32)
         return permute(*self._words, n, positions)
 
     def below(self, n: Array | int) -> Array:
-        """One uniform int32 in `range(n)` for each key. `fold` first, to draw more than one."""
-        whole, _ = bits(self).times(Wide(uint32(0), uint32(n)))
-        return whole.low.astype(np.int32)
+        """Return one uniform int32 in `range(n)` for each key. To draw more, `fold` first."""
+        # Read the key's 64 bits as a fraction of 1. The upper half of its product with `n` is then
+        # the whole part of `fraction * n`.
+        wide_n = Wide(high=uint32(0), low=uint32(n))
+        whole_part, _ = bits(self).times(wide_n)
+        return whole_part.low.astype(np.int32)
 
 
 def bits(rng: Rng) -> Wide:
-    """The 64 bits of each key. Those of a freshly folded key are one block of threefry output."""
+    """Return the 64 bits of each key. They are uniformly random once the key has been folded."""
     if rng._words is None:
         raise ValueError(
             "This sampler draws at random, so it needs a key, such as jax.random.key(0)."
@@ -64,54 +85,71 @@ def bits(rng: Rng) -> Wide:
 
 
 def whole_order(rng: Rng, n: int) -> np.ndarray:
-    """The order of `range(n)` in NumPy, made in pieces whose temporaries fit in the cache."""
+    """Return all of one key's order of `range(n)`, in NumPy."""
     order = np.empty(n, np.int32)
-    for first in range(0, n, 2**15):
-        positions = np.arange(first, min(first + 2**15, n), dtype=np.uint32)
-        order[first : first + len(positions)] = rng.permute(n, positions)
+    for start in range(0, n, _POSITIONS_AT_ONCE):
+        stop = min(start + _POSITIONS_AT_ONCE, n)
+        positions = np.arange(start, stop, dtype=np.uint32)
+        order[start:stop] = rng.permute(n, positions)
     return order
 
 
 def unpermute(rng: Rng, n: Array | int, values: np.ndarray) -> np.ndarray:
-    """The inverse of `rng.permute`, in NumPy."""
-    return values if rng._words is None else invert(*rng._words, n, values)
+    """Return the positions at which `rng.permute` gives `values`. It runs only in NumPy."""
+    if rng._words is None:
+        return values
+    return invert(*rng._words, n, values)
 
 
 def jax_keys(rng: Rng) -> jax.Array:
-    return _wrap(*bits(rng))
+    """Return the keys as an array of JAX keys, to hand to the user's code."""
+    return _wrap_words(*bits(rng))
 
 
 def from_key(key: Any) -> Rng:
-    """Check a user's key. The result is in NumPy unless the key is traced."""
+    """Check the user's key, and return it as an `Rng`. That is in NumPy unless it is traced."""
     if key is None:
         return Rng(None)
+    words = _words_of(key)
+    if not is_traced(words):
+        words = np.array(jax.device_get(words))
+    rng = Rng((words[0], words[1]))
+    if len(words) == 4:
+        # Some of JAX's generators, such as "rbg", have four words. All of them should count.
+        rng = rng.fold(words[2]).fold(words[3])
+    return rng
+
+
+def _words_of(key: Any) -> Array:
+    """Return the two or four uint32 words of one key, which is typed or is a `PRNGKey`."""
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
         raise TypeError(
             f"key must be a JAX key, got the integer {key}. Pass jax.random.key({key})."
         )
     words = key
     if is_typed_key(key):
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval():  # A concrete key stays concrete, even inside `jit`.
             words = jax.random.key_data(key)
-    is_array = isinstance(words, jax.Array | np.ndarray)
-    if not is_array or words.dtype != np.uint32 or words.shape[-1:] not in ((2,), (4,)):
-        got = f"{words.dtype}{list(words.shape)}" if is_array else type(key).__name__
-        raise TypeError(
-            f"key must be a JAX key such as jax.random.key(0), or None for no shuffling; "
-            f"got {got}. The key comes before the data."
-        )
+    if not isinstance(words, jax.Array | np.ndarray):
+        raise _not_a_key(type(key).__name__)
+    if words.dtype != np.uint32 or words.ndim == 0 or words.shape[-1] not in (2, 4):
+        raise _not_a_key(f"{words.dtype}{list(words.shape)}")
     if words.ndim > 1:
         raise ValueError(
             f"key must be one key, got {words.shape[:-1]} of them. Use jax.vmap for several."
         )
-    if not is_traced(words):
-        words = np.array(jax.device_get(words))
-    rng = Rng((words[0], words[1]))
-    return rng.fold(words[2]).fold(words[3]) if len(words) == 4 else rng
+    return words
+
+
+def _not_a_key(received: str) -> TypeError:
+    return TypeError(
+        "key must be a JAX key such as jax.random.key(0), or None for no shuffling; "
+        f"got {received}. The key comes before the data."
+    )
 
 
 def permutation(key: jax.Array | None, n: int, positions: Array | None = None) -> Array:
-    """A keyed order of `range(n)`: the one in which `Epochs` visits the rows in epoch 0.
+    """Return a keyed order of `range(n)`: the one in which `Epochs` visits the rows in epoch 0.
 
     Args:
         key: A JAX key, or `None` for `0, 1, 2, ...`.
@@ -129,7 +167,8 @@ def permutation(key: jax.Array | None, n: int, positions: Array | None = None) -
         (8,)
     """
     n = checks.integer("n", n)
-    rng = from_key(key).fold(SAMPLING).fold(0)
+    epoch = 0
+    rng = from_key(key).fold(SAMPLING).fold(epoch)
     if positions is None:
         return _permute_in_jax(rng, n, None)
     checked = checks.indices("positions", positions, n)
@@ -140,32 +179,46 @@ def permutation(key: jax.Array | None, n: int, positions: Array | None = None) -
 
 @functools.partial(jax.jit, static_argnums=1)
 def _permute_in_jax(rng: Rng, n: int, positions: jax.Array | None) -> Array:
-    return rng.permute(n, jnp.arange(n, dtype=np.uint32) if positions is None else positions)
+    if positions is None:
+        positions = jnp.arange(n, dtype=np.uint32)
+    return rng.permute(n, positions)
 
 
-def _wrap(first: Array, second: Array) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.stack([first, second], axis=-1), impl="threefry2x32")
+def _wrap_words(first: Array, second: Array) -> jax.Array:
+    words = jnp.stack([first, second], axis=-1)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def _fold_in_jax(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
+    """Return the words of `jax.random.fold_in`, for keys and data that broadcast."""
     data = varying_like(data, first)
-    first, second = varying_like(first, data), varying_like(second, data)
-    fold = jax.random.fold_in
-    for _ in data.shape:
-        fold = jax.vmap(fold)
-    words = jax.random.key_data(fold(_wrap(first, second), data))
+    first = varying_like(first, data)
+    second = varying_like(second, data)
+    fold_in = jax.random.fold_in
+    for _ in range(data.ndim):  # It takes one key and one integer, so it is mapped over each axis.
+        fold_in = jax.vmap(fold_in)
+    keys = fold_in(_wrap_words(first, second), data)
+    words = jax.random.key_data(keys)
     return words[..., 0], words[..., 1]
 
 
 def _fold_in_numpy(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), of the block `(0, data)`."""
-    keys = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
+    """Return the same words as `_fold_in_jax`, without JAX.
+
+    `fold_in` encrypts the block `(0, data)` under the key, with the cipher Threefry-2x32 (Salmon et
+    al., 2011). That has five groups of four rounds. A round mixes the block's two words, `x` and
+    `y`, by an addition, a rotation and an xor. Before the first group and after each one, two of
+    the three `key_words` are added to the block, in turn.
+    """
+    key_words = (first, second, first ^ second ^ _KEY_PARITY)
     with np.errstate(over="ignore"):
-        x, y = first, data + second
+        x = first
+        y = data + second
         for group in range(1, 6):
-            for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            for distance in _ROTATIONS[(group - 1) % 2]:
                 x = x + y
-                y = (y << turn | y >> (32 - turn)) ^ x
-            x = x + keys[group % 3]
-            y = y + (keys[(group + 1) % 3] + np.uint32(group))
+                y = (y << distance) | (y >> (32 - distance))
+                y = y ^ x
+            x = x + key_words[group % 3]
+            y = y + (key_words[(group + 1) % 3] + np.uint32(group))
     return x, y
