@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core.memory_map import libc, map_file
+from jaxbatch._files.file import Identity, identify
 
 MOST_MAPS = 1024
 _FEWEST_PIECES = 16  # fewer do not repay the checks
@@ -32,9 +33,12 @@ class FileMap:
     """Threads share one without a lock. A race can only make a pause longer or shorter."""
 
     def __init__(
-        self, path: str, is_same: Callable[[os.stat_result], bool], open_file: Callable[[], Any]
+        self, path: str, identity: Identity, open_file: Callable[[], Any], *, may_change: bool
     ) -> None:
-        self._path, self._is_same, self._open = path, is_same, open_file
+        self._path = path
+        self._identity = identity
+        self._open = open_file
+        self._may_change = may_change
         self._bytes: np.ndarray | None = None
         self._pause, self._reads_to_skip = 0, 0
         self._was_leased = False
@@ -74,13 +78,15 @@ class FileMap:
     def _checked(self, end: int) -> np.ndarray | None:
         """If anything is wrong with the file, `pread` finds that out too, and says what it is."""
         try:
-            status = os.stat(self._path)
+            now = identify(self._path)
         except OSError:
             return None
-        if not self._is_same(status) or status.st_size < end:
+        if now is None or now.size < end:
+            return None
+        if not self._identity.matches(now, may_change=self._may_change):
             return None
         if self._bytes is None or len(self._bytes) < end:
-            self._bytes = _map(self._open(), status.st_size)
+            self._bytes = _map(self._open(), now.size)
         return self._bytes
 
 

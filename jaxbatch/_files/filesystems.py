@@ -7,7 +7,7 @@ import urllib.parse
 from typing import Any
 
 from jaxbatch._core.extras import is_instance, require
-from jaxbatch._files.file import BadFile, File, Status
+from jaxbatch._files.file import FOLDER, BadFile, File, Identity
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.places import DISK, Entry, Place
 from jaxbatch._files.remote import Server
@@ -49,9 +49,9 @@ class _Fsspec(Server):
         )
         return self._filesystem.fs if is_cache else self._filesystem
 
-    def open(self, path: str, status: Status) -> File:
+    def open(self, path: str, identity: Identity) -> File:
         if self.origin is self._filesystem or not getattr(type(self._filesystem), "local_file", 0):
-            return super().open(path, status)
+            return super().open(path, identity)
 
         def download() -> str:
             with self._downloading, self._filesystem.open(path, "rb") as copy:
@@ -64,7 +64,7 @@ class _Fsspec(Server):
     def shown(self, path: str) -> str:
         return self.origin.unstrip_protocol(path)
 
-    def _status(self, path: str) -> Status:
+    def _identify(self, path: str) -> Identity:
         if is_instance(self.origin, "huggingface_hub.hf_file_system", "HfFileSystem"):
             # Otherwise it would list the whole folder again.
             return _from_info(self.origin.info(path, refresh=True, expand_info=True))
@@ -100,7 +100,7 @@ class _Web(_Fsspec):
         is_query = "=" in path.partition("?")[2]
         return self.plain(path.partition("?")[0] if is_query else path)
 
-    def _status(self, path: str) -> Status:
+    def _identify(self, path: str) -> Identity:
         try:
             info = self.origin.info(path)
         except FileNotFoundError as error:
@@ -111,7 +111,7 @@ class _Web(_Fsspec):
             if self.shown(path) == self.plain(path) and "?" in path:
                 raise FileNotFoundError(path)  # the wildcard was taken for a folder's query
             if "." not in urllib.parse.urlsplit(info["url"]).path.rpartition("/")[2]:
-                return Status(True)
+                return FOLDER
         if info["size"] is None:
             raise BadFile(f"The server does not tell the size of {self.shown(path)}. Download it.")
         return _from_info(info)
@@ -126,10 +126,13 @@ class _Web(_Fsspec):
         return list(entries.values())
 
 
-def _from_info(info: dict[str, Any]) -> Status:
+def _from_info(info: dict[str, Any]) -> Identity:
     if info["type"] == "directory":
-        return Status(True)
-    return Status(False, info["size"], next((str(info[x]) for x in _VERSIONS if info.get(x)), ""))
+        return FOLDER
+    for field in _VERSIONS:
+        if info.get(field):
+            return Identity(info["size"], version=str(info[field]))
+    return Identity(info["size"], version="")
 
 
 class _Arrow(Server):
@@ -138,14 +141,15 @@ class _Arrow(Server):
     def __init__(self, filesystem: Any) -> None:
         self._filesystem = filesystem
 
-    def _status(self, path: str) -> Status:
+    def _identify(self, path: str) -> Identity:
         info = self._filesystem.get_file_info(path)
         if info.type.name == "NotFound":
             raise FileNotFoundError(path)
         if not info.is_file:
-            return Status(True)
+            return FOLDER
         with self._filesystem.open_input_file(path) as file:
-            return Status(False, file.size(), str(file.metadata().get("ETag", info.mtime_ns)))
+            version = file.metadata().get("ETag", info.mtime_ns)
+            return Identity(file.size(), str(version))
 
     def _entries(self, folder: str) -> list[Entry]:
         found = self._filesystem.get_file_info(sys.modules["pyarrow.fs"].FileSelector(folder))

@@ -47,13 +47,14 @@ def file_at(path: str, filesystem: Any = None) -> File:
 
 
 def opened(place: Place, path: str) -> File:
-    if (status := place.status(path)) is None:
+    identity = place.identify(path)
+    if identity is None:
         raise _missing(place, path)
-    if status.is_folder:
+    if identity.is_folder:
         raise IsADirectoryError(
             f"{place.shown(path)} is a folder. Pass the path of the file itself."
         )
-    return place.open(path, status)
+    return place.open(path, identity)
 
 
 def listed(files: list[File]) -> list[File]:
@@ -93,13 +94,14 @@ class _Search:
 
     def __init__(self, place: Place, wanted: Wanted, notes: list[str]) -> None:
         self._place, self._wanted, self._notes = place, wanted, notes
-        self._status = functools.cache(place.status)
+        self._identify = functools.cache(place.identify)
 
     def files(self, pattern: str) -> list[File]:
         def open_one(path: str) -> File:
-            if (status := self._status(path)) is None:
+            identity = self._identify(path)
+            if identity is None:
                 raise _missing(self._place, path)
-            return self._place.open(path, status)
+            return self._place.open(path, identity)
 
         found = self._place.each(self._paths, self._without_braces(pattern))
         return self._place.each(open_one, [path for paths in found for path in paths])
@@ -108,7 +110,7 @@ class _Search:
         for braces in _BRACES.finditer(pattern):
             before, after = pattern[: braces.start()], pattern[braces.end() :]
             literal = before + braces[0] + after.partition("/")[0]
-            if "*" in literal or not self._status(literal):
+            if "*" in literal or not self._identify(literal):
                 patterns = [before + choice + after for choice in _choices(braces)]
                 if not _BRACES.search(after):
                     return patterns
@@ -117,11 +119,11 @@ class _Search:
 
     def _paths(self, pattern: str) -> list[str]:
         place, (title, sure, doubtful) = self._place, self._wanted
-        status = None if "*" in pattern else self._status(pattern)
-        if status and not status.is_folder:
+        identity = None if "*" in pattern else self._identify(pattern)
+        if identity and not identity.is_folder:
             return [pattern]
         paths, doubted = [], []
-        for match in [Entry("", pattern, True)] if status else self._glob(pattern):
+        for match in [Entry("", pattern, True)] if identity else self._glob(pattern):
             if not match.is_folder:
                 paths.append(match.path)
                 continue
@@ -132,13 +134,13 @@ class _Search:
                 elif not is_folder and re.search(doubtful, base):
                     doubted.append(path)
         if not paths and not doubted:
-            folder = pattern if status else posixpath.dirname(pattern.partition("*")[0])
+            folder = pattern if identity else posixpath.dirname(pattern.partition("*")[0])
             glob = posixpath.join(place.shown(pattern), "*")
             raise FileNotFoundError(
                 f"{place.shown(pattern)} matches no {title} file. "
                 + place.describe(folder or place.here)
                 + f' For files that are named otherwise, pass a glob such as "{glob}".'
-                * bool(status)
+                * bool(identity)
             )
         if paths and (left_out := set(doubted) - set(paths)):
             self._notes.append(

@@ -1,4 +1,8 @@
-"""What a format has to say so that its records can be found, and the compressions around them."""
+"""How a format lays its records end to end in a file, and the compressions around that.
+
+A reader of records, such as that of JSONL or TFRecord, subclasses `Framing`. `record_index` calls
+it to find where the records begin, and the sources call it to unwrap the ones that they have read.
+"""
 
 import abc
 import contextlib
@@ -13,13 +17,24 @@ from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, FileFault
 
 LARGEST_RECORD = 2**30
+"""The most bytes in one record. It keeps a damaged length from filling the memory."""
+
 PIECE = 2**20
 """About how many bytes are searched for records, or decompressed, at a time."""
 
 Tables: TypeAlias = dict[str, np.ndarray]
-Found: TypeAlias = Callable[[Sequence[int] | np.ndarray], None]
+"""The arrays, by name, that a format keeps in a file's index."""
 
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+Found: TypeAlias = Callable[[Sequence[int] | np.ndarray], None]
+"""The function that `Framing.scan` calls with the offsets at which some records begin."""
+
+# Each is named as its module in Python's standard library is.
+_COMPRESSION_BY_MAGIC = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh": "bz2",
+    b"\xfd7zXZ": "lzma",
+}
 
 
 class Contents(NamedTuple):
@@ -30,22 +45,27 @@ class Contents(NamedTuple):
     contents: list[bytes]
 
     def one_by_one(self) -> Iterator["Contents"]:
-        return (Contents([shard], [row], [x]) for shard, row, x in zip(*self, strict=True))
+        """Yield a `Contents` for each record alone."""
+        for shard, row, content in zip(self.shards, self.rows, self.contents, strict=True):
+            yield Contents([shard], [row], [content])
 
 
 class Framing(abc.ABC):
-    """How a format lays its records end to end."""
+    """The layout of one format. A subclass has to define only `scan`.
+
+    In each method, `name` is the name of the file, for messages.
+    """
 
     @abc.abstractmethod
     def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
         """Go forward through a file, and tell `found` where records begin, a piece at a time.
 
-        It gives the end of the last record, and any tables that the other methods need. A table
-        named `"warning"` is text for the user.
+        Return the end of the last record, and any tables that the other methods need. A table named
+        `"warning"` is text for the user.
         """
 
     def compression(self, head: bytes, name: str) -> str | None:
-        """That of a file which begins with `head`."""
+        """Return the compression of a file that begins with `head`, or `None` if it is plain."""
         return compression_of(head)
 
     def examine(self, head: bytes, name: str) -> None:
@@ -53,39 +73,53 @@ class Framing(abc.ABC):
         return
 
     def unwrap(self, found: Contents) -> list[Any]:
-        """Each record, from the bytes between its start and the next one's."""
+        """Return each record, given the bytes between its start and that of the next one."""
         return found.contents
 
     def place(self, shard: Any, row: int) -> str:
+        """Return what a message calls this record, so that the user can find it in the file."""
         return f"record {row}"
 
 
 def compression_of(head: bytes) -> str | None:
-    return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
+    """Return the compression that a file's first bytes announce, if any."""
+    for magic, compression in _COMPRESSION_BY_MAGIC.items():
+        if head.startswith(magic):
+            return compression
+    return None
 
 
 def decompressed(stream: IO[bytes], compression: str | None) -> IO[bytes]:
+    """Return a stream of the decompressed bytes of `stream`."""
+    if compression is None:
+        return stream
     if compression != "zstd":
-        return importlib.import_module(compression).open(stream) if compression else stream
+        return importlib.import_module(compression).open(stream)
     module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
     zstd = require(module, "Reading a .zst file", "zstd")
-    # Large dumps are written with `zstd --long=31`.
+    # Large dumps are written with `zstd --long=31`, whose window is beyond the default limit.
     return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 @contextlib.contextmanager
 def naming_damage(name: str, compression: str | None) -> Iterator[None]:
-    """Around reads of a decompressed stream. Each library has errors of its own."""
+    """Turn the errors of a decompressor into a `BadFile` that names the file.
+
+    Each library has errors of its own. So this takes every error that has no other known cause.
+    """
     try:
         yield
+    except (FileFault, ImportError, MemoryError):
+        raise
     except Exception as error:
-        is_other = isinstance(error, FileFault | ImportError | MemoryError)
-        if not compression or is_other or getattr(error, "errno", None):
+        is_from_system = bool(getattr(error, "errno", None))
+        if compression is None or is_from_system:
             raise
         raise BadFile(f"{name} is truncated or damaged ({error}). Copy it again.") from error
 
 
 def too_large(name: str, place: str) -> BadFile:
+    """Return the error for a record of more than `LARGEST_RECORD` bytes."""
     return BadFile(
         f"{name} has more than {LARGEST_RECORD:,} bytes in {place}, which is the limit for one "
         "record. Write it in smaller records; or, if it should have none so large, copy it again."

@@ -1,5 +1,11 @@
-"""Files on a disk, read through a bounded pool of descriptors."""
+"""The `File` that lies on a disk.
 
+A dataset may have more files than a process can keep open. So a file holds no descriptor of its
+own, and takes one from a small pool for each read. While the file is in the kernel's cache, its
+`FileMap` copies from a memory map instead, which needs no system call for each range.
+"""
+
+import errno
 import functools
 import os
 import threading
@@ -9,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch._files.file import BadFile, File, FileChanged, Ranges
+from jaxbatch._files.file import BadFile, File, FileChanged, Identity, Ranges, identify
 from jaxbatch._files.file_map import FileMap
 from jaxbatch._running.threads import Pending
 
@@ -17,141 +23,170 @@ MOST_DESCRIPTORS = 64
 
 
 class _Descriptor:
-    """It closes with its last reference, so never under a thread that is still reading."""
+    """An open file. It closes with its last reference, so never under a thread that is reading."""
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Any = os.close) -> None:  # At exit, `os` may be gone already.
         if hasattr(self, "number"):
             close(self.number)
 
 
 @functools.lru_cache(maxsize=MOST_DESCRIPTORS)
-def _open(path: str, inode: int) -> _Descriptor:
+def _open(path: str, identity: Identity) -> _Descriptor:
+    """Return a descriptor of the file with this identity. The function's cache is the pool."""
     try:
         descriptor = _Descriptor(path)
-        if os.fstat(descriptor.number).st_ino == inode:
-            return descriptor
     except FileNotFoundError:
-        pass
-    raise FileChanged(f"{path} was moved, replaced or deleted after it was opened. Open it again.")
+        raise _replaced(path) from None
+    # Whether the contents have changed is checked after each read, and not here.
+    if not identity.matches(identify(descriptor.number), may_change=True):
+        raise _replaced(path)
+    return descriptor
 
 
 class LocalFile(File):
-    """A path, and the inode, size and time of what it led to.
+    """A file on a disk.
 
-    The file behind a user's own map `may_change`: writes to it are seen, as through the map.
+    It is an error if the file changes, unless it `may_change`. That is for the file behind a user's
+    own memory map: writes to it are seen, as they are through that map.
     """
 
     def __init__(self, path: str, *, may_change: bool = False) -> None:
-        status = os.stat(path)
-        self.path = self.name = path
-        self.inode, self.size = status.st_ino, status.st_size
-        self.version = f"{status.st_mtime_ns} {status.st_ctime_ns}"
-        self._identity = None if may_change else _identity(status)
-        self.__setstate__({})
+        identity = identify(path)
+        if identity is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        super().__init__(path, name=path, identity=identity)
+        self._may_change = may_change
+        self._set_up_in_this_process()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("map", "_is_on_tmpfs")}
+        state = dict(vars(self))
+        del state["map"]
+        state.pop("_is_on_tmpfs", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        is_same = functools.partial(_is_same, self.inode, self._identity)
-        self.map = FileMap(self.path, is_same, functools.partial(_open, self.path, self.inode))
-        weakref.finalize(self, _open.cache_clear)  # or a deleted file would keep its disk space
+        self._set_up_in_this_process()
+
+    def _set_up_in_this_process(self) -> None:
+        # The map must not refer to `self`, or both would wait for the garbage collector.
+        open_file = functools.partial(_open, self.path, self.identity)
+        self.map = FileMap(self.path, self.identity, open_file, may_change=self._may_change)
+        # A descriptor that stayed in the pool would keep the disk space of a deleted file.
+        weakref.finalize(self, _open.cache_clear)
 
     def descriptor(self) -> _Descriptor:
-        return _open(self.path, self.inode)
+        """Return a descriptor from the pool. Keep the result for as long as its number is used."""
+        return _open(self.path, self.identity)
 
     def check(self) -> None:
-        try:
-            if self._identity and _identity(os.stat(self.path)) != self._identity:
-                raise self.changed()
-        except FileNotFoundError:
-            raise self.changed() from None
-
-    def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
-        descriptor = self.descriptor()
-        content = os.pread(descriptor.number, stop - start, start) if hasattr(os, "pread") else b""
-        if left := stop - start - len(content):  # one call gives at most 2 GiB
-            self._wait([(stop - left, left, 0)], rest := memoryview(bytearray(left)))
-            content += rest
-        return content
+        if self._may_change:
+            return
+        if not self.identity.matches(identify(self.path)):
+            raise self.changed()
 
     def is_in_memory(self) -> bool:
         return self.map.is_in_use
 
+    def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
+        descriptor = self.descriptor()
+        content = b""
+        if hasattr(os, "pread"):
+            content = os.pread(descriptor.number, stop - start, start)
+        missing = stop - start - len(content)  # One call gives at most 2 GiB.
+        if missing:
+            rest = memoryview(bytearray(missing))
+            self._read_blocking([(stop - missing, missing, 0)], rest)
+            content += rest
+        return content
+
     def pieces(self, starts: list[int], stops: list[int]) -> Callable[[], list[bytes]]:
-        if self.map.is_worth_trying(len(starts), sum(stops) - sum(starts)):
-            with self.map.if_cached(np.minimum(starts, self.size - 1), self.size) as whole:
-                if whole is not None:
-                    view = whole.data
-                    copied = [view[a:b].tobytes() for a, b in zip(starts, stops, strict=True)]
-                    return lambda: copied
+        total = sum(stops) - sum(starts)
+        if self.map.is_worth_trying(len(starts), total):
+            first_bytes = np.minimum(starts, self.size - 1)  # An empty piece may begin at the end.
+            with self.map.if_cached(first_bytes, self.size) as mapped:
+                if mapped is not None:
+                    view = mapped.data
+                    bounds = zip(starts, stops, strict=True)
+                    contents = [view[start:stop].tobytes() for start, stop in bounds]
+                    return lambda: contents
         return super().pieces(starts, stops)
 
     def read(self, ranges: Ranges, out: memoryview) -> Pending:
-        """From the first range that is not cached, it asks the kernel for them all at once."""
-        if not hasattr(os, "RWF_NOWAIT"):
-            return [functools.partial(self._wait, ranges, out)]
-        descriptor, done = self.descriptor(), 0
-        number, preadv, nowait = descriptor.number, os.preadv, os.RWF_NOWAIT
-        try:
-            for offset, size, at in ranges:
-                if preadv(number, [out[at : at + size]], offset, nowait) < size:
-                    break
-                done += 1
-            else:
-                self.check()
-                return []
-        except OSError:  # it would block, or this file system cannot tell
-            pass
-        if not self._is_on_tmpfs:
-            for offset, size, _ in ranges[done:]:
-                os.posix_fadvise(number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
-        return [functools.partial(self._wait, ranges[done:], out)]
+        """Copy the ranges that are cached now, and ask the kernel for all the others at once.
 
-    def _wait(self, ranges: Ranges, out: memoryview) -> None:
+        The disk then fetches those side by side, while the caller starts its other reads.
+        """
+        if not hasattr(os, "RWF_NOWAIT"):  # Only Linux can tell what is cached.
+            return [functools.partial(self._read_blocking, ranges, out)]
+
+        descriptor = self.descriptor()
+        num_copied = _copy_while_cached(descriptor, ranges, out)
+        remaining = ranges[num_copied:]
+        if not remaining:
+            self.check()
+            return []
+        if not self._is_on_tmpfs:
+            for offset, size, _ in remaining:
+                # To the kernel, a size of 0 would mean the rest of the file.
+                os.posix_fadvise(descriptor.number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
+        return [functools.partial(self._read_blocking, remaining, out)]
+
+    def _read_blocking(self, ranges: Ranges, out: memoryview) -> None:
+        """Copy the ranges, however long the disk takes, and then check the file."""
         descriptor = self.descriptor()
         for offset, size, at in ranges:
             done = 0
             while done < size:
-                more = self._read_into(descriptor, out[at + done : at + size], offset + done)
-                if not more:
+                count = self._read_into(descriptor, out[at + done : at + size], offset + done)
+                if count == 0:
                     raise cut_short(self.name, os.fstat(descriptor.number).st_size)
-                done += more
+                done += count
         self.check()
 
     def _read_into(self, descriptor: _Descriptor, out: memoryview, offset: int) -> int:
+        """Read once from `offset`, and return how many bytes came."""
         if hasattr(os, "preadv"):
             return os.preadv(descriptor.number, [out], offset)
-        with open(self.path, "rb", buffering=0) as file:  # threads cannot share a position
+        # Threads cannot share the position of one descriptor, so each opens the file for itself.
+        with open(self.path, "rb", buffering=0) as file:
             file.seek(offset)
             return file.readinto(out)
 
     @functools.cached_property
     def _is_on_tmpfs(self) -> bool:
-        """Whether it is on tmpfs, whose files alone can be sealed."""
-        import fcntl
+        """Whether the file lies in memory, where there is nothing to fetch ahead."""
+        import fcntl  # Windows does not have it.
 
         descriptor = self.descriptor()
         try:
-            fcntl.fcntl(descriptor.number, fcntl.F_GET_SEALS)
+            fcntl.fcntl(descriptor.number, fcntl.F_GET_SEALS)  # Only such files have seals.
         except OSError:
             return False
         return True
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _copy_while_cached(descriptor: _Descriptor, ranges: Ranges, out: memoryview) -> int:
+    """Copy ranges until one would have to wait for the disk. Return how many were copied."""
+    for number, (offset, size, at) in enumerate(ranges):
+        try:
+            count = os.preadv(descriptor.number, [out[at : at + size]], offset, os.RWF_NOWAIT)
+        except OSError:  # It would have to wait, or this file system cannot tell.
+            return number
+        if count < size:
+            return number
+    return len(ranges)
 
 
-def _is_same(inode: int, identity: tuple[int, int, int] | None, status: os.stat_result) -> bool:
-    return status.st_ino == inode and identity in (None, _identity(status))
+def _replaced(path: str) -> FileChanged:
+    return FileChanged(f"{path} was moved, replaced or deleted after it was opened. Open it again.")
 
 
 def cut_short(name: str, size: int) -> BadFile:
+    """Return the error for a file that now has only `size` bytes."""
     return BadFile(
         f"{name} was truncated to {size:,} bytes after it was opened. Restore it and open it again."
     )

@@ -3,11 +3,10 @@
 import abc
 import contextlib
 import os
-import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from jaxbatch._files.file import File, Status
+from jaxbatch._files.file import File, Identity, identify
 from jaxbatch._files.local import LocalFile
 from jaxbatch._running.threads import ThreadPool, result_of
 
@@ -28,14 +27,14 @@ class Place(abc.ABC):
     """The folder that a relative path starts from."""
 
     @abc.abstractmethod
-    def status(self, path: str) -> Status | None:
-        """What is there now, or `None` if nothing is. Any other failure is an error."""
+    def identify(self, path: str) -> Identity | None:
+        """Return what is there now, or `None` if nothing is. Any other failure is an error."""
 
     @abc.abstractmethod
     def entries(self, folder: str) -> Iterable[Entry]: ...
 
     @abc.abstractmethod
-    def open(self, path: str, status: Status) -> File: ...
+    def open(self, path: str, identity: Identity) -> File: ...
 
     def plain(self, path: str) -> str:
         """A path or a part of one, as it would be spelled on a disk."""
@@ -68,18 +67,14 @@ class Place(abc.ABC):
 class Disk(Place):
     here = "."
 
-    def status(self, path: str) -> Status | None:
-        try:
-            found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return Status(stat.S_ISDIR(found.st_mode))
+    def identify(self, path: str) -> Identity | None:
+        return identify(path)
 
     def entries(self, folder: str) -> Iterable[Entry]:
         with os.scandir(folder) as found:  # one at a time, since there may be millions of images
             yield from (Entry(entry.name, entry.path, entry.is_dir()) for entry in found)
 
-    def open(self, path: str, status: Status) -> File:
+    def open(self, path: str, identity: Identity) -> File:
         return LocalFile(os.path.abspath(path))
 
     def real(self, path: str) -> str:

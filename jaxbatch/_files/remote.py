@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from jaxbatch._files.file import BadFile, File, FileFault, Ranges, Status
+from jaxbatch._files.file import BadFile, File, FileFault, Identity, Ranges
 from jaxbatch._files.places import Entry, Place
 from jaxbatch._running.threads import Pending, ThreadPool, result_of, wait_until_done
 
@@ -48,7 +48,7 @@ class Server(Place):
         return {name: x for name, x in vars(self).items() if name not in clocks}
 
     @abc.abstractmethod
-    def _status(self, path: str) -> Status: ...
+    def _identify(self, path: str) -> Identity: ...
 
     @abc.abstractmethod
     def _entries(self, folder: str) -> list[Entry]: ...
@@ -56,17 +56,17 @@ class Server(Place):
     @abc.abstractmethod
     def _range(self, path: str, start: int, stop: int) -> bytes: ...
 
-    def status(self, path: str) -> Status | None:
+    def identify(self, path: str) -> Identity | None:
         try:
-            return self._ask(path, lambda: self._watched(path, self._status, path))
+            return self._ask(path, lambda: self._watched(path, self._identify, path))
         except FileNotFoundError:
             return None
 
     def entries(self, folder: str) -> list[Entry]:
         return self._ask(folder, lambda: self._entries(folder))
 
-    def open(self, path: str, status: Status) -> File:
-        return RemoteFile(self, path, status)
+    def open(self, path: str, identity: Identity) -> File:
+        return RemoteFile(self, path, identity)
 
     def range(self, path: str, start: int, stop: int) -> bytes:
         """Fetch a range. A long one comes in pieces, which grow while they arrive quickly."""
@@ -145,9 +145,9 @@ class Server(Place):
 class RemoteFile(File):
     is_remote = True
 
-    def __init__(self, server: Server, path: str, status: Status) -> None:
-        self._server, self.path, self.name = server, path, server.shown(path)
-        self.size, self.version = status.size, status.version
+    def __init__(self, server: Server, path: str, identity: Identity) -> None:
+        super().__init__(path, server.shown(path), identity)
+        self._server = server
 
     def read(self, ranges: Ranges, out: memoryview) -> Pending:
         def copy(start: int, stop: int, some: Ranges) -> None:
@@ -169,7 +169,7 @@ class RemoteFile(File):
         return result_of(_requests.submit(self._range, start, stop), thread=thread)
 
     def check(self) -> None:
-        if self._server.status(self.path) != Status(False, self.size, self.version):
+        if not self.identity.matches(self._server.identify(self.path)):
             raise self.changed()
 
     def _range(self, start: int, stop: int) -> bytes:

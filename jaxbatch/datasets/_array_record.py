@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.extras import require
-from jaxbatch._files.file import BadFile, File
+from jaxbatch._files.file import BadFile, File, Identity
 from jaxbatch._files.framing import Found, Framing, Tables
 from jaxbatch._files.local import MOST_DESCRIPTORS
 from jaxbatch._sources.shard import Recent, Run, Shard, Streamed
@@ -40,7 +40,7 @@ class _Local(Shard):
     def _read(self, *rows: Any) -> list[bytes]:
         try:
             with _naming(self.file):
-                reader, lock = _opened(self.file.path, self.file.version)
+                reader, lock = _opened(self.file.path, self.file.identity)
                 with lock:
                     self.require_count(reader.num_records(), self.size)
                     return reader.read(*rows)
@@ -75,7 +75,7 @@ def _reader(path: str) -> Any:
 
 
 @functools.lru_cache(maxsize=MOST_DESCRIPTORS)
-def _opened(path: str, version: str) -> tuple[Any, threading.Lock]:
+def _opened(path: str, identity: Identity) -> tuple[Any, threading.Lock]:
     return _reader(path), threading.Lock()
 
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxbatch._files.file import File
+from jaxbatch._files.file import FOLDER, File
 from jaxbatch._files.filesystems import place_of
 from jaxbatch._files.find import listed, opened
 from jaxbatch._files.paths import PathLike, cache_folder, one_path
@@ -86,12 +86,12 @@ def _version_in(place: Place, folder: str) -> str:
     """`folder`, or the one below it that describes a dataset, as `config/1.0.0` may."""
     level = [folder]
     for _ in range(3):
-        if found := [x for x in level if place.status(posixpath.join(x, _INFO))]:
+        if found := [x for x in level if place.identify(posixpath.join(x, _INFO))]:
             if len(found) > 1:
                 shown = ", ".join(map(place.shown, found[:8]))
                 raise ValueError(f"There are {len(found)} datasets or versions. Pass one: {shown}")
             return found[0]
-        if level == [folder] and not ((status := place.status(folder)) and status.is_folder):
+        if level == [folder] and place.identify(folder) != FOLDER:
             break
         below = (entry for x in level for entry in sorted(place.entries(x)) if entry.is_folder)
         level = [x.path for x in below if x.name[0] != "." and "incomplete" not in x.name]
