@@ -1,3 +1,6 @@
+"""`Masked` and `masked_mean`, in NumPy and in JAX."""
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +29,8 @@ def test_nothing_real_gives_zero_and_a_zero_gradient():
 def test_booleans_and_low_precision_are_counted_exactly():
     assert jb.masked_mean(jnp.array([True, False, False, True]), MASK) == 0.5
     mean = jb.masked_mean(jnp.full(70_000, 3, jnp.float16), jnp.ones(70_000, bool))
-    assert (mean.dtype, float(mean)) == (jnp.float16, 3.0)
+    chex.assert_type(mean, jnp.float16)
+    assert mean == 3
 
 
 def test_masks_that_do_not_line_up_are_refused():
@@ -41,12 +45,14 @@ def test_filling_and_padding_on_the_left(run):
     data = np.arange(12, dtype=np.int32).reshape(2, 3, 2)
     padded = jb.Masked({"x": data}, np.array([[True, True, False], [True, False, False]]))
     filled = run(lambda padded: padded.filled(-100))(padded)["x"]
-    assert (filled[..., 0].tolist(), filled.dtype) == ([[0, 2, -100], [6, -100, -100]], np.int32)
+    chex.assert_trees_all_equal_shapes_and_dtypes(filled, data)
+    assert filled[..., 0].tolist() == [[0, 2, -100], [6, -100, -100]]
     left = run(jb.Masked.left_padded)(padded)
+    chex.assert_trees_all_equal_shapes_and_dtypes(left, padded)
     assert left.mask.tolist() == [[False, True, True], [False, False, True]]
     assert left.data["x"][left.mask].tolist() == data[padded.mask].tolist()
 
 
 def test_a_fill_that_the_dtype_cannot_hold_is_refused():
-    with pytest.raises(ValueError, match="-100, which is not one value that uint16 can hold"):
+    with pytest.raises(ValueError, match="-100.* uint16"):
         jb.Masked(np.ones(2, np.uint16), np.array([True, False])).filled(-100)

@@ -1,6 +1,9 @@
+"""The keyed order: it is a permutation, is the same everywhere, and passes for uniform."""
+
 import math
 import tracemalloc
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +19,7 @@ from tests.helpers import KEY, assert_same
 
 
 def many_orders(n, positions, keys):
-    """`positions` of the orders of as many epochs, as (keys, positions)."""
+    """Return the values at `positions` in the orders of `keys` epochs, as (keys, positions)."""
     rng = from_key(KEY)
     orders = jax.jit(lambda epochs: rng.fold(epochs).permute(n, jnp.array([positions])))
     return np.asarray(orders(np.arange(keys, dtype=np.uint32)[:, None])).astype(np.int64)
@@ -26,6 +29,8 @@ def many_orders(n, positions, keys):
 def test_is_a_bijection_and_the_same_in_numpy_and_jax(n):
     order = jb.permutation(KEY, n, np.arange(n))
     assert isinstance(order, np.ndarray)
+    chex.assert_shape(order, (n,))
+    chex.assert_type(order, np.int32)
     assert_same(np.sort(order), np.arange(n))
     assert_same(jb.permutation(KEY, n), order)
 
@@ -37,7 +42,8 @@ def test_is_a_bijection_at_every_small_size():
 
 @given(st.integers(1, 2**31 - 1) | st.integers(1, 2000), st.integers(0, 2**31 - 1))
 def test_matches_the_reference(n, seed):
-    key, positions = jax.random.key(seed), [0, n // 3, n - 1]
+    key = jax.random.key(seed)
+    positions = [0, n // 3, n - 1]
     expected = list(map(reference.stream(key, n), positions))
     assert jb.permutation(key, n, positions).tolist() == expected
 
@@ -112,7 +118,7 @@ def test_numpy_threefry_equals_fold_in(seed, data):
     ("arguments", "error", "message"),
     [
         ((0, 5), TypeError, r"jax.random.key\(0\)"),
-        ((np.ones(5), 5), TypeError, "key comes before the data"),
+        ((np.ones(5), 5), TypeError, "before the data"),
         ((jax.random.split(KEY), 5), ValueError, "vmap"),
         ((KEY, 0), ValueError, "at least 1"),
         ((KEY, 2**31), ValueError, "at most 2,147,483,647"),

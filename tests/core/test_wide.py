@@ -1,3 +1,5 @@
+"""The 64-bit arithmetic on pairs of uint32, against Python's integers."""
+
 import bisect
 
 import jax
@@ -22,10 +24,12 @@ def everything(a, b, n):
 @given(a=wide, b=wide, n=st.integers(1, 2**31 - 1))
 def test_arithmetic_equals_python_integers(run, a, b, n):
     total, difference, upper, lower, less, quotient, rest = run(*(Wide.of([x]) for x in (a, b, n)))
-    assert (value(total), value(difference)) == ((a + b) % 2**64, (a - b) % 2**64)
+    assert value(total) == (a + b) % 2**64
+    assert value(difference) == (a - b) % 2**64
     assert (value(upper), value(lower)) == divmod(a * b, 2**64)
     assert bool(less[0]) == (a < b)
-    assert (int(quotient[0]), int(rest[0])) == (a // n % 2**32, a % n)
+    assert int(quotient[0]) == a // n % 2**32
+    assert int(rest[0]) == a % n
 
 
 @given(st.lists(wide, max_size=20), wide)

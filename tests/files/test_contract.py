@@ -193,7 +193,7 @@ def test_a_file_that_changes_is_an_error_and_loading_again_sees_it(reader, chang
     root = place.publish()
     # What was decoded from a server is kept, and gives its old rows until more has to be fetched.
     for stale in [unread] if reader == "jsonl.gz" and place.kind in REMOTE else [unread, data]:
-        with pytest.raises(ValueError, match=f"a{suffix} (has changed|was moved, replaced)"):
+        with pytest.raises(ValueError, match=f"a{suffix} .*replaced"):
             rows(jb.Records(stale, errors="mask") if reader != "tokens" else stale)
     assert rows(load(root, **options)) == list(range(50, 90))
 
@@ -221,7 +221,8 @@ def test_an_epoch_under_chunks_fetches_each_once_as_one_range(reader, place):
         batches = stack(loader)
     assert (batches == jb.permutation_table(KEY, len(data), sampler)).all()
     served = place.served()
-    assert (0.9 < sum(served) / stored < 1.1, 64 <= len(served) <= 72) == (True, True), served
+    assert 0.9 < sum(served) / stored < 1.1, served
+    assert 64 <= len(served) <= 72, served
 
 
 VIEWS = {
@@ -252,7 +253,8 @@ def test_chunks_of_remote_tokens_carry_through_views(view, is_mixed, place):
         *(stack(jb.Loader(KEY, x, sampler, sharding="host")) for x in (there, here))
     )
     served = place.served()
-    assert (sum(served) < 1.1 * 2**18, len(served) < 40) == (True, True), served
+    assert sum(served) < 1.1 * 2**18, served
+    assert len(served) < 40, served
 
 
 @remote

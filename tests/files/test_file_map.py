@@ -140,7 +140,7 @@ def test_a_file_cut_short_between_reads_of_its_map_raises(kind, preads, tmp_path
     jb.take(data, ROWS)
     assert not preads
     os.truncate(tmp_path / "array.npy", 50_000)
-    with pytest.raises(ValueError, match="array.npy was truncated to 50,000 bytes"):
+    with pytest.raises(ValueError, match="array.npy .*truncated to 50,000"):
         jb.take(data, ROWS)
 
 

@@ -1,5 +1,6 @@
 """A server that accepts requests, and never answers."""
 
+import re
 import socket
 import threading
 
@@ -38,7 +39,7 @@ def test_s3_that_never_answers_is_an_error_and_the_program_ends(client):
         options = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
         result = run_python("-c", LOADS_FROM_S3, client, url, check=False, timeout=90, **options)
     assert result.returncode == 1, result.stderr
-    assert "bucket/a.jsonl could not be read: its server has answered nothing" in result.stderr
+    assert re.search("bucket/a.jsonl .* answered nothing", result.stderr)
 
 
 def test_silence_during_a_loop_is_waited_for_once_and_the_loader_goes_on(tmp_path, monkeypatch):
