@@ -25,6 +25,7 @@ def place_of(path: str, filesystem: Any) -> tuple[Place, str]:
     if filesystem is None or type(filesystem).__name__ == "LocalFileSystem":
         return DISK, os.path.expanduser(path.removeprefix("file://"))
     if is_instance(filesystem, "pyarrow.fs", "FileSystem"):
+        require("fsspec", "Reading from a server", "remote")  # It merges the ranges of a read.
         return _Arrow(filesystem), path.rpartition("://")[2].rstrip("/")
     if not is_instance(filesystem, "fsspec", "AbstractFileSystem"):
         raise TypeError(

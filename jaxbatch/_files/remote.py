@@ -1,14 +1,16 @@
 """A file on a server. Its ranges are fetched side by side, and a request that fails is repeated."""
 
 import abc
+import bisect
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, File, FileFault, Identity, Ranges
 from jaxbatch._files.places import Entry, Place
 from jaxbatch._running.threads import Pending, ThreadPool, result_of, wait_until_done
@@ -160,8 +162,13 @@ class RemoteFile(File):
                 result_of(future)
             self.check()
 
-        copies = [_requests.submit(copy, *run) for run in _joined(ranges)]
-        return [functools.partial(result_of, _requests.submit(finish, copies))] if copies else []
+        copies = []
+        for start, stop, some in _requests_for(ranges):
+            copies.append(_requests.submit(copy, start, stop, some))
+        if not copies:
+            return []
+        finished = _requests.submit(finish, copies)
+        return [functools.partial(result_of, finished)]
 
     def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
         if stop <= start:
@@ -184,15 +191,26 @@ class RemoteFile(File):
             raise
 
 
-def _joined(ranges: Ranges) -> Iterator[tuple[int, int, Ranges]]:
-    """Runs of ranges that touch or nearly do, each with its start and its end."""
-    run: list[tuple[int, int, int]] = []
-    stop = 0
-    for offset, size, at in sorted(each for each in ranges if each[1]):
-        if run and offset > stop + _GAP:
-            yield run[0][0], stop, run
-            run = []
-        run.append((offset, size, at))
-        stop = max(stop, offset + size)
-    if run:
-        yield run[0][0], stop, run
+def _requests_for(ranges: Ranges) -> list[tuple[int, int, Ranges]]:
+    """Merge ranges that touch or nearly do. Return the start, stop and ranges of each request."""
+    ranges = sorted((offset, size, at) for offset, size, at in ranges if size)
+
+    # Before version 2026.9, fsspec loses bytes if it is given a range that repeats an earlier one
+    # or lies inside it. Such a range adds nothing to a request, so it is left out.
+    starts: list[int] = []
+    stops: list[int] = []
+    for offset, size, _ in ranges:
+        if not stops or offset + size > stops[-1]:
+            starts.append(offset)
+            stops.append(offset + size)
+    utils = require("fsspec.utils", "Reading from a server", "remote")
+    paths = [""] * len(starts)  # They are all in one file.
+    _, starts, stops = utils.merge_offset_ranges(paths, starts, stops, max_gap=_GAP, sort=False)
+
+    requests: list[tuple[int, int, Ranges]] = []
+    first = 0
+    for start, stop in zip(starts, stops, strict=True):
+        end = bisect.bisect_left(ranges, (stop,))  # This is the first range of the next request.
+        requests.append((start, stop, ranges[first:end]))
+        first = end
+    return requests
