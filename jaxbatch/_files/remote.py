@@ -1,15 +1,17 @@
 """A file on a server. Its ranges are fetched side by side, and a request that fails is repeated."""
 
 import abc
+import bisect
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from jaxbatch._files.file import BadFile, File, FileFault, Ranges, Status
+from jaxbatch._core.extras import require
+from jaxbatch._files.file import BadFile, File, FileFault, Identity, Ranges
 from jaxbatch._files.places import Entry, Place
 from jaxbatch._running.threads import Pending, ThreadPool, result_of, wait_until_done
 
@@ -48,7 +50,7 @@ class Server(Place):
         return {name: x for name, x in vars(self).items() if name not in clocks}
 
     @abc.abstractmethod
-    def _status(self, path: str) -> Status: ...
+    def _identify(self, path: str) -> Identity: ...
 
     @abc.abstractmethod
     def _entries(self, folder: str) -> list[Entry]: ...
@@ -56,17 +58,17 @@ class Server(Place):
     @abc.abstractmethod
     def _range(self, path: str, start: int, stop: int) -> bytes: ...
 
-    def status(self, path: str) -> Status | None:
+    def identify(self, path: str) -> Identity | None:
         try:
-            return self._ask(path, lambda: self._watched(path, self._status, path))
+            return self._ask(path, lambda: self._watched(path, self._identify, path))
         except FileNotFoundError:
             return None
 
     def entries(self, folder: str) -> list[Entry]:
         return self._ask(folder, lambda: self._entries(folder))
 
-    def open(self, path: str, status: Status) -> File:
-        return RemoteFile(self, path, status)
+    def open(self, path: str, identity: Identity) -> File:
+        return RemoteFile(self, path, identity)
 
     def range(self, path: str, start: int, stop: int) -> bytes:
         """Fetch a range. A long one comes in pieces, which grow while they arrive quickly."""
@@ -145,9 +147,9 @@ class Server(Place):
 class RemoteFile(File):
     is_remote = True
 
-    def __init__(self, server: Server, path: str, status: Status) -> None:
-        self._server, self.path, self.name = server, path, server.shown(path)
-        self.size, self.version = status.size, status.version
+    def __init__(self, server: Server, path: str, identity: Identity) -> None:
+        super().__init__(path, server.shown(path), identity)
+        self._server = server
 
     def read(self, ranges: Ranges, out: memoryview) -> Pending:
         def copy(start: int, stop: int, some: Ranges) -> None:
@@ -160,8 +162,13 @@ class RemoteFile(File):
                 result_of(future)
             self.check()
 
-        copies = [_requests.submit(copy, *run) for run in _joined(ranges)]
-        return [functools.partial(result_of, _requests.submit(finish, copies))] if copies else []
+        copies = []
+        for start, stop, some in _requests_for(ranges):
+            copies.append(_requests.submit(copy, start, stop, some))
+        if not copies:
+            return []
+        finished = _requests.submit(finish, copies)
+        return [functools.partial(result_of, finished)]
 
     def fetch(self, start: int, stop: int, thread: threading.Thread | None = None) -> bytes:
         if stop <= start:
@@ -169,7 +176,7 @@ class RemoteFile(File):
         return result_of(_requests.submit(self._range, start, stop), thread=thread)
 
     def check(self) -> None:
-        if self._server.status(self.path) != Status(False, self.size, self.version):
+        if not self.identity.matches(self._server.identify(self.path)):
             raise self.changed()
 
     def _range(self, start: int, stop: int) -> bytes:
@@ -184,15 +191,26 @@ class RemoteFile(File):
             raise
 
 
-def _joined(ranges: Ranges) -> Iterator[tuple[int, int, Ranges]]:
-    """Runs of ranges that touch or nearly do, each with its start and its end."""
-    run: list[tuple[int, int, int]] = []
-    stop = 0
-    for offset, size, at in sorted(each for each in ranges if each[1]):
-        if run and offset > stop + _GAP:
-            yield run[0][0], stop, run
-            run = []
-        run.append((offset, size, at))
-        stop = max(stop, offset + size)
-    if run:
-        yield run[0][0], stop, run
+def _requests_for(ranges: Ranges) -> list[tuple[int, int, Ranges]]:
+    """Merge ranges that touch or nearly do. Return the start, stop and ranges of each request."""
+    ranges = sorted((offset, size, at) for offset, size, at in ranges if size)
+
+    # Before version 2026.9, fsspec loses bytes if it is given a range that repeats an earlier one
+    # or lies inside it. Such a range adds nothing to a request, so it is left out.
+    starts: list[int] = []
+    stops: list[int] = []
+    for offset, size, _ in ranges:
+        if not stops or offset + size > stops[-1]:
+            starts.append(offset)
+            stops.append(offset + size)
+    utils = require("fsspec.utils", "Reading from a server", "remote")
+    paths = [""] * len(starts)  # They are all in one file.
+    _, starts, stops = utils.merge_offset_ranges(paths, starts, stops, max_gap=_GAP, sort=False)
+
+    requests: list[tuple[int, int, Ranges]] = []
+    first = 0
+    for start, stop in zip(starts, stops, strict=True):
+        end = bisect.bisect_left(ranges, (stop,))  # This is the first range of the next request.
+        requests.append((start, stop, ranges[first:end]))
+        first = end
+    return requests
