@@ -1,4 +1,17 @@
-"""Batches of sequences of similar length, or of examples with the same label."""
+"""`Buckets` makes batches of sequences of similar length, or of examples with the same label.
+
+The boundaries cut the lengths into ranges. A bucket is the examples of one range, or with `groups`,
+those of one range that have one label. The constructor sorts the rows by bucket, and numbers the
+batches of all buckets in a row. For the lengths 1, 7, 2, 8, 2, a boundary at 5 and batches of 2:
+
+    bucket    rows     padded length    batches
+    0         0 2 4    2                0 and 1
+    1         1 3      8                2
+
+A step then needs two permutations, which are new in each epoch. The first takes the step to a batch
+number, and so to a bucket. The second shuffles that bucket's rows, and the batch is a slice of
+them. Batch 1 above is the second slice of bucket 0, so it has one row and one empty slot.
+"""
 
 import numbers
 import warnings
@@ -14,18 +27,15 @@ from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._data.labels import numbered
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._partition import best_ceilings
+from jaxbatch.samplers._padding import best_padded_sizes, ceil_div, round_up
 from jaxbatch.samplers._protocol import (
     Sampler,
     Selection,
     Shape,
     name_for,
     once_for_a_dataset,
-    round_up,
-    slots,
+    slot_numbers,
 )
-
-_FEW_GROUPS = 32  # up to this many, small groups are taken to be meant
 
 
 class Buckets(Sampler):
@@ -67,7 +77,11 @@ class Buckets(Sampler):
         [[0, 2], [1, 3]]
     """
 
-    tables = ("_lengths", "_members", "_buckets")
+    tables = (
+        "_lengths",  # (leaves, examples): the lengths as they were given
+        "_sorted_rows",  # (examples,): the row numbers, sorted by bucket
+        "_bucket_table",  # (6, buckets): see `_make_table`
+    )
 
     def __init__(
         self,
@@ -85,177 +99,278 @@ class Buckets(Sampler):
         self.remainder = remainder
         self.masked = remainder == "pad"
         if lengths is None:
-            _refuse_options_for_lengths(groups, max_tokens, boundaries, length_multiple_of)
-        self._names, self._lengths = _read_lengths(lengths, groups)
-        self._has_groups = groups is not None
-        greatest = self._lengths.max(axis=0)
+            _check_options_without_lengths(groups, max_tokens, boundaries, length_multiple_of)
+        self._leaf_names, self._lengths = _read_lengths(lengths, groups)
         self._longest = tuple(self._lengths.max(axis=1).tolist())
-        self.num_examples = len(greatest)
-        tile = checks.integer("length_multiple_of", length_multiple_of)
-        self.boundaries = _choose_boundaries(boundaries, round_up(greatest.astype(np.int64), tile))
+        self._has_groups = groups is not None
+        self.num_examples = self._lengths.shape[1]
 
-        bucket = np.searchsorted(self.boundaries, greatest, side="right")
-        padded = np.array([_greatest_in_each(bucket, own) for own in self._lengths], np.int64)
+        # Find each example's range of lengths.
+        length_multiple = checks.integer("length_multiple_of", length_multiple_of)
+        example_lengths = self._lengths.max(axis=0)
+        self.boundaries = _choose_boundaries(boundaries, example_lengths, length_multiple)
+        example_ranges = np.searchsorted(self.boundaries, example_lengths, side="right")
 
-        # From here on, the examples that one group has in a bucket are a bucket of their own.
-        label = 0 if groups is None else _read_groups(groups, len(bucket))
-        cell = label * padded.shape[1] + bucket
-        self._members = np.argsort(cell, kind="stable").astype(np.int32)
-        starts = np.flatnonzero(np.diff(cell[self._members], prepend=-1))
-        counts, bucket = np.diff(starts, append=len(cell)), bucket[self._members[starts]]
-        padded, most = round_up(padded[:, bucket], tile), _greatest_in_each(bucket, counts)[bucket]
-        sizes = _batch_sizes(batch_size, max_tokens, multiple_of, padded.max(0), most, remainder)
-        steps = counts // sizes if remainder == "drop" else -(-counts // sizes)
-        _report_dropped(counts, sizes, steps)
-        self.steps_per_epoch = int(steps.sum())
+        # Sort the examples into buckets. From here on, arrays have an entry for each bucket.
+        sort_keys = example_ranges
+        if groups is not None:
+            labels = _read_groups(groups, self.num_examples)
+            sort_keys = labels * (len(self.boundaries) + 1) + example_ranges
+        self._sorted_rows, starts, counts = _sort_into_buckets(sort_keys)
+        ranges = example_ranges[self._sorted_rows[starts]]
 
-        last_sizes = counts - (steps - 1) * sizes if remainder == "keep" else sizes
-        sizes = np.where(steps > 1, sizes, last_sizes)
-        used = np.flatnonzero(steps)
-        pairs = [[self._shape(size[b], padded[:, b]) for size in (sizes, last_sizes)] for b in used]
-        index = {shape: i for i, shape in enumerate(dict.fromkeys(s for p in pairs for s in p))}
-        self.shapes = tuple(index)
-        columns = np.stack([np.cumsum(steps) - steps, starts, counts, sizes])[:, used]
-        shape_columns = [[index[shape] for shape in shapes] for shapes in zip(*pairs, strict=True)]
-        self._buckets = np.concatenate([columns, shape_columns]).astype(np.uint32)
+        # The buckets of one range share their padded lengths and their batch size.
+        longest = [_max_by_range(example_ranges, row)[ranges] for row in self._lengths]
+        padded_lengths = round_up(np.array(longest, np.int64), length_multiple)
+        largest_counts = _max_by_range(ranges, counts)[ranges]
+        sizes = _choose_batch_sizes(
+            batch_size, max_tokens, multiple_of, padded_lengths, largest_counts, remainder
+        )
 
-        rows = (steps - 1) * sizes + last_sizes
-        tokens = self._lengths.sum(0, dtype=np.int64)[self._members]
-        real = np.add.reduceat(tokens, starts) @ np.minimum(rows / counts, 1)
-        delivered = rows @ padded.sum(0)
-        self.padding_share = float(1 - real / delivered) if delivered else 0.0
+        # Cut each bucket into batches.
+        if remainder == "drop":
+            num_batches = counts // sizes
+            _report_dropped_buckets(counts, sizes, num_batches)
+        else:
+            num_batches = ceil_div(counts, sizes)
+        last_sizes = sizes
+        if remainder == "keep":
+            last_sizes = counts - (num_batches - 1) * sizes
+            sizes = np.where(num_batches > 1, sizes, last_sizes)
+        self.steps_per_epoch = int(num_batches.sum())
 
-    def _shape(self, size: int, lengths: np.ndarray) -> Shape:
-        if self._names is None:
-            return Shape(int(size), int(lengths[0]))
-        if not self._names:
-            return Shape(int(size))
-        return Shape(int(size), tuple(zip(self._names, lengths.tolist(), strict=True)))
+        self.shapes, self._bucket_table = self._make_table(
+            starts, counts, num_batches, sizes, last_sizes, padded_lengths
+        )
+        num_slots = (num_batches - 1) * sizes + last_sizes
+        self.padding_share = self._measure_padding(starts, counts, num_slots, padded_lengths)
 
     def select(self, rng: Rng, steps: Array) -> Selection:
         xp = namespace(steps)
-        epoch, index = divmod(steps, uint32(self.num_steps()))
-        rng = rng.fold(epoch)
-        batch = uint32(rng.fold(0).permute(self.num_steps(), index))
-        bucket = xp.searchsorted(self._buckets[0], batch, side="right") - 1
-        first_batch, start, count, size, shape, last_shape = self._buckets[:, bucket]
+        steps_per_epoch = self.num_steps()
+        epoch, step_in_epoch = divmod(steps, uint32(steps_per_epoch))
+        epoch_rng = rng.fold(epoch)
+
+        # The first permutation chooses the batch, and so the bucket.
+        batch = uint32(epoch_rng.fold(0).permute(steps_per_epoch, step_in_epoch))
+        first_batches = self._bucket_table[0]
+        bucket = xp.searchsorted(first_batches, batch, side="right") - 1
+        first_batch, start, count, size, shape, last_shape = self._bucket_table[:, bucket]
+
+        # The second shuffles the bucket. Slots beyond its end wrap round, to hold valid rows.
         offset = (batch - first_batch) * size
-        positions = offset + slots(steps, max(shape.size for shape in self.shapes))
-        chosen = rng.fold(bucket + 1).permute(count, positions % count)
-        return Selection(
-            self._members[start + uint32(chosen)],
-            positions < count if self.masked else None,
-            xp.where(offset + size > count, last_shape, shape)[:, 0],
-        )
+        width = max(shape.size for shape in self.shapes)
+        positions = offset + slot_numbers(steps, width)
+        members = epoch_rng.fold(bucket + 1).permute(count, positions % count)
+        rows = self._sorted_rows[start + uint32(members)]
+
+        mask = None
+        if self.masked:
+            mask = positions < count
+        is_short = offset + size > count
+        return Selection(rows, mask, xp.where(is_short, last_shape, shape)[:, 0])
 
     @once_for_a_dataset
     def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
         for name, leaf in ragged.items():
-            if self._names is None:
-                row = 0
-            elif (own := name_for(name, self._names)) is not None:
-                row = self._names.index(own)
-            else:
+            number = self._leaf_number(name)
+            if number is None:
                 continue
-            shown = f"the ragged leaf {name!r}" if name else "the data"
-            fix = "Pass its own .lengths"
-            if self._names is None and len(ragged) > 1:
-                fix += f", in a dict that names the leaves to bucket by, among {list(ragged)}"
-            if leaf.longest > self._longest[row] and is_traced(leaf.offsets, self._lengths):
-                raise ValueError(
-                    f"A sequence of {shown} has length {leaf.longest}, longer than the "
-                    f"{self._longest[row]} given to Buckets. {fix}."
-                )
+
             if is_traced(leaf.offsets, self._lengths):
+                # Only the longest length of each side is known.
+                longest = self._longest[number]
+                if leaf.longest > longest:
+                    raise self._too_long("A sequence", name, leaf.longest, longest, ragged)
                 continue
-            given = jax.device_get(self._lengths)[row]
-            if (leaf.lengths > given).any():
-                at = (leaf.lengths > given).argmax()
-                raise ValueError(
-                    f"Sequence {at} of {shown} has length {leaf.lengths[at]}, longer than the "
-                    f"{given[at]} given to Buckets. {fix}."
-                )
+
+            given = jax.device_get(self._lengths)[number]
+            is_too_long = leaf.lengths > given
+            if is_too_long.any():
+                row = is_too_long.argmax()
+                raise self._too_long(f"Sequence {row}", name, leaf.lengths[row], given[row], ragged)
 
     def fingerprint(self) -> dict[str, Any]:
-        return {
+        _, starts, _, sizes, _, _ = self._bucket_table
+        settings = {
             "lengths": self._lengths,
-            "boundaries": self._buckets[1],
-            "batch_size": self._buckets[3],
+            "boundaries": starts,
+            "batch_size": sizes,
             "remainder": self.remainder,
-        } | ({"groups": (self._members, self._buckets[1])} if self._has_groups else {})
+        }
+        if self._has_groups:
+            settings["groups"] = (self._sorted_rows, starts)
+        return settings
+
+    def _make_table(
+        self,
+        starts: np.ndarray,
+        counts: np.ndarray,
+        num_batches: np.ndarray,
+        sizes: np.ndarray,
+        last_sizes: np.ndarray,
+        padded_lengths: np.ndarray,
+    ) -> tuple[tuple[Shape, ...], np.ndarray]:
+        """Return the distinct shapes, and a table with a column for each bucket that has a batch.
+
+        A column holds the number of the bucket's first batch, where it starts in `_sorted_rows`,
+        its count of rows, its batch size, and the shape numbers of a full batch and of its last
+        batch. They are in one table so that `select` gathers them all at once.
+        """
+        used = np.flatnonzero(num_batches)
+        number_of: dict[Shape, int] = {}
+        full_shapes = []
+        last_shapes = []
+        for bucket in used:
+            full = self._shape(sizes[bucket], padded_lengths[:, bucket])
+            last = self._shape(last_sizes[bucket], padded_lengths[:, bucket])
+            full_shapes.append(number_of.setdefault(full, len(number_of)))
+            last_shapes.append(number_of.setdefault(last, len(number_of)))
+
+        first_batches = np.cumsum(num_batches) - num_batches
+        layout = np.stack([first_batches, starts, counts, sizes])[:, used]
+        table = np.concatenate([layout, [full_shapes, last_shapes]])
+        return tuple(number_of), table.astype(np.uint32)
+
+    def _shape(self, size: int, padded_lengths: np.ndarray) -> Shape:
+        """Return the shape of a batch, given the length that each leaf is padded to."""
+        if self._leaf_names is None:
+            return Shape(int(size), int(padded_lengths[0]))
+        if not self._leaf_names:
+            return Shape(int(size))
+        named_lengths = zip(self._leaf_names, padded_lengths.tolist(), strict=True)
+        return Shape(int(size), tuple(named_lengths))
+
+    def _measure_padding(
+        self,
+        starts: np.ndarray,
+        counts: np.ndarray,
+        num_slots: np.ndarray,
+        padded_lengths: np.ndarray,
+    ) -> float:
+        """Return the share of padding in an epoch, in which each bucket has `num_slots` slots."""
+        delivered_tokens = num_slots @ padded_lengths.sum(axis=0)
+        if delivered_tokens == 0:
+            return 0.0
+        example_tokens = self._lengths.sum(axis=0, dtype=np.int64)
+        bucket_tokens = np.add.reduceat(example_tokens[self._sorted_rows], starts)
+        # Under "drop", an epoch delivers only this share of a bucket's examples.
+        kept_shares = np.minimum(num_slots / counts, 1)
+        real_tokens = bucket_tokens @ kept_shares
+        return float(1 - real_tokens / delivered_tokens)
+
+    def _leaf_number(self, leaf_name: str) -> int | None:
+        """Return the row of `_lengths` that is for this leaf, or `None` if there is none."""
+        if self._leaf_names is None:
+            return 0
+        name = name_for(leaf_name, self._leaf_names)
+        if name is None:
+            return None
+        return self._leaf_names.index(name)
+
+    def _too_long(
+        self, sequence: str, leaf_name: str, length: Any, given: Any, ragged: Mapping[str, Ragged]
+    ) -> ValueError:
+        """Return the error for a sequence that is longer than the length given for it."""
+        leaf = "the data"
+        if leaf_name:
+            leaf = f"the ragged leaf {leaf_name!r}"
+        fix = "Pass its own .lengths"
+        if self._leaf_names is None and len(ragged) > 1:
+            fix += f", in a dict that names the leaves to bucket by, among {list(ragged)}"
+        return ValueError(
+            f"{sequence} of {leaf} has length {length}, longer than the {given} given to Buckets. "
+            f"{fix}."
+        )
 
 
-def _refuse_options_for_lengths(groups: Any, max_tokens: Any, boundaries: Any, tile: Any) -> None:
+def _check_options_without_lengths(
+    groups: Any, max_tokens: Any, boundaries: Any, length_multiple_of: Any
+) -> None:
+    """Refuse `lengths=None` without groups, or beside an option that needs lengths."""
     if groups is None:
         raise TypeError(
             "lengths is None. Pass each example's length, or groups= to batch by label."
         )
-    is_given = {
-        "max_tokens": max_tokens is not None,
-        "boundaries": np.ndim(boundaries) > 0 and len(boundaries) > 0,
-        "length_multiple_of": tile != 1,
-    }
-    if option := next(filter(is_given.get, is_given), None):
-        raise ValueError(
-            f"{option} needs lengths, but lengths is None. Pass each example's length, or leave "
-            f"out {option} and give a batch_size."
-        )
+    if max_tokens is not None:
+        option = "max_tokens"
+    elif np.ndim(boundaries) > 0 and len(boundaries) > 0:
+        option = "boundaries"
+    elif length_multiple_of != 1:
+        option = "length_multiple_of"
+    else:
+        return
+    raise ValueError(
+        f"{option} needs lengths, but lengths is None. Pass each example's length, or leave "
+        f"out {option} and give a batch_size."
+    )
 
 
 def _read_lengths(lengths: Any, groups: Any) -> tuple[tuple[str, ...] | None, np.ndarray]:
-    """The leaves' names, unless one row serves them all, and a row of lengths for each.
+    """Return the names of the leaves, and a table with a row of lengths for each.
 
-    With no lengths, there is a row of ones that belongs to no leaf.
+    One array of lengths serves every leaf, and then the names are `None`. With `lengths=None` there
+    are no names, and the table is a row of ones that belongs to no leaf.
     """
     names: tuple[str, ...] | None
     if lengths is None:
-        names, rows = (), [np.ones(len(groups) if isinstance(groups, Sized) else 1, np.int32)]
+        names = ()
+        num_examples = 1  # If `groups` has no length, `_read_groups` refuses it.
+        if isinstance(groups, Sized):
+            num_examples = len(groups)
+        rows = [np.ones(num_examples, np.int32)]
     elif isinstance(lengths, Mapping):
         leaves = jax.tree.leaves_with_path(dict(lengths), lambda x: not isinstance(x, Mapping))
         names = tuple(short_name(path) for path, _ in leaves)
-        rows = [_lengths(f"lengths[{short_name(path)!r}]", x) for path, x in leaves]
+        rows = [_read_vector(f"lengths[{short_name(path)!r}]", leaf) for path, leaf in leaves]
+        row_sizes = [len(row) for row in rows]
+        if len(set(row_sizes)) != 1:
+            sizes = dict(zip(names, row_sizes, strict=True))
+            raise ValueError(f"lengths must have one entry per example for each leaf, got {sizes}.")
     else:
-        names, rows = None, [_lengths("lengths", lengths)]
-    if len({len(row) for row in rows}) != 1:
-        sizes = dict(zip(names or (), map(len, rows), strict=True))
-        raise ValueError(f"lengths must have one entry per example for each leaf, got {sizes}.")
-    count_examples(len(rows[0]))
+        names = None
+        rows = [_read_vector("lengths", lengths)]
+    count_examples(len(rows[0]))  # This refuses an empty dataset.
     return names, np.array(rows, np.int32)
 
 
-def _lengths(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, Ragged):
+def _read_vector(name: str, lengths: Any) -> np.ndarray:
+    """Return the lengths of one leaf as a checked vector."""
+    if isinstance(lengths, Ragged):
         raise TypeError(f"{name} must be integers, got a Ragged. Pass its .lengths.")
-    if value is None:
+    if lengths is None:
         raise TypeError(f"{name} is None. To pad a leaf to its own longest, leave its name out.")
-    if (array := checks.concrete(name, value)).dtype.kind in "SU":
+    array = checks.concrete(name, lengths)
+    if array.dtype.kind in "SU":
         raise TypeError(f"{name} holds strings. Pass labels as groups=, with lengths=None.")
     return checks.counts(name, array)
 
 
-def _read_groups(groups: Any, n: int) -> np.ndarray:
-    labels, sizes = numbered("groups", groups, n)
-    if len(sizes) > max(n // 2, _FEW_GROUPS):
+def _read_groups(groups: Any, num_examples: int) -> np.ndarray:
+    """Return each example's label as a number, and warn if nearly all the labels differ."""
+    labels, group_sizes = numbered("groups", groups, num_examples)
+    num_groups = len(group_sizes)
+    # A few small groups are probably meant. Many are probably measurements that were not rounded.
+    if num_groups > 32 and num_groups > num_examples // 2:
         warnings.warn(
-            f"groups has {len(sizes):,} labels for {n:,} examples, and a batch never mixes labels, "
-            "so most batches hold one or two. Round measurements, such as aspect ratios, to a few "
-            "labels: np.digitize(ratios, [0.8, 1.25]).",
+            f"groups has {num_groups:,} labels for {num_examples:,} examples, and a batch never "
+            "mixes labels, so most batches hold one or two. Round measurements, such as aspect "
+            "ratios, to a few labels: np.digitize(ratios, [0.8, 1.25]).",
             stacklevel=3,
         )
     return labels.astype(np.int64)
 
 
-def _greatest_in_each(buckets: np.ndarray, values: np.ndarray) -> np.ndarray:
-    greatest = np.zeros(buckets.max() + 1, values.dtype)
-    np.maximum.at(greatest, buckets, values)
-    return greatest
-
-
-def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:
+def _choose_boundaries(boundaries: Any, lengths: np.ndarray, multiple: int) -> tuple[int, ...]:
+    """Return the given boundaries, or for a number of buckets, those that pad the least."""
     if isinstance(boundaries, numbers.Number):
-        groups = checks.integer("boundaries", boundaries)
-        ceilings = best_ceilings(*np.unique(lengths, return_counts=True), groups)
-        return tuple((ceilings[:-1] + 1).tolist())
+        num_buckets = checks.integer("boundaries", boundaries)
+        rounded_lengths = round_up(lengths.astype(np.int64), multiple)
+        distinct_lengths, counts = np.unique(rounded_lengths, return_counts=True)
+        padded_lengths = best_padded_sizes(distinct_lengths, counts, num_buckets)
+        # A bucket excludes its upper boundary, and the last bucket has none.
+        return tuple((padded_lengths[:-1] + 1).tolist())
+
     given = checks.counts("boundaries", boundaries)
     if (np.diff(given) <= 0).any():
         raise ValueError(
@@ -265,14 +380,30 @@ def _choose_boundaries(boundaries: Any, lengths: np.ndarray) -> tuple[int, ...]:
     return tuple(given.tolist())
 
 
-def _batch_sizes(
+def _sort_into_buckets(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows sorted by key, and the start and the count of each run of equal keys."""
+    sorted_rows = np.argsort(keys, kind="stable").astype(np.int32)
+    starts = np.flatnonzero(np.diff(keys[sorted_rows], prepend=-1))
+    counts = np.diff(starts, append=len(keys))
+    return sorted_rows, starts, counts
+
+
+def _max_by_range(ranges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the greatest value in each range of lengths, given the range of each value."""
+    greatest = np.zeros(ranges.max() + 1, values.dtype)
+    np.maximum.at(greatest, ranges, values)
+    return greatest
+
+
+def _choose_batch_sizes(
     batch_size: int | None,
     max_tokens: int | None,
     multiple_of: int,
-    lengths: np.ndarray,
+    padded_lengths: np.ndarray,
     counts: np.ndarray,
     remainder: str,
 ) -> np.ndarray:
+    """Return each bucket's batch size. Under `max_tokens`, it is no larger than `counts` needs."""
     multiple = checks.integer("multiple_of", multiple_of)
     if (batch_size is None) == (max_tokens is None):
         raise ValueError(
@@ -280,28 +411,38 @@ def _batch_sizes(
             f"max_tokens={max_tokens}."
         )
     if max_tokens is None:
-        return np.full(len(counts), round_up(checks.integer("batch_size", batch_size), multiple))
+        size = round_up(checks.integer("batch_size", batch_size), multiple)
+        return np.full(len(counts), size)
+
     budget = checks.integer("max_tokens", max_tokens)
-    sizes = budget // np.maximum(lengths, 1) // multiple * multiple
+    lengths = padded_lengths.max(axis=0)
+    rows_in_budget = budget // np.maximum(lengths, 1)
+    sizes = rows_in_budget // multiple * multiple
     if not sizes.all():
         raise ValueError(
             f"max_tokens={budget} cannot hold multiple_of={multiple} of the longest sequence, of "
             f"length {lengths.max()}. Raise it to {multiple * max(lengths.max(), 1)}, or truncate."
         )
-    needed = counts // multiple * multiple if remainder == "drop" else round_up(counts, multiple)
+
+    needed = round_up(counts, multiple)
+    if remainder == "drop":
+        # Round down, or the bucket could not fill even one batch.
+        needed = counts // multiple * multiple
     return np.minimum(sizes, np.maximum(needed, multiple))
 
 
-def _report_dropped(counts: np.ndarray, sizes: np.ndarray, steps: np.ndarray) -> None:
+def _report_dropped_buckets(counts: np.ndarray, sizes: np.ndarray, num_batches: np.ndarray) -> None:
+    """Warn of buckets that never fill a batch, and raise if that is true of all."""
     fix = 'Pass remainder="pad", or use fewer buckets or smaller batches.'
-    if not steps.any():
+    if not num_batches.any():
         raise ValueError(
             f"No bucket fills a batch: they hold {counts.tolist()} examples, for batches of "
             f"{sizes.tolist()}. {fix}"
         )
-    if never := counts[steps == 0].sum():
+    num_skipped = counts[num_batches == 0].sum()
+    if num_skipped:
         warnings.warn(
-            f'{never} examples are in buckets smaller than a batch, so remainder="drop" skips '
-            f"them in every epoch. {fix}",
+            f'{num_skipped} examples are in buckets smaller than a batch, so remainder="drop" '
+            f"skips them in every epoch. {fix}",
             stacklevel=3,
         )

@@ -1,7 +1,14 @@
-"""Poisson sampling, the law that differentially private training accounts for.
+"""`Poisson` samples by the law that differentially private training accounts for.
 
-Including each row independently is the same as drawing a binomial count, and then a uniform subset
-of that size. Both cost about one batch, and both take all their bits from threefry.
+By that law, each row is in each batch independently. To toss a coin for every row would cost as
+much as the whole dataset, so a step does two things that together have the same law:
+
+1. It draws the number of rows from the binomial distribution, by a binary search of 64 random bits
+   in a table of cumulative probabilities.
+2. It draws a uniform subset of that many rows.
+
+Each costs about one batch of work. Both take all their bits from threefry, and none from
+`Rng.permute`, whose order only passes for uniform.
 """
 
 import itertools
@@ -18,7 +25,15 @@ from jaxbatch._core.rng import Rng, bits
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, round_up, slots
+from jaxbatch.samplers._padding import round_up
+from jaxbatch.samplers._protocol import (
+    Sampler,
+    Selection,
+    Shape,
+    plain_number,
+    require_key,
+    slot_numbers,
+)
 
 
 class Poisson(Sampler):
@@ -48,7 +63,6 @@ class Poisson(Sampler):
 
     tables = ("_thresholds",)
     masked = True
-    _draws_independently = True
 
     def __init__(
         self,
@@ -58,84 +72,136 @@ class Poisson(Sampler):
         max_size: int | None = None,
         multiple_of: int = 1,
     ) -> None:
-        self.num_examples = n = count_examples(data)
-        self._rate = rate = checks.exact("expected_size", expected_size) / n
+        n = count_examples(data)
+        rate = checks.exact("expected_size", expected_size) / n
         if not 0 < rate <= 1:
             raise ValueError(
                 f"expected_size={expected_size} of {n} examples is a rate of {float(rate):g}, "
                 f"outside (0, 1]. Pass a size above 0 and at most {n}."
             )
+        self.num_examples = n
+        self._exact_rate = rate
         self.rate = float(rate)
-        self.expected_size = int(rate * n) if (rate * n).denominator == 1 else float(rate * n)
+        self.expected_size = plain_number(rate * n)
         self.steps_per_epoch = math.ceil(1 / rate)
 
-        fewest, cumulative = _binomial(n, rate)
+        min_count, masses = _binomial_masses(n, rate)
+        cumulative = list(itertools.accumulate(masses))
         total = cumulative[-1]
+
         if max_size is None:
-            rare = next(i for i, mass in enumerate(cumulative) if (total - mass) * 10**12 < total)
-            max_size = max(fewest + rare, 1)
+            max_size = _size_that_rarely_overflows(min_count, cumulative)
         multiple = checks.integer("multiple_of", multiple_of)
         self.max_size: int = round_up(checks.integer("max_size", max_size), multiple)
         self.shapes = (Shape(self.max_size),)
-        fitting = cumulative[: max(self.max_size - fewest + 1, 0)]
-        self.truncation_probability = (total - fitting[-1]) / total if fitting else 1.0
+        num_counts_that_fit = max(self.max_size - min_count + 1, 0)
+        self.truncation_probability = sum(masses[num_counts_that_fit:]) / total
 
-        self._fewest = fewest
-        self._thresholds = Wide.of([0, *((mass << 64) // total for mass in cumulative[:-1])])
+        # Threshold i is the chance of a count below `min_count + i`, in units of 2**-64.
+        thresholds = [(mass << 64) // total for mass in cumulative[:-1]]
+        self._min_count = min_count
+        self._thresholds = Wide.of([0, *thresholds])
 
     def select(self, rng: Rng, steps: Array) -> Selection:
-        xp, n = namespace(steps), self.num_examples
-        rng = rng.fold(steps)
-        count = self._thresholds.search(bits(rng.fold(0))) + self._fewest
-        slot = slots(steps, self.max_size)
-        real = slot < uint32(count)
-        # Rejecting repeats is slow when most rows are drawn, and then ranking them all is cheap.
-        draw = _rank_all if n <= 4 * self.max_size else _reject_repeats
-        return Selection(xp.where(real, draw(rng.fold(1), n, slot, real), 0), real)
+        xp = namespace(steps)
+        step_rng = rng.fold(steps)
+        count_bits = bits(step_rng.fold(0))
+        counts = self._thresholds.search(count_bits) + self._min_count
+        slots = slot_numbers(steps, self.max_size)
+        mask = slots < uint32(counts)
+
+        subset_rng = step_rng.fold(1)
+        if self.num_examples <= 4 * self.max_size:
+            # A batch holds so much of the data that repeats are common, and sorting it is cheap.
+            rows = _subset_by_sorting(subset_rng, self.num_examples, slots)
+        else:
+            rows = _subset_by_rejection(subset_rng, self.num_examples, slots, mask)
+        return Selection(xp.where(mask, rows, 0), mask)
 
     def check(self, keyed: bool, ragged: Mapping[str, Ragged]) -> None:
         require_key(self, keyed)
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"expected_size": self._rate.as_integer_ratio(), "max_size": self.max_size}
+        return {"expected_size": self._exact_rate.as_integer_ratio(), "max_size": self.max_size}
 
 
-def _binomial(n: int, rate: Fraction) -> tuple[int, list[int]]:
-    """The lowest count worth listing, and the unnormalised cumulative masses from there on.
+def _binomial_masses(n: int, rate: Fraction) -> tuple[int, list[int]]:
+    """Return the lowest count worth listing, and the unnormalised mass of each count from there.
 
-    Python's integers make the table the same on every machine. It leaves out only masses too small
-    for a float64.
+    The most likely count gets the mass 2**1100. The others follow from it, outwards, by the ratio
+
+        P(k + 1) / P(k) = (n - k) / (k + 1) * rate / (1 - rate).
+
+    Each side ends where a mass rounds to 0, which leaves out only chances too small for a float64.
+    Python's integers make the result the same on every machine.
     """
-    hit, miss = rate.numerator, rate.denominator - rate.numerator
+    odds_for = rate.numerator
+    odds_against = rate.denominator - rate.numerator
     mode = min(math.floor((n + 1) * rate), n)
-    below, above = [1 << 1100], [1 << 1100]
+    mass_of_mode = 2**1100
+
+    below = []
+    mass = mass_of_mode
     for k in range(mode, 0, -1):
-        if not (mass := below[-1] * k * miss // ((n - k + 1) * hit)):
+        mass = mass * k * odds_against // ((n - k + 1) * odds_for)
+        if mass == 0:
             break
         below.append(mass)
+
+    above = []
+    mass = mass_of_mode
     for k in range(mode, n):
-        if not (mass := above[-1] * (n - k) * hit // ((k + 1) * miss)):
+        mass = mass * (n - k) * odds_for // ((k + 1) * odds_against)
+        if mass == 0:
             break
         above.append(mass)
-    return mode - len(below) + 1, list(itertools.accumulate(below[:0:-1] + above))
+
+    return mode - len(below), [*reversed(below), mass_of_mode, *above]
 
 
-def _rank_all(rng: Rng, n: int, slot: Array, real: Array) -> Array:
-    priority = bits(rng.fold(slots(slot, n)))
-    order = namespace(slot).lexsort((priority.low, priority.high), axis=-1)
-    return order[:, np.arange(slot.size) % n].astype(np.int32)
+def _size_that_rarely_overflows(min_count: int, cumulative: list[int]) -> int:
+    """Return the least positive size that a count exceeds with a chance under 1e-12."""
+    total = cumulative[-1]
+    size = min_count
+    for mass_that_fits in cumulative:
+        if (total - mass_that_fits) * 10**12 < total:
+            break
+        size += 1
+    return max(size, 1)
 
 
-def _reject_repeats(rng: Rng, n: int, slot: Array, real: Array) -> Array:
-    """Draw rows with replacement, and repeats again. By symmetry all sets are as likely."""
-    xp = namespace(slot)
+def _subset_by_sorting(rng: Rng, n: int, slots: Array) -> Array:
+    """Return a row for each slot, from the front of all rows sorted by 64 random bits each."""
+    xp = namespace(slots)
+    all_rows = slot_numbers(slots, n)
+    priorities = bits(rng.fold(all_rows))
+    order = xp.lexsort((priorities.low, priorities.high), axis=-1)
+    # There may be more slots than rows. The extra slots are always empty.
+    return order[:, np.arange(slots.size) % n].astype(np.int32)
 
-    def draw(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rows, wanted, attempt = state
-        fresh = uint32(rng.fold(attempt).fold(slot).below(n))
-        rows = xp.sort(xp.where(wanted, fresh, rows), axis=-1)
-        return rows, (rows == xp.roll(rows, 1, axis=-1)) & (slot > 0), attempt + 1
+
+def _subset_by_rejection(rng: Rng, n: int, slots: Array, mask: Array) -> Array:
+    """Return distinct rows for the real slots, by drawing with replacement until none repeats.
+
+    Each attempt sorts the rows, so that repeats are neighbours. If the first gives 4 7 7 9, the
+    second draws only the third slot again. No row is treated unlike another, so all subsets are
+    equally likely.
+    """
+    xp = namespace(slots)
+
+    def is_unfinished(state: tuple[Array, Array, Array]) -> Array | np.bool_:
+        _, must_draw, _ = state
+        return must_draw.any()
+
+    def draw_again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rows, must_draw, attempt = state
+        new_rows = uint32(rng.fold(attempt).fold(slots).below(n))
+        rows = xp.where(must_draw, new_rows, rows)
+        rows = xp.sort(rows, axis=-1)
+        is_repeat = (rows == xp.roll(rows, 1, axis=-1)) & (slots > 0)
+        return rows, is_repeat, attempt + 1
 
     # Empty slots hold distinct numbers above every row, so they stay last and never repeat.
-    start = xp.where(real, uint32(0), slot + uint32(n)), real, uint32(0)
-    return repeat_while(lambda state: state[1].any(), draw, start)[0].astype(np.int32)
+    rows = xp.where(mask, uint32(0), slots + uint32(n))
+    rows, _, _ = repeat_while(is_unfinished, draw_again, (rows, mask, uint32(0)))
+    return rows.astype(np.int32)
