@@ -19,7 +19,7 @@ from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Reader
 from jaxbatch._placement.shard import our_launches
 from jaxbatch.samplers import Rng, Sampler
-from jaxbatch.samplers._passes import Remainder
+from jaxbatch.samplers._epochs import Remainder
 
 
 def permutation_table(

@@ -26,7 +26,7 @@ from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
-from jaxbatch.samplers._passes import Remainder
+from jaxbatch.samplers._epochs import Remainder
 from jaxbatch.samplers._stages import NEVER
 
 _ENDLESS = 2**62
@@ -263,7 +263,7 @@ class Loader:
         check_agreement(values, pipeline.layout.devices)
 
     def _identity(self, step: int) -> dict[str, Any]:
-        stage = bisect.bisect_left(self._plan.sampler._changes, step)
+        stage = bisect.bisect_left(self._plan.sampler._stage_starts, step)
         if stage not in self._identities:  # The digests of large tables take time.
             self._identities[stage] = saved.identity(self._plan, step)
         return self._identities[stage]

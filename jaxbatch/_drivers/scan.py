@@ -26,7 +26,7 @@ from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.programs import user_function
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
-from jaxbatch.samplers._passes import Remainder
+from jaxbatch.samplers._epochs import Remainder
 
 
 def scan(

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._feed.plan import Plan, epoch_of
-from jaxbatch.samplers import Mixture, Sampler
-from jaxbatch.samplers._mixed_batches import OF_PARTS
+from jaxbatch.samplers import Mixture, Poisson, Sampler, Weighted
+from jaxbatch.samplers._mixture import PARTS_PREFIX, settings_before_joining, steps_of_parts
 from jaxbatch.samplers._protocol import settings_at
 
 VERSION = 1
@@ -112,7 +112,7 @@ def _nearest(
     if size != sampler.num_examples:
         differences["size"] = f"another size of data ({size} examples, not {sampler.num_examples})"
     readings = [(differences | _sampler_differences(saved, settings_at(sampler, step)), False)]
-    for settings in sampler._before_joining(size, step):
+    for settings in settings_before_joining(sampler, size, step):
         differences = _sampler_differences(saved, settings)
         if not step:  # the stage that the new parts join at has replaced the first
             differences.pop("weights", None)
@@ -124,7 +124,7 @@ def _sampler_differences(saved: Mapping[str, Any], settings: dict[str, Any]) -> 
     """Return a phrase for each setting that differs, or that only one side has."""
     differences = {}
     for name, setting in settings.items():
-        shown = name.replace(OF_PARTS, "parts' ")
+        shown = name.replace(PARTS_PREFIX, "parts' ")
         if name != "kind" and name not in saved:
             differences[name] = f"another sampler (it had no {shown})"
             continue
@@ -149,7 +149,7 @@ def _sampler_differences(saved: Mapping[str, Any], settings: dict[str, Any]) -> 
 def _advice(
     differing: list[str], saved: Mapping[str, Any], sampler: Sampler, step: int, has_grown: bool
 ) -> str:
-    if sampler._draws_independently and not {"key", "kind"} & set(differing):
+    if isinstance(sampler, Poisson | Weighted) and not {"key", "kind"} & set(differing):
         return (
             f"The steps of {type(sampler).__name__} do not depend on those before, so to go on "
             f"with these arguments, pass start={step} to the Loader in place of calling set_state."
@@ -158,21 +158,21 @@ def _advice(
     may_join = has_grown and was_mixture and "key" not in differing
     if may_join and step and {"size", "weights"} & set(differing):
         return _JOINING.format(step=step)
-    staged = sampler._staged(step)
+    staged = sampler._staged_settings(step)
     if not set(differing) <= set(staged):
         advice = (
             "Build the Loader with the same arguments as then. With these it has to start afresh, "
             "from step 0 and best with a new key, and rows that the run has seen will come again."
         )
-        if {"chunks", "orders"} & {name.replace(OF_PARTS, "") for name in differing}:
+        if {"chunks", "orders"} & {name.replace(PARTS_PREFIX, "") for name in differing}:
             advice += _CHUNKS_DIFFER
         if has_grown and not was_mixture:
             advice += _ONLY_MIXTURES_GROW
         return advice
     if not step:
         return "It was saved before the first batch, so there is nothing to restore: leave it out."
-    if isinstance(sampler, Mixture) and any(name.startswith(OF_PARTS) for name in differing):
-        own_steps = [max(1, own) for own in sampler._dealing.turns_of_all(step)]
+    if isinstance(sampler, Mixture) and any(name.startswith(PARTS_PREFIX) for name in differing):
+        own_steps = [max(1, own) for own in steps_of_parts(sampler, step)]
         return _STAGES_OF_PARTS.format(own_steps=own_steps, step=step)
     spellings = []
     for name in differing:

@@ -63,7 +63,7 @@ def plan_caching(plan: Plan, dataset: Dataset) -> Caching | None:
     every_chunking = list(chunkings.values())
     laned = [stream for stream in streams if stream.lanes]
     for stream in laned:
-        if stream.chunk_rows and not stream.was_weighed and plan.key.keyed:
+        if stream.chunk_rows and not stream.is_memory_checked and plan.key.keyed:
             warn_of_heavy_lanes(stream, every_chunking, dataset.size)
     largest = max(every_chunking, key=lambda chunks: chunks.total_bytes)
     is_kept_whole = dict.fromkeys(followed, False) | _choose_ways(dataset, streams, stored, largest)
@@ -138,7 +138,7 @@ def _warn_of_rereading(name: str, chunks: Chunking, size: int) -> None:
 
 def _lifetime(stream: Stream) -> float:
     """Return how many rows of the whole data are read while a lane goes through one chunk."""
-    return max(max(stream.chunk_rows, 2) * (stream.lanes or 0), stream.burst) / stream.share
+    return max(max(stream.chunk_rows, 2) * (stream.lanes or 0), stream.rows_at_once) / stream.share
 
 
 def _chunk_spans(streams: list[Stream]) -> Spans:

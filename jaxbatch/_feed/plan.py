@@ -19,6 +19,7 @@ from jaxbatch._feed.block import Block
 from jaxbatch._feed.shapes import batch_shapes
 from jaxbatch._placement.shard import our_launches
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection
+from jaxbatch.samplers._mixture import count_select_calls, warn_of_reordered_parts
 from jaxbatch.samplers._protocol import select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
@@ -36,7 +37,7 @@ class Plan:
             sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
             for parts in {source.spec.parts for source in dataset.sources if source.spec.parts}:
-                sampler._check_parts(parts)
+                warn_of_reordered_parts(sampler, parts)
         else:
             dataset = None
             sampler = _as_sampler(sampler, count_examples(data), remainder)
@@ -132,7 +133,7 @@ class Plan:
     def _steps_at_once(self, length: int) -> int:
         """Return how many steps have their rows chosen together: a multiple of `length`."""
         # A mixture of batches makes a call for each part, so its steps have more calls to share.
-        times_more = min(max(1, self.sampler._selects // 3), 64)
+        times_more = min(max(1, count_select_calls(self.sampler) // 3), 64)
         return max(1, ROWS_AT_ONCE * times_more // (self.width * length)) * length
 
     def _runs(self, start: int, stop: int, count: int, most: int) -> Iterator[Block]:

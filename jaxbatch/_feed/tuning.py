@@ -15,6 +15,7 @@ import jax
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import ROWS_AT_ONCE, Plan
 from jaxbatch._running.machine import usable_cores
+from jaxbatch.samplers._mixture import count_select_calls
 
 _MIB = 2**20
 _MOST_ARRAYS = 128  # A program returns at most this many, since each takes time to compile.
@@ -133,7 +134,7 @@ def choose(
 def compiled_loop_length(plan: Plan, steps: int, progress: bool) -> int:
     """Return how many steps have their rows chosen together, inside the one program of a `scan`."""
     # In a mixture of batches, each part has only some of a block's steps.
-    longest = most_steps_chosen(plan.width) * min(plan.sampler._selects, 4)
+    longest = most_steps_chosen(plan.width) * min(count_select_calls(plan.sampler), 4)
     # A progress bar can move only between blocks.
     longest = max(1, min(longest, steps // 25 if progress else steps))
     return _dividing(steps, longest, longest // 16)
