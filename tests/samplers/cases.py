@@ -15,11 +15,14 @@ class Backwards(Sampler):
     tables = ("rows",)
 
     def __init__(self, n, size):
-        self.num_examples, self.steps_per_epoch, self.shapes = n, n // size, (Shape(size),)
+        self.num_examples = n
+        self.steps_per_epoch = n // size
+        self.shapes = (Shape(size),)
         self.rows = np.arange(n, dtype=np.int32)[::-1]
 
     def select(self, rng, steps):
-        xp, size = steps.__array_namespace__(), self.shapes[0].size
+        xp = steps.__array_namespace__()
+        size = self.shapes[0].size
         epoch, index = divmod(steps, self.steps_per_epoch)
         positions = index * size + xp.arange(size, dtype=np.uint32)[None]
         return Selection(self.rows[rng.fold(epoch).permute(self.num_examples, positions)])
@@ -76,7 +79,9 @@ SAMPLERS = {
 
 
 def buckets_of(sampler):
-    """The `Buckets` in a case, which covers its first rows; or `None`."""
+    """Return the `Buckets` that covers the first rows of a case, or `None`."""
     if sampler is SAMPLERS["batches"]:
         return FIRST_PART
-    return sampler if isinstance(sampler, jb.Buckets) else None
+    if isinstance(sampler, jb.Buckets):
+        return sampler
+    return None

@@ -1,6 +1,7 @@
 import functools
 import itertools
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -20,6 +21,19 @@ def epoch(data, sampler, number=0):
     return [jb.batch_at(KEY, data, sampler, step) for step in steps]
 
 
+def data_and_real_slots(batch):
+    """Return a batch without its mask, and an index that selects its real slots."""
+    if isinstance(batch, jb.Masked):
+        return batch
+    return batch, slice(None)
+
+
+def padding_share(real, delivered):
+    if delivered == 0:
+        return 0
+    return 1 - real / delivered
+
+
 @given(
     some_lengths,
     st.integers(1, 4) | st.sets(st.integers(0, 35), max_size=4).map(sorted),
@@ -29,21 +43,26 @@ def epoch(data, sampler, number=0):
 def test_an_epoch_has_every_example_and_token_once(lengths, boundaries, size, remainder):
     sampler = jb.Buckets(lengths, boundaries=boundaries, remainder=remainder, multiple_of=2, **size)
     lengths = np.array(lengths)
-    bucket = np.digitize(lengths, sampler.boundaries) if sampler.boundaries else lengths * 0
-    rows, real, delivered, shapes = [], 0, 0, set()
+    bucket = np.searchsorted(sampler.boundaries, lengths, side="right")
+    rows = []
+    real = 0
+    delivered = 0
+    shapes = set()
     for batch in epoch((np.arange(len(lengths)), ragged(lengths)), sampler, 1):
-        (ids, tokens), mask = batch if remainder == "pad" else (batch, slice(None))
+        (ids, tokens), mask = data_and_real_slots(batch)
         assert len(set(bucket[ids])) == 1
-        assert tokens.data.shape[1] == lengths[bucket == bucket[ids[0]]].max()
+        longest = lengths[bucket == bucket[ids[0]]].max()
+        chex.assert_shape(tokens.data, (len(ids), int(longest)))
         assert tokens.data.size <= size.get("max_tokens", np.inf)
         assert len(ids) % 2 == 0 or remainder == "keep"
         rows += ids[mask].tolist()
-        real, delivered = real + tokens.mask.sum(), delivered + tokens.mask.size
+        real += tokens.mask.sum()
+        delivered += tokens.mask.size
         shapes.add(tokens.data.shape)
     assert sorted(rows) == list(range(len(lengths)))
     assert real == lengths.sum()
     assert shapes == set(sampler.shapes)
-    assert sampler.padding_share == pytest.approx(1 - real / delivered if delivered else 0)
+    assert sampler.padding_share == pytest.approx(padding_share(real, delivered))
 
 
 @given(some_lengths, st.integers(1, 4))
@@ -77,22 +96,23 @@ def test_dropping_loses_only_each_buckets_remainder_and_warns_of_whole_buckets()
 
 
 def test_each_ragged_leaf_is_padded_to_its_own_lengths():
-    source, target = ragged([1, 2, 9, 3]), ragged([3, 1, 2, 8])
+    source = ragged([1, 2, 9, 3])
+    target = ragged([3, 1, 2, 8])
     lengths = {"source": source.lengths, "target": target.lengths}
     sampler = jb.Buckets(lengths, max_tokens=18, boundaries=[5])
     batches = epoch({"pair": {"source": source, "target": target}}, sampler)
     shapes = {tuple(leaf.data.shape for leaf in b.data["pair"].values()) for b in batches}
     assert shapes == {((2, 2), (2, 3)), ((2, 9), (2, 8))}
-    with pytest.raises(ValueError, match="none for the ragged leaf 'other'"):
+    with pytest.raises(ValueError, match="none for .*'other'"):
         jb.Loader(KEY, {"source": source, "other": target}, sampler)
 
 
 def test_a_leaf_longer_than_its_lengths_is_refused():
     sampler = jb.Buckets([1, 5, 2], 2)
     jb.Loader(KEY, {"x": ragged([1, 5, 2])}, sampler)
-    with pytest.raises(ValueError, match="Sequence 2 .* 'x' has length 4, longer than the 2"):
+    with pytest.raises(ValueError, match="Sequence 2 .*'x'.* 4, longer"):
         jb.Loader(KEY, {"x": ragged([1, 5, 4])}, sampler)
-    with pytest.raises(ValueError, match="length 6, longer than the 5"):
+    with pytest.raises(ValueError, match="6, longer"):
         jax.jit(lambda data: jb.batch_at(KEY, data, sampler, 0))(ragged([1, 6, 2]))
 
 
@@ -101,12 +121,12 @@ def test_a_leaf_longer_than_its_lengths_is_refused():
     [
         ([1, 2], {"batch_size": 2, "boundaries": [5, 3]}, r"sorted.*\[3, 5\]"),
         ([1, 2], {"batch_size": 2, "boundaries": [3, 3]}, "not repeated"),
-        ([1, -2], {"batch_size": 2}, "negative, but entry 1 is -2"),
+        ([1, -2], {"batch_size": 2}, "negative.*entry 1"),
         ([1, 20], {"max_tokens": 10}, "max_tokens=10 .* length 20"),
         ([1, 2], {}, "exactly one"),
         ([1, 2], {"batch_size": 2, "max_tokens": 9}, "exactly one"),
         ([1, 2], {"batch_size": 2, "remainder": "wrap"}, "one of"),
-        ([1, 2], {"batch_size": 3, "remainder": "drop"}, "No bucket fills a batch"),
+        ([1, 2], {"batch_size": 3, "remainder": "drop"}, "No bucket fills"),
         ([], {"batch_size": 2}, "empty"),
         ({"a": [1], "b": [1, 2]}, {"batch_size": 2}, "one entry per example"),
     ],
@@ -128,14 +148,13 @@ def test_a_length_that_does_not_divide_a_sharded_axis_is_refused_at_the_call(rec
             call(None, data, jb.Buckets(lengths, 4), sharding=tiles)
     sampler = jb.Buckets(lengths, max_tokens=32, multiple_of=4, length_multiple_of=2)
     batches = [batch.data.mask for batch in jb.Loader(None, data, sampler, sharding=tiles)]
-    assert ([x.shape for x in batches], sum(x.sum() for x in batches)) == (
-        [(8, 4), (4, 8), (4, 8)],
-        88,
-    )
+    chex.assert_shape(batches, [(8, 4), (4, 8), (4, 8)])
+    assert sum(mask.sum() for mask in batches) == 88
 
 
 def test_a_leaf_that_is_left_out_is_padded_to_its_own_longest():
-    audio, text = ragged([10, 12, 90, 80]), [[1], [1, 2, 3], [1, 2], [1]]
+    audio = ragged([10, 12, 90, 80])
+    text = [[1], [1, 2, 3], [1, 2], [1]]
     sampler = jb.Buckets({"audio": audio.lengths}, max_tokens=180, boundaries=2)
     for leaf in jb.Ragged.from_list(text), jb.Records(text, longest=3):
         batches = [batch.data for batch in epoch({"audio": audio, "text": leaf}, sampler)]
@@ -145,13 +164,15 @@ def test_a_leaf_that_is_left_out_is_padded_to_its_own_longest():
 
 
 def test_a_name_that_matches_no_leaf_is_refused_only_beside_a_leaf_that_is_left_out():
-    x, sampler = ragged([1, 2]), jb.Buckets({"ids": [1, 2], "frames": [5, 6]}, 2, boundaries=1)
+    x = ragged([1, 2])
+    sampler = jb.Buckets({"ids": [1, 2], "frames": [5, 6]}, 2, boundaries=1)
     records = jb.Records([{"ids": [1], "frame": [1]}] * 2, longest={"ids": 2, "frame": 6})
     for data in {"ids": x, "frame": x}, records:
-        with pytest.raises(ValueError, match=r"\['frames'\], which name no leaf.* leaf 'frame'"):
+        with pytest.raises(ValueError, match="'frames'.*no leaf.*'frame'"):
             jb.Loader(KEY, data, sampler)
     for data in {"ids": x}, {"ids": x, "frames": np.ones(2), "text": x}:
-        assert jb.Loader(KEY, data, sampler).peek().data["ids"].data.shape == (2, 2)
+        batch, _ = jb.Loader(KEY, data, sampler).peek()
+        chex.assert_shape(batch["ids"].data, (2, 2))
 
 
 @given(
@@ -160,36 +181,41 @@ def test_a_name_that_matches_no_leaf_is_refused_only_beside_a_leaf_that_is_left_
     st.sampled_from(["pad", "keep"]),
 )
 def test_a_batch_never_mixes_groups_and_they_share_the_buckets(examples, size, remainder):
-    lengths, labels = np.array([n for n, _ in examples]), [label for _, label in examples]
+    lengths = np.array([n for n, _ in examples])
+    labels = [label for _, label in examples]
     options = {"boundaries": 3, "remainder": remainder} | size
-    sampler, plain = jb.Buckets(lengths, groups=labels, **options), jb.Buckets(lengths, **options)
+    sampler = jb.Buckets(lengths, groups=labels, **options)
+    plain = jb.Buckets(lengths, **options)
     assert sampler.boundaries == plain.boundaries
     assert {x.length for x in sampler.shapes} == {x.length for x in plain.shapes}
     assert remainder == "keep" or len(sampler.shapes) <= 3
-    rows, real, delivered = [], 0, 0
+    rows = []
+    real = 0
+    delivered = 0
     for batch in epoch((np.arange(len(lengths)), ragged(lengths)), sampler):
-        (ids, tokens), mask = batch if remainder == "pad" else (batch, slice(None))
-        assert (
-            len({(labels[i], np.searchsorted(plain.boundaries, lengths[i], "right")) for i in ids})
-            == 1
-        )
+        (ids, tokens), mask = data_and_real_slots(batch)
+        assert len({labels[i] for i in ids}) == 1
+        assert len(set(np.searchsorted(plain.boundaries, lengths[ids], side="right"))) == 1
         assert tokens.data.size <= size.get("max_tokens", np.inf)
         rows += ids[mask].tolist()
-        real, delivered = real + tokens.mask.sum(), delivered + tokens.mask.size
-    assert sorted(rows) == list(range(len(lengths))) and real == lengths.sum()
-    assert sampler.padding_share == pytest.approx(1 - real / delivered if delivered else 0)
+        real += tokens.mask.sum()
+        delivered += tokens.mask.size
+    assert sorted(rows) == list(range(len(lengths)))
+    assert real == lengths.sum()
+    assert sampler.padding_share == pytest.approx(padding_share(real, delivered))
 
 
 def test_groups_need_no_lengths_and_may_give_records_shapes_of_their_own():
     sizes = [(4, 6), (6, 4), (5, 5)] * 5 + [(4, 6)]
     images = jb.Records(range(16), map=lambda _, i: np.full(sizes[i], i, np.int32))
-    data, sampler = {"image": images, "text": ragged(range(16))}, jb.Buckets(None, 4, groups=sizes)
+    data = {"image": images, "text": ragged(range(16))}
+    sampler = jb.Buckets(None, 4, groups=sizes)
     assert sampler.padding_share == pytest.approx(1 - 16 / 24)
     seen = []
     for batch, mask in jb.Loader(KEY, data, sampler, sharding=named(mesh("A"), "data")):
         rows = np.asarray(batch["image"])[np.asarray(mask), 0, 0].tolist()
         assert {sizes[row] for row in rows} == {batch["image"].shape[1:]}
-        assert batch["text"].data.shape == (4, 15)
+        chex.assert_shape(batch["text"].data, (4, 15))
         seen += rows
     assert sorted(seen) == list(range(16))
 

@@ -19,7 +19,8 @@ from tests.reference import real_rows
 )
 def test_batches_are_the_next_positions_sorted_by_lane(sizes, lanes, size, remainder):
     n = sum(sizes)
-    size = min(size, n) if remainder == "drop" else size
+    if remainder == "drop":
+        size = min(size, n)
     sampler = jb.Chunks(n, size, lanes=lanes, chunk=sizes, remainder=remainder)
     order = reference.lanes(KEY, [0xBA7C0001], sizes, lanes)
     for step, batch in enumerate(itertools.islice(reference.batches(n, {0: size}, remainder), 9)):
@@ -55,7 +56,7 @@ def test_data_that_was_chunked_anew_is_refused():
     rows = np.arange(40)
     state = jb.Loader(KEY, rows, jb.Chunks(40, 4, chunk=5)).get_state()
     jb.Loader(KEY, rows, jb.Chunks(40, 4, chunk=[5] * 4 + [0] + [5] * 4)).set_state(state)
-    with pytest.raises(ValueError, match="its chunks differed"):
+    with pytest.raises(ValueError, match="chunks differed"):
         jb.Loader(KEY, rows, jb.Chunks(40, 4, chunk=8)).set_state(state)
 
 

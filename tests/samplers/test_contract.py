@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.samplers import Selection
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY
 from tests.reference import real_rows
 from tests.samplers.cases import SAMPLERS, Backwards, N
 
@@ -19,8 +20,10 @@ ROWS = np.arange(N, dtype=np.int32)
 
 
 def record(_, batch):
-    """The real rows of a batch of any size, padded with -1."""
-    rows = jnp.where(batch.mask, batch.data, -1) if isinstance(batch, jb.Masked) else batch
+    """Return the real rows of a batch of any size, padded with -1."""
+    rows = batch
+    if isinstance(batch, jb.Masked):
+        rows = jnp.where(batch.mask, batch.data, -1)
     return None, jnp.pad(rows, (0, 40 - len(rows)), constant_values=-1)
 
 
@@ -37,15 +40,16 @@ def test_batches_have_a_declared_shape_and_valid_rows_that_cover_the_data(sample
     seen = set()
     for batch in jb.Loader(KEY, ROWS, sampler).stream(sampler.num_steps(25)):
         assert isinstance(batch, jb.Masked) == sampler.masked
-        rows = np.asarray(batch.data if sampler.masked else batch)
-        assert len(rows) in [shape.size for shape in sampler.shapes]
+        chex.assert_shape(jax.tree.leaves(batch), ({shape.size for shape in sampler.shapes},))
         seen.update(real_rows(batch))
     assert seen == set(range(N))
 
 
 @every_sampler
 def test_resumes_exactly_after_every_step(sampler):
-    loader, states, batches = jb.Loader(KEY, ROWS, sampler), [], []
+    loader = jb.Loader(KEY, ROWS, sampler)
+    states = []
+    batches = []
     for epoch in range(3):
         for batch in loader:
             batches.append((epoch, real_rows(batch)))
@@ -61,15 +65,18 @@ def test_resumes_exactly_after_every_step(sampler):
 @every_sampler
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
 def test_scan_traces_the_step_once_for_each_size(sampler, place):
-    traced = []
+    sizes = {shape.size for shape in sampler.shapes}
+    traced_sizes = set()
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=len(sizes))
     def count(total, batch):
-        traced.append(len(jax.tree.leaves(batch)[0]))
+        traced_sizes.add(len(jax.tree.leaves(batch)[0]))
         return total + 1, None
 
     total, _ = jb.scan(count, 0, KEY, place(ROWS), sampler, epochs=3)
     assert total == sampler.num_steps(3)
-    assert sorted(traced) == sorted({shape.size for shape in sampler.shapes})
+    assert traced_sizes == sizes
 
 
 @every_sampler
@@ -78,7 +85,7 @@ def test_is_immutable_and_survives_copying(sampler):
         sampler.num_examples = 3
     expected = jb.indices_at(KEY, N, sampler, 9)
     for copy in pickle.loads(pickle.dumps(sampler)), jax.device_put(sampler):
-        assert_same(jb.indices_at(KEY, N, copy, 9), expected)
+        chex.assert_trees_all_equal(jb.indices_at(KEY, N, copy, 9), expected)
         assert jb.Loader(KEY, ROWS, copy).get_state() == jb.Loader(KEY, ROWS, sampler).get_state()
 
 

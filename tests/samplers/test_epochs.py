@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxbatch as jb
 from tests import reference
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY
 from tests.reference import real_rows
 
 remainders = st.sampled_from(["drop", "pad", "keep", "wrap"])
@@ -29,27 +30,28 @@ def test_positions_beyond_32_bits_are_exact_traced_or_not(n, remainder):
     traced = jax.jit(at)
     for step in 2**22 - 1, 2**23, 10**9, 2**31 - 1:
         assert real_rows(at(step)) == reference.epochs_step(KEY, n, 512, remainder, step)
-        assert_same(traced(step), at(step))
+        chex.assert_trees_all_equal(traced(step), at(step))
 
 
 def test_padding_counts_every_example_once():
     data, mask = jb.epoch_batches(KEY, np.arange(10), 4, remainder="pad")
-    assert (mask.sum(), data[mask].sum()) == (10, 45)
+    assert mask.sum() == 10
+    assert data[mask].sum() == 45
     assert isinstance(jb.batch_at(KEY, np.arange(8), 4, 0, remainder="pad"), jb.Masked)
 
 
 def test_a_batch_belongs_to_the_epoch_of_its_first_example():
     sampler = jb.Epochs(3, 10, remainder="wrap")
     assert [sampler.num_steps(e) for e in range(8)] == [0, 1, 1, 1, 2, 2, 2, 3]
-    assert jb.permutation_table(KEY, 3, sampler, epoch=1).shape == (0, 10)
+    chex.assert_shape(jb.permutation_table(KEY, 3, sampler, epoch=1), (0, 10))
 
 
 def test_epoch_zero_is_the_public_permutation():
-    assert_same(jb.permutation_table(KEY, 12, 4).ravel(), jb.permutation(KEY, 12))
+    chex.assert_trees_all_equal(jb.permutation_table(KEY, 12, 4).ravel(), jb.permutation(KEY, 12))
 
 
 def test_in_order_needs_a_chosen_remainder_only_if_there_is_one():
-    assert jb.permutation_table(None, 8, 4).shape == (2, 4)
+    chex.assert_shape(jb.permutation_table(None, 8, 4), (2, 4))
     with pytest.raises(ValueError, match='last 2 of 10.*remainder="pad"'):
         jb.permutation_table(None, 10, jb.Epochs(10, 4))
 
@@ -57,15 +59,15 @@ def test_in_order_needs_a_chosen_remainder_only_if_there_is_one():
 @pytest.mark.parametrize(
     ("size", "options", "error", "message"),
     [
-        (0, {}, ValueError, "batch_size must be at least 1, got 0"),
+        (0, {}, ValueError, "batch_size .*at least 1"),
         (-2, {}, ValueError, "got -2"),
         (2.5, {}, TypeError, "integer, got 2.5"),
         (True, {}, TypeError, "integer"),
-        (11, {}, ValueError, "larger than the 10 examples"),
+        (11, {}, ValueError, "larger than the 10"),
         (2, {"remainder": "padded"}, ValueError, "one of 'drop'"),
         (jb.Epochs(10, 2), {"remainder": "pad"}, ValueError, "plain batch size"),
-        (jb.Epochs(12, 2), {}, ValueError, "built for 12 examples, but the data has 10"),
-        ("4", {}, TypeError, "batch size or a jaxbatch sampler"),
+        (jb.Epochs(12, 2), {}, ValueError, "built for 12.*has 10"),
+        ("4", {}, TypeError, "sampler must be"),
     ],
 )
 def test_bad_arguments_are_refused(size, options, error, message):

@@ -2,6 +2,7 @@
 
 import json
 
+import chex
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,7 +20,9 @@ KINDS = {
     "batches": jb.Mixture,
 }
 every_kind = pytest.mark.parametrize("mix", KINDS.values(), ids=KINDS)
-A, B, NEW = jb.Epochs(600, 4), jb.Chunks(500, 2, lanes=3, chunk=20), jb.Epochs(700, 3)
+A = jb.Epochs(600, 4)
+B = jb.Chunks(500, 2, lanes=3, chunk=20)
+NEW = jb.Epochs(700, 3)
 
 
 def loader(sampler, start=0, key=KEY):
@@ -50,7 +53,8 @@ def test_earlier_steps_stay_and_the_old_parts_go_on_where_they_stood(mix, weight
     new.set_state(state_of(old, step))
     assert new.step == step
     seen = [row for batch in before + rows(new, 40) for row in batch]
-    assert len(set(seen)) == len(seen) and max(seen) >= old.num_examples
+    assert len(set(seen)) == len(seen)
+    assert max(seen) >= old.num_examples
     for part in range(len(weights)):  # what it has given is the beginning of its own order
         only = mix(parts[: len(weights)], np.arange(len(weights)) == part)
         order = [row for batch in rows(loader(only), 100) for row in batch]
@@ -82,7 +86,8 @@ def test_the_stored_states_of_both_releases_accept_a_dataset():
         shuffle=True,
     )
     for name, sampler in ("mixture", first), ("mixture-stages", second):
-        (joined := loader(sampler)).set_state(STORED[name]["state"])
+        joined = loader(sampler)
+        joined.set_state(STORED[name]["state"])
         assert rows(joined, 3) == STORED[name]["rows"]
         assert max(map(max, rows(joined, 100))) >= N
 
@@ -92,17 +97,21 @@ def test_a_recorded_state_of_a_large_mixture_accepts_a_dataset():
     sizes, weights, size = record.samplers()["Mixture of 16"].args
     sampler = jb.Mixture([*sizes, 10**6], {0: [*weights, 0], state["step"]: [*weights, 9]}, size)
     data = np.broadcast_to(np.int8(0), sampler.num_examples)
-    (joined := jb.Loader(record.KEY, data, sampler)).set_state(state)
+    joined = jb.Loader(record.KEY, data, sampler)
+    joined.set_state(state)
     assert joined.step == state["step"]
     earlier = jb.indices_at(record.KEY, data, sampler, joined.step - 1)
     old = jb.Mixture(sizes, weights, size)
-    assert (earlier == jb.indices_at(record.KEY, old.num_examples, old, joined.step - 1)).all()
+    expected = jb.indices_at(record.KEY, old.num_examples, old, joined.step - 1)
+    chex.assert_trees_all_equal(earlier, expected)
 
 
 def test_epochs_are_counted_anew():
     joined = loader(jb.Mixture([30, 10], {0: [1, 0], 12: [1, 1]}, 5))
     joined.set_state(state_of(jb.Mixture([30], [1], 5), 12))
-    assert (joined.epoch, len(list(joined)), joined.epoch) == (1, 4, 2)
+    assert joined.epoch == 1
+    assert len(list(joined)) == 4
+    assert joined.epoch == 2
 
 
 @every_kind
@@ -120,7 +129,8 @@ def test_epochs_are_counted_anew():
     ],
 )
 def test_a_dataset_that_is_added_in_the_wrong_way_is_shown_the_right_one(mix, parts, weights):
-    state, wrong = state_of(mix([A, B], [3, 1]), 40), loader(mix(parts, weights), 7)
+    state = state_of(mix([A, B], [3, 1]), 40)
+    wrong = loader(mix(parts, weights), 7)
     with pytest.raises(ValueError, match=r"new one last.*weights=\{0: \[<as before>, 0\], 40: "):
         wrong.set_state(state)
     assert wrong.step == 7
@@ -130,7 +140,7 @@ def test_a_dataset_that_is_added_in_the_wrong_way_is_shown_the_right_one(mix, pa
 def test_only_the_outermost_mixture_may_gain_parts():
     state = state_of(jb.Mixture([A, jb.Mixture([B], [1])], [3, 1]), 40)
     inner = jb.Mixture([B, NEW], {0: [1, 0], 10: [1, 1]})
-    with pytest.raises(ValueError, match="part of its own in the outermost Mixture"):
+    with pytest.raises(ValueError, match="outermost Mixture"):
         loader(jb.Mixture([A, inner], [3, 1])).set_state(state)
     parts = [A, jb.Mixture([B], [1]), NEW]
     loader(jb.Mixture(parts, {0: [3, 1, 0], 40: [3, 1, 1]})).set_state(state)

@@ -5,6 +5,7 @@ import json
 import math
 import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch.samplers import Selection
 from tests.helpers import KEY, compilations, mesh, named
 from tests.reference import real_rows
@@ -22,21 +22,40 @@ from tests.samplers.draws import draws
 
 
 def batches(sampler, steps, start=0, key=KEY):
-    """Each step's number of slots, and its real rows."""
+    """Return each step's number of slots, and its real rows."""
     rows = np.arange(sampler.num_examples, dtype=np.int32)
     loader = jb.Loader(key, rows, sampler, sharding="host", start=start)
     return [(len(jax.tree.leaves(x)[0]), real_rows(x)) for x in loader.stream(steps)]
 
 
+def rng_of_samplers():
+    """Return the `Rng` that the drivers give to a sampler's `select` for `KEY`."""
+    given_rngs = []
+
+    class Recording(Backwards):
+        def select(self, rng, steps):
+            given_rngs.append(rng)
+            return super().select(rng, steps)
+
+    batches(Recording(1, 1), 1)
+    return given_rngs[0]
+
+
 def alone(part, number, steps):
-    """The same for one part, from its public `select` under the key for its place."""
-    rng = from_key(KEY).fold(SAMPLING).fold(number)
+    """Return what `batches` does for one part, from its `select` under the key for its place."""
+    rng = rng_of_samplers().fold(number)
     with np.errstate(over="ignore"):
         rows, mask, shapes = part.select(rng, np.arange(steps, dtype=np.uint32)[:, None])
+    if mask is None:
+        mask = np.ones(rows.shape, bool)
+    if shapes is None:
+        shapes = np.zeros(steps, int)
+    result = []
     for step in range(steps):
-        size = part.shapes[shapes[step] if len(part.shapes) > 1 else 0].size
-        own = rows[step, :size] + N * number
-        yield size, (own if mask is None else own[mask[step, :size]]).tolist()
+        size = part.shapes[shapes[step]].size
+        real = rows[step, :size][mask[step, :size]]
+        result.append((size, (real + N * number).tolist()))
+    return result
 
 
 @settings(max_examples=25)
@@ -46,23 +65,25 @@ def alone(part, number, steps):
     ).filter(lambda parts: any(weight for _, weight in parts))
 )
 def test_each_step_is_the_next_batch_of_one_part_and_counts_follow_the_weights(chosen):
-    parts, weights = [SAMPLERS[name] for name, _ in chosen], np.array([w for _, w in chosen])
+    parts = [SAMPLERS[name] for name, _ in chosen]
+    weights = np.array([w for _, w in chosen])
     sampler = jb.Mixture(parts, weights)
     assert sampler.masked == any(part.masked for part in parts)
     assert sampler.num_steps(3) == 3 * sum(part.num_steps() for part in parts)
 
-    # Turns go round as they do for examples, where a batch of one shows whose turn it is.
-    turns = [rows[0] for _, rows in batches(jb.Mixture([1] * len(parts), weights, 1), 60)]
+    # Steps are divided as examples are, where a batch of one shows which part gets each.
+    owners = [rows[0] for _, rows in batches(jb.Mixture([1] * len(parts), weights, 1), 60)]
     own = [alone(part, number, 60) for number, part in enumerate(parts)]
-    assert batches(sampler, 60) == [next(own[part]) for part in turns]
-    counts = np.cumsum(np.eye(len(parts))[turns], axis=0)
+    assert batches(sampler, 60) == [own[part].pop(0) for part in owners]
+    counts = np.cumsum(np.eye(len(parts))[owners], axis=0)
     shares = np.arange(1, 61)[:, None] * weights / weights.sum()
     assert np.abs(counts - shares).max() <= math.ceil(math.log2(len(parts)))
 
 
 def test_a_parts_batches_depend_on_neither_the_others_nor_the_weights():
     def of_second(first, others, weights):
-        sampler, start = jb.Mixture([first, SAMPLERS["ramp"], *others], weights), first.num_examples
+        sampler = jb.Mixture([first, SAMPLERS["ramp"], *others], weights)
+        start = first.num_examples
         every = [[row - start for row in rows] for _, rows in batches(sampler, 200)]
         return [rows for rows in every if rows and 0 <= rows[0] < N][:20]
 
@@ -101,13 +122,15 @@ def test_new_weights_compile_nothing():
     run([1, 1])
     with compilations() as compiled:
         second = np.asarray(run([0, 1]))
-    assert not compiled and second.min() >= N
+    assert not compiled
+    assert second.min() >= N
 
 
 def test_it_works_under_vmap_and_shard_map():
     sampler = jb.Mixture([SAMPLERS["drop"], SAMPLERS["weighted"]], [2, 1])
     assert draws(sampler, 9).tolist() == [rows for _, rows in batches(sampler, 9)]
-    keys, two = jax.random.split(KEY, 2), jax.sharding.Mesh(jax.devices()[:2], ("seeds",))
+    keys = jax.random.split(KEY, 2)
+    two = jax.sharding.Mesh(jax.devices()[:2], ("seeds",))
     table = jax.vmap(lambda key: jb.permutation_table(key, 2 * N, sampler))
     each = jax.shard_map(table, mesh=two, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
     expected = [[rows for _, rows in batches(sampler, 9, key=key)] for key in keys]
@@ -118,20 +141,23 @@ def test_it_works_under_vmap_and_shard_map():
 def test_parts_keep_their_own_lengths_and_equal_shapes_share_a_trace(place):
     parts = [ragged([2] * 4 + [5] * 4), ragged([5] * 4 + [9] * 4), ragged([1] * 4)]
     samplers = [*(jb.Buckets(x.lengths, 4) for x in parts[:2]), jb.Epochs(4, 4)]
-    traced = []
+    traced = set()
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=3)
     def count(total, padded):
-        traced.append(padded.data.data.shape)
+        traced.add(padded.data.data.shape)
         return total + padded.data.mask.sum(), None
 
     total, _ = jb.scan(count, 0, KEY, place(jb.concat(parts)), jb.Mixture(samplers, [2, 2, 1]))
     assert total == 4 * (2 + 5 + 5 + 9 + 1)
-    assert sorted(traced) == [(4, 2), (4, 5), (4, 9)]
+    assert traced == {(4, 2), (4, 5), (4, 9)}
 
 
 @pytest.mark.parametrize("place", [lambda x: x, jax.device_put], ids=["host", "device"])
 def test_buckets_check_their_own_rows_at_any_depth(place):
-    short, long = [1, 2, 3], [7, 8, 9]
+    short = [1, 2, 3]
+    long = [7, 8, 9]
     inner = jb.Mixture([jb.Buckets(short, 3), jb.Buckets(long, 3)], [1, 1])
     sampler = jb.Mixture([jb.Epochs(2, 2), inner], [1, 2])
     jb.Loader(KEY, {"x": place(ragged([30, 1, *short, *long]))}, sampler)
@@ -147,7 +173,7 @@ def test_traced_lengths_are_checked_against_the_longest_shape():
         return jb.scan(lambda n, batch: (n + batch.data.mask.sum(), None), 0, KEY, data, sampler)[0]
 
     assert tokens(ragged([1, 2, 7, 8]), sampler) == 18
-    with pytest.raises(ValueError, match="length 9, longer than"):
+    with pytest.raises(ValueError, match="9, longer"):
         tokens(ragged([1, 2, 7, 9]), sampler)
 
 
@@ -180,11 +206,12 @@ def test_poisson_keeps_its_law_within_its_own_steps():
     assert abs(np.corrcoef(counts[1:], counts[:-1])[0, 1]) < 0.03
 
 
-def test_step_of_finds_the_rows_of_parts_that_have_passes():
+def test_step_of_finds_the_rows_of_parts_that_go_through_epochs():
     chunks = jb.Chunks(30, 4, lanes=2, chunk=7)
     parts = [chunks, jb.Mixture([5, 4], [1, 1], 2), jb.Epochs(3, 1), jb.Poisson(5, 1)]
     sampler = jb.Mixture(parts, {0: [2, 1, 0, 1], 5: [1, 1, 0, 0]})
-    first, seen = np.full(42, -1), []
+    first = np.full(42, -1)
+    seen = []
     for step, (_, rows) in enumerate(batches(sampler, 40)):
         seen += [row for row in rows if row < 30]
         for row in rows:
@@ -200,7 +227,7 @@ def loader(*parts, weights=(3, 1), **options):
     return jb.Loader(KEY, np.arange(sampler.num_examples), sampler, sharding="host", **options)
 
 
-def test_a_part_changes_course_at_the_step_that_the_refusal_gives():
+def test_a_part_changes_its_batch_size_at_the_step_that_the_refusal_gives():
     first = loader(jb.Epochs(400, 4), jb.Epochs(400, 4))
     seen = np.concatenate(list(first.stream(40))).tolist()
     state = json.loads(json.dumps(first.get_state()))

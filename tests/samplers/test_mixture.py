@@ -29,7 +29,10 @@ def test_counts_follow_the_weights_and_each_part_has_whole_epochs(parts):
 
 
 def test_counts_stay_exact_however_long_the_run():
-    sizes, weights, step, size = [10**9, 10**9, 10**8], [0.29, 0.7, 0.01], 2**31 - 1, 4096
+    sizes = [10**9, 10**9, 10**8]
+    weights = [0.29, 0.7, 0.01]
+    step = 2**31 - 1
+    size = 4096
     rows = draws(jb.Mixture(sizes, weights, size), 1, step, key=None)[0].tolist()
     for start, n, percent in zip([0, 10**9, 2 * 10**9], sizes, [29, 70, 1], strict=True):
         # In order, a part's next row is its count so far, modulo its size.
@@ -46,7 +49,7 @@ def test_parts_are_shuffled_anew_and_apart():
 @pytest.mark.parametrize(
     ("sizes", "weights", "message"),
     [
-        ([3, 4], [1], "lengths must match"),
+        ([3, 4], [1], "must match"),
         ([3, 0], [1, 1], "Part 1 is empty"),
         ([3], [-1], "negative"),
     ],

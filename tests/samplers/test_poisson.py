@@ -3,13 +3,13 @@ import pytest
 from scipy import stats
 
 import jaxbatch as jb
-from jaxbatch._core import rng as keys
+from jaxbatch.samplers import Rng
 from tests.helpers import KEY
 from tests.samplers.draws import draws
 
 
 def inclusions(sampler, steps):
-    """How often each row is in each step."""
+    """Return how often each row is in each step."""
     rows, mask = draws(sampler, steps)
     counts = np.zeros((steps, sampler.num_examples), int)
     np.add.at(counts, (np.nonzero(mask)[0], rows[mask]), 1)
@@ -18,7 +18,8 @@ def inclusions(sampler, steps):
 
 @pytest.mark.parametrize(("n", "size"), [(100, 10), (200, 10)], ids=["dense", "sparse"])
 def test_rows_are_included_independently(n, size):
-    steps, rate = 20_000, size / n
+    steps = 20_000
+    rate = size / n
     included = inclusions(jb.Poisson(n, size), steps)
     assert included.max() == 1
     assert included.sum(1).mean() == pytest.approx(size, abs=0.1)
@@ -72,7 +73,7 @@ def test_the_law_holds_for_a_billion_rows():
 
 
 def test_takes_no_bit_from_the_fast_order(monkeypatch):
-    monkeypatch.delattr(keys, "permute")
+    monkeypatch.delattr(Rng, "permute")
     for n in 20, 2000:
         assert jb.indices_at(KEY, n, jb.Poisson(n, 10), 0).mask.any()
 

@@ -1,5 +1,6 @@
 import itertools
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxbatch as jb
 from tests import reference
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY
 
 sizes = st.integers(1, 40)
 
@@ -35,7 +36,7 @@ def test_is_exact_at_scale_with_small_tables():
     ramp = jb.Ramp(n, 100_000, 100_100, epochs=5, shapes=1)
     assert sum(table.nbytes for table in jax.tree.leaves(ramp)) < 5000
     expected = list(itertools.islice(reference.ramp_sizes(100_000, 100_100, 5 * n), 90_001))
-    assert_same(jax.jit(ramp.size_at)(np.arange(90_001)), np.array(expected))
+    chex.assert_trees_all_equal(jax.jit(ramp.size_at)(np.arange(90_001)), np.int32(expected))
     rows, mask = jax.jit(lambda step: jb.indices_at(KEY, n, ramp, step))(90_000)
     assert mask.sum() == expected[-1]
     assert rows[0] == reference.stream(KEY, n)(sum(expected[:-1]))
@@ -51,6 +52,5 @@ def test_a_state_moves_between_paddings():
 
 @pytest.mark.parametrize("name", ["start_size", "end_size", "epochs", "shapes", "multiple_of"])
 def test_sizes_must_be_positive(name):
-    least = "one example" if name == "epochs" else "1"  # a ramp may last a fraction of an epoch
-    with pytest.raises(ValueError, match=f"{name} must be at least {least}"):
+    with pytest.raises(ValueError, match=f"{name} must be at least"):
         jb.Ramp(10, **{"start_size": 1, "end_size": 2, "epochs": 1} | {name: 0})

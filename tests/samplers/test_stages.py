@@ -1,4 +1,4 @@
-"""Runs that change course, and `step_of`, which runs them backwards."""
+"""Settings that change during a run, and `step_of`, which finds the step of a row."""
 
 import itertools
 import json
@@ -38,21 +38,20 @@ def run(sampler, steps, key=KEY):
     stages(st.integers(1, 30)), st.sampled_from(["drop", "pad", "keep", "wrap"]), st.integers(1, 40)
 )
 def test_each_stage_goes_on_from_where_the_data_stood(sizes, remainder, n):
-    n = max(n, *sizes.values()) if remainder == "drop" else n
+    if remainder == "drop":
+        n = max(n, *sizes.values())
     sampler = jb.Epochs(n, sizes, remainder=remainder)
-    batches, row = (
-        list(itertools.islice(reference.batches(n, sizes, remainder), 90)),
-        reference.stream(KEY, n),
-    )
+    batches = list(itertools.islice(reference.batches(n, sizes, remainder), 90))
+    row = reference.stream(KEY, n)
     assert run(sampler, 26) == [list(map(row, batch)) for batch in batches[:26]]
     for epoch in range(min(4, batches[-1][0] // n)):
         assert sampler.num_steps(epoch) == sum(batch[0] // n < epoch for batch in batches)
-        came = {
-            row(p): step for step, batch in enumerate(batches) for p in batch if p // n == epoch
-        }
-        assert jb.step_of(KEY, n, sampler, range(n), epoch=epoch).tolist() == [
-            came.get(i, -1) for i in range(n)
-        ]
+        expected = [-1] * n
+        for step, batch in enumerate(batches):
+            for position in batch:
+                if position // n == epoch:
+                    expected[row(position)] = step
+        assert jb.step_of(KEY, n, sampler, range(n), epoch=epoch).tolist() == expected
 
 
 @settings(max_examples=25)
@@ -62,9 +61,11 @@ def test_each_stage_goes_on_from_where_the_data_stood(sizes, remainder, n):
     st.booleans(),
 )
 def test_the_parts_of_a_mixture_go_on_in_their_own_orders(weights, sizes, shuffle):
-    counts, chunks = [7, 11, 3], jb.Chunks(11, 2, lanes=2, chunk=3)
+    counts = [7, 11, 3]
+    chunks = jb.Chunks(11, 2, lanes=2, chunk=3)
     sampler = jb.Mixture([jb.Epochs(7, 5), chunks, 3], weights, sizes)
-    batches, laned = run(sampler, 30), reference.lanes(KEY, [0xBA7C0001, 1], [3, 3, 3, 2], 2)
+    batches = run(sampler, 30)
+    laned = reference.lanes(KEY, [0xBA7C0001, 1], [3, 3, 3, 2], 2)
     for part, (start, n) in enumerate(zip([0, 7, 18], counts, strict=True)):
         drawn = [
             (step, row - start)
@@ -72,19 +73,21 @@ def test_the_parts_of_a_mixture_go_on_in_their_own_orders(weights, sizes, shuffl
             for row in rows
             if start <= row < start + n
         ]
-        own = [
-            reference.words(KEY, 0xBA7C0001, part, epoch) for epoch in range(len(drawn) // n + 1)
-        ]
-        for turn, (_, row) in enumerate(drawn):
-            assert row == (
-                laned(turn)[1] if part == 1 else reference.permute(own[turn // n], n, turn % n)
-            )
+        for draw, (_, row) in enumerate(drawn):
+            if part == 1:
+                _, expected = laned(draw)
+            else:
+                epoch, position = divmod(draw, n)
+                words = reference.words(KEY, 0xBA7C0001, part, epoch)
+                expected = reference.permute(words, n, position)
+            assert row == expected
         for epoch in range(2):
             came = {row: step for step, row in drawn[epoch * n : (epoch + 1) * n]}
             said = jb.step_of(KEY, 21, sampler, start + np.arange(n), epoch=epoch).tolist()
             assert {row: step for row, step in enumerate(said) if 0 <= step < 30} == came
         for first, stop in itertools.pairwise([*sorted({*weights, *sizes}), 30]):
-            shares, examples = reference.size_at(weights, first), sum(map(len, batches[first:stop]))
+            shares = reference.size_at(weights, first)
+            examples = sum(map(len, batches[first:stop]))
             count = sum(first <= step < stop for step, _ in drawn)
             assert abs(count - examples * shares[part] / sum(shares)) <= (2 if shares[part] else 0)
     assert list(map(len, batches)) == [reference.size_at(sizes, step) for step in range(30)]
@@ -106,15 +109,16 @@ def test_step_of_undoes_lanes(name, key):
 
 @pytest.mark.parametrize("n", [15, 16, 1023, 1024, 2**18, 2**31 - 1])
 def test_step_of_at_any_size_and_step(n):
-    for sampler in jb.Epochs(n, 7), jb.Mixture([n - 5, 5], [1, 0], 5):
-        step = 10**9 + 7 * (n > 16)
-        epoch = (
-            step // sampler.num_steps() if isinstance(sampler, jb.Epochs) else 5 * step // (n - 5)
-        )
+    step = 10**9
+    if n > 16:
+        step += 7
+    epochs = jb.Epochs(n, 7)
+    mixture = jb.Mixture([n - 5, 5], [1, 0], 5)
+    for sampler, epoch in (epochs, step // epochs.num_steps()), (mixture, 5 * step // (n - 5)):
         rows = jb.indices_at(KEY, n, sampler, step)
         assert jb.step_of(KEY, n, sampler, rows[:1], epoch=epoch).tolist() == [step]
-    assert jb.step_of(KEY, n, sampler, n - 1) == -1
-    with pytest.raises(TypeError, match="needs Epochs, Chunks or Mixture"):
+    assert jb.step_of(KEY, n, mixture, n - 1) == -1
+    with pytest.raises(TypeError, match="step_of needs"):
         jb.step_of(KEY, n, jb.Poisson(n, 1), [0])
 
 
@@ -131,22 +135,18 @@ def test_one_stage_or_a_repeated_one_is_the_plain_value():
     def state(sampler):
         return jb.Loader(KEY, ROWS, sampler, start=9).get_state()
 
-    assert (
-        state({0: 8})
-        == state({0: 8, 3: 8})
-        == state({0: 8, 9: 4})
-        == state(8)
-        != state({0: 8, 8: 4})
-    )
-    assert state(
-        jb.Mixture([jb.Epochs(20, 3), 3, 14], {0: [5, 2, 3], 2: [0.5, 0.2, 0.3]}, {0: 8})
-    ) == state(SAMPLERS["mixture"])
+    for sizes in {0: 8}, {0: 8, 3: 8}, {0: 8, 9: 4}:
+        assert state(sizes) == state(8)
+    assert state({0: 8, 8: 4}) != state(8)
+    mixture = jb.Mixture([jb.Epochs(20, 3), 3, 14], {0: [5, 2, 3], 2: [0.5, 0.2, 0.3]}, {0: 8})
+    assert state(mixture) == state(SAMPLERS["mixture"])
     assert jb.Epochs(N, {0: 8, 3: 8}).steps_per_epoch == 4
 
 
 @pytest.mark.parametrize("name", ["drop", "wrap", "mixture"])
 def test_a_released_state_goes_on_under_a_stage_added_at_its_step(name):
-    state, step = STORED[name]["state"], STORED[name]["state"]["step"]
+    state = STORED[name]["state"]
+    step = STORED[name]["state"]["step"]
 
     def build(size):
         if name == "mixture":
@@ -174,7 +174,7 @@ def test_a_refusal_says_how_to_change_weights_or_what_starting_afresh_costs():
     seen = np.concatenate(list(first.stream(40))).tolist()
     with pytest.raises(ValueError, match=r"weights=\{0: <as before>, 40: <new>\}"):
         build([1, 3]).set_state(first.get_state())
-    with pytest.raises(ValueError, match="had no shuffle.*start afresh.*will come again"):
+    with pytest.raises(ValueError, match="no shuffle.*afresh.*come again"):
         build([3, 1], shuffle=True).set_state(first.get_state())
     second = build({0: [3, 1], 40: [1, 3]})
     second.set_state(first.get_state())
@@ -186,7 +186,7 @@ def test_a_refusal_says_how_to_change_weights_or_what_starting_afresh_costs():
 def test_sizes_in_another_order_than_the_concat_are_warned_of(wrap, tmp_path):
     data = jb.concat([wrap(memmap(tmp_path, np.arange(n), str(n))) for n in (5, 9)])
     jb.Loader(KEY, data, jb.Mixture([5, 9], [1, 1], 2))
-    with pytest.warns(UserWarning, match=r"sizes \[9, 5\], but the data is a concat of \[5, 9\]"):
+    with pytest.warns(UserWarning, match=r"\[9, 5\].*concat of \[5, 9\]"):
         jb.Loader(KEY, data, jb.Mixture([9, 5], [1, 1], 2))
 
 

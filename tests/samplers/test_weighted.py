@@ -63,4 +63,5 @@ def test_new_weights_compile_nothing():
     total(np.ones(100))
     with compilations() as compiled:
         only_seven = total(np.arange(100) == 7)
-    assert (int(only_seven), compiled) == (700, [])
+    assert only_seven == 700
+    assert not compiled
