@@ -19,6 +19,7 @@ from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._placement.shard import our_launches
 from jaxbatch._sources.mistakes import concat_sizes
 from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
+from jaxbatch.samplers._mixture import count_select_calls, warn_of_reordered_parts
 from jaxbatch.samplers._protocol import length_in, name_for, select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
@@ -36,8 +37,9 @@ class Plan:
             leaves = _padded_leaves(dataset)
             sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
-            for sizes in set(map(concat_sizes, dataset.sources)) - {()}:
-                sampler._check_parts(sizes)
+            for sizes in set(map(concat_sizes, dataset.sources)):
+                if sizes:
+                    warn_of_reordered_parts(sampler, sizes)
         else:
             leaves = ()
             sampler = _as_sampler(sampler, count_examples(data), remainder)
@@ -133,7 +135,7 @@ class Plan:
     def _steps_at_once(self, length: int) -> int:
         """Return how many steps have their rows chosen together: a multiple of `length`."""
         # A mixture of batches makes a call for each part, so its steps have more calls to share.
-        times_more = min(max(1, self.sampler._selects // 3), 64)
+        times_more = min(max(1, count_select_calls(self.sampler) // 3), 64)
         return max(1, ROWS_AT_ONCE * times_more // (self.width * length)) * length
 
     def _runs(self, start: int, stop: int, count: int, most: int) -> Iterator[Block]:
