@@ -110,7 +110,7 @@ def offsets_of(lengths: Any) -> np.ndarray:
     return offsets
 
 
-def counting_within(lengths: np.ndarray) -> np.ndarray:
+def ragged_arange(lengths: np.ndarray) -> np.ndarray:
     """Count from 0 within each of the lengths. For example, `[2, 0, 3]` gives `[0, 1, 0, 1, 2]`."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)

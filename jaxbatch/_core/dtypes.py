@@ -48,7 +48,7 @@ def native(dtype: np.dtype) -> np.dtype:
     return dtype.newbyteorder("=")
 
 
-def is_wide(dtype: Any) -> bool:
+def needs_x64(dtype: Any) -> bool:
     """Return whether a device holds `dtype` only with x64 on."""
     return dtype in _NARROWER
 
@@ -73,7 +73,7 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "Vf" and dtype.char not in "Vg" and jnp.issubdtype(dtype, jnp.number)
 
 
-def is_in_memory(value: Any) -> bool:
+def is_pandas_or_torch(value: Any) -> bool:
     """Return whether `value` is an array of pandas or PyTorch, which `to_numpy` takes."""
     is_pandas = is_instance(value, "pandas", "DataFrame", "Series", "Index")
     return is_pandas or is_instance(value, "torch", "Tensor")

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import PyTree, counting_within
+from jaxbatch._core.arrays import PyTree, ragged_arange
 from jaxbatch._core.masked import is_masked
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.labels import labels_of
@@ -196,7 +196,7 @@ def _find_anchors(series: np.ndarray, back: int, ahead: int, repeats: bool) -> O
     size = int(counts.sum())
     if len(lengths) == 1 or size == total:
         return dataclasses.replace(every_step, size=size)
-    anchors = np.repeat(series[:-1] + back, counts) + counting_within(counts)
+    anchors = np.repeat(series[:-1] + back, counts) + ragged_arange(counts)
     return dataclasses.replace(every_step, size=size, anchors=anchors.astype(np.int32))
 
 

@@ -117,7 +117,7 @@ class Dataset:
                 continue
             for array in jax.tree.leaves(source):
                 is_concrete = isinstance(array, jax.Array) and not is_traced(array)
-                if is_concrete and dtypes.is_wide(array.dtype):
+                if is_concrete and dtypes.needs_x64(array.dtype):
                     wide.append((name, array))
         return wide
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import counting_within, locate, offsets_of
+from jaxbatch._core.arrays import locate, offsets_of, ragged_arange
 from jaxbatch._core.rng import Rng, whole_order
 from jaxbatch._sources.packed import Packing
 
@@ -135,7 +135,7 @@ def _pieces(offsets: np.ndarray, length: int, too_long: str) -> tuple[np.ndarray
     if any_too_long and too_long == "split":
         # A piece begins at every multiple of `length`, and at first runs to its sequence's end.
         num_pieces = _divide_rounding_up(sizes, length)
-        skipped = counting_within(num_pieces) * length
+        skipped = ragged_arange(num_pieces) * length
         starts = np.repeat(starts, num_pieces) + skipped
         sizes = np.repeat(sizes, num_pieces) - skipped
     elif not sizes.all():

@@ -141,7 +141,7 @@ def _narrowed(batch: PyTree) -> PyTree:
     """Return a batch that was transferred with x64 on as it would be with x64 off."""
 
     def narrow(path: Any, leaf: jax.Array) -> jax.Array:
-        if not dtypes.is_wide(leaf.dtype):
+        if not dtypes.needs_x64(leaf.dtype):
             return leaf
         name = f"batch{jax.tree_util.keystr(path)}"
         pieces = []

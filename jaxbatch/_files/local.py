@@ -143,7 +143,7 @@ class LocalFile(File):
             while done < size:
                 count = self._read_into(descriptor, out[at + done : at + size], offset + done)
                 if count == 0:
-                    raise cut_short(self.name, os.fstat(descriptor.number).st_size)
+                    raise truncated_error(self.name, os.fstat(descriptor.number).st_size)
                 done += count
         self.check()
 
@@ -185,7 +185,7 @@ def _replaced(path: str) -> FileChanged:
     return FileChanged(f"{path} was moved, replaced or deleted after it was opened. Open it again.")
 
 
-def cut_short(name: str, size: int) -> BadFile:
+def truncated_error(name: str, size: int) -> BadFile:
     """Return the error for a file that now has only `size` bytes."""
     return BadFile(
         f"{name} was truncated to {size:,} bytes after it was opened. Restore it and open it again."

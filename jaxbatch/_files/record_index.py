@@ -54,7 +54,7 @@ def index_of(file: File, framing: Framing, cache: Path | None) -> Index:
     return index
 
 
-def scanned(
+def index_of_stream(
     stream: IO[bytes], name: str, framing: Framing, compression: str | None = None
 ) -> Index:
     """Return the index of `stream`, which is decompressed already if the file has `compression`."""
@@ -84,7 +84,7 @@ def _build(file: File, framing: Framing) -> Index:
     compression = framing.compression(_head(stream), file.name)
     with naming_damage(file.name, compression), decompressed(stream, compression) as plain:
         framing.examine(_head(plain), file.name)
-        return scanned(plain, file.name, framing, compression)
+        return index_of_stream(plain, file.name, framing, compression)
 
 
 def _head(stream: Any) -> bytes:

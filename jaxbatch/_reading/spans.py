@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxbatch._core.arrays import Array, counting_within, locate
+from jaxbatch._core.arrays import Array, locate, ragged_arange
 
 Spans: TypeAlias = np.ndarray
 """A table with a row `(start, count, at)` for each span.
@@ -46,7 +46,7 @@ def cut_at_edges(spans: Spans, edges: np.ndarray) -> tuple[np.ndarray, Spans]:
 
     # Repeat each span once for every piece that it touches, and clip each copy to its piece.
     touched = locate(edges, stops - 1) - pieces + 1
-    pieces = np.repeat(pieces, touched) + counting_within(touched)
+    pieces = np.repeat(pieces, touched) + ragged_arange(touched)
     whole_starts = np.repeat(starts, touched)
     starts = np.maximum(whole_starts, edges[pieces])
     stops = np.minimum(np.repeat(stops, touched), edges[pieces + 1])

@@ -24,7 +24,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, bytes_of
 from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._files.file import FileChanged
-from jaxbatch._files.local import LocalFile, cut_short
+from jaxbatch._files.local import LocalFile, truncated_error
 from jaxbatch._reading.cache import LeafCache
 from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spans import Spans
@@ -156,7 +156,7 @@ class MappedArray(Source):
         array, buffer, origin = self._users_map
         with contextlib.suppress(OSError):  # An anonymous map has no size.
             if buffer.size() < origin.offset + len(buffer):
-                raise cut_short(origin.name, buffer.size())
+                raise truncated_error(origin.name, buffer.size())
         return np.ascontiguousarray(array[rows], self.dtype)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxbatch._core.arrays import Array, counting_within, offsets_of, with_trailing_axes
+from jaxbatch._core.arrays import Array, offsets_of, ragged_arange, with_trailing_axes
 from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._reading.padding import read_spans
 from jaxbatch._reading.source import LeafError, Request, Source
@@ -42,7 +42,7 @@ class _BatchLayout:
         first_pieces = packing.firsts[rows]
         counts = packing.firsts[rows + 1] - first_pieces
         self.shape = (len(rows), packing.length)
-        self.segments = counting_within(counts)
+        self.segments = ragged_arange(counts)
         """The piece's place among those of its row, from 0."""
         self.pieces = np.repeat(first_pieces, counts) + self.segments
         """Its number in the packing."""

@@ -248,7 +248,9 @@ def values_source(values: Any, name: str) -> Source:
             raise TypeError(f"{name} must be one array, got a column of lists.")
         values = end_to_end(chunks)
 
-    is_array = isinstance(values, Source) or dtypes.is_in_memory(values) or is_sliceable(values)
+    is_array = (
+        isinstance(values, Source) or dtypes.is_pandas_or_torch(values) or is_sliceable(values)
+    )
     if not is_array and hasattr(values, "__len__") and hasattr(values, "__getitem__"):
         raise TypeError(f"{name} must be one array, got a {type(values).__name__}. Use np.asarray.")
     source = array_source(values, name)

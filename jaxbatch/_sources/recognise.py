@@ -22,7 +22,7 @@ def array_source(leaf: Any, name: str = "data") -> Source:
         return leaf
     if isinstance(leaf, jax.Array):
         return _dense_or_mapped(_off_pinned_host(leaf, name), name)
-    if isinstance(leaf, np.ndarray) or dtypes.is_in_memory(leaf):
+    if isinstance(leaf, np.ndarray) or dtypes.is_pandas_or_torch(leaf):
         return _dense_or_mapped(dtypes.to_numpy(leaf, name), name)
     if is_sparse(leaf):
         if leaf.ndim != 2:

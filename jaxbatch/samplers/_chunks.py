@@ -30,11 +30,11 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import (
     Array,
     PyTree,
-    counting_within,
     locate,
     namespace,
     offsets_of,
     pick,
+    ragged_arange,
     repeat_while,
     uint32,
     varying_like,
@@ -314,7 +314,7 @@ class LaneOrder:
             pending_parts = np.flatnonzero(part_epochs != _NO_EPOCH)
             pending_counts = np.take(num_chunks, pending_parts)
             parts = np.repeat(pending_parts, pending_counts)
-            index_in_part = uint32(counting_within(pending_counts))
+            index_in_part = uint32(ragged_arange(pending_counts))
         else:
             parts = locate(self.first_chunks, indices, unroll=False)
             index_in_part = indices - pick(self.first_chunks, parts)
