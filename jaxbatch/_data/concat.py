@@ -13,12 +13,12 @@ from jaxbatch._core.arrays import Array, PyTree, is_traced, namespace, offsets_o
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._reading.source import Source
 from jaxbatch._reading.spec import RowType
-from jaxbatch._sources.deferred import Deferred
 from jaxbatch._sources.dense import Dense
 from jaxbatch._sources.mistakes import rows_overlap
 from jaxbatch._sources.ragged import Ragged, ragged_like
 from jaxbatch._sources.recognise import as_leaf
 from jaxbatch._sources.sparse import Sparse
+from jaxbatch._sources.uncounted_ragged import UncountedRagged
 from jaxbatch._sources.view import View
 from jaxbatch._sources.windows import JoinedWindows, Windows
 
@@ -59,9 +59,9 @@ def _join(parts: Sequence[Any], names: Sequence[str]) -> Source:
     def all_are(kind: type) -> bool:
         return all(isinstance(part, kind) for part in parts)
 
-    if all_are(Deferred):
+    if all_are(UncountedRagged):
         count = functools.partial(_join_sequences, parts, names)
-        return Deferred(View([part.padded_rows for part in parts]), count)
+        return UncountedRagged(View([part.padded_rows for part in parts]), count)
     if all_are(Ragged):
         return _join_sequences(parts, names)
     if all_are(Dense):
@@ -144,9 +144,10 @@ def _check_alike(sources: list[Source], names: list[str]) -> None:
     for name, source in zip(names, sources, strict=True):
         own = _describe_rows(source, on_device)
         if own != first:
-            raise ValueError(
-                f"{name} has {own}, but {names[0]} has {first}. Cast or reshape them to match."
-            )
+            fix = "Cast or reshape them to match."
+            if not source.spec.is_typed or not sources[0].spec.is_typed:
+                fix = "Make each a Records, with the same fields in longest=."
+            raise ValueError(f"{name} has {own}, but {names[0]} has {first}. {fix}")
 
 
 def _describe_rows(source: Source, on_device: bool) -> str:

@@ -70,7 +70,7 @@ class Dataset:
     def listings(self) -> list[int]:
         """Return the checksums of the names and sizes of the files that readers found, in order."""
         stores = [store for source in self.sources for store in innermost(source)]
-        return [store.spec.listing for store in stores if store.spec.listing]
+        return [store.spec.files_checksum for store in stores if store.spec.files_checksum]
 
     def is_traced(self) -> bool:
         return is_traced([source for source in self.sources if source.spec.place == "device"])

@@ -11,12 +11,12 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced, offsets_of, pick
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._reading.source import Source, read_all
-from jaxbatch._sources.deferred import Deferred
 from jaxbatch._sources.dense import Dense
 from jaxbatch._sources.index import Index, Listed, Runs, tables_on_device
 from jaxbatch._sources.ragged import Ragged, ragged_like
 from jaxbatch._sources.recognise import as_leaf
 from jaxbatch._sources.sparse import Sparse
+from jaxbatch._sources.uncounted_ragged import UncountedRagged
 from jaxbatch._sources.view import View
 
 _ROWS_AT_ONCE = 2**16
@@ -56,9 +56,9 @@ def select_dataset(dataset: Dataset, index: Index, size: int) -> PyTree:
 
 def select_rows(source: Source, index: Index, size: int, *, may_copy: bool = True) -> Source:
     """Return `size` rows of a source. Arrays in memory or on a device are copied, if allowed."""
-    if isinstance(source, Deferred):
+    if isinstance(source, UncountedRagged):
         count = functools.partial(_select_sequences, source, index, size, may_copy=False)
-        return Deferred(View([source.padded_rows], index, size), count)
+        return UncountedRagged(View([source.padded_rows], index, size), count)
     if isinstance(source, Ragged):
         return _select_sequences(source, index, size, may_copy)
     if may_copy and isinstance(source, Dense):

@@ -47,7 +47,7 @@ def choose_cache(plan: Plan, dataset: Dataset) -> ChunkCache | None:
     for i in remote:
         if extents[i] and i not in stored:
             followed[i] = _as_chunks(extents[i], spans, dataset.size)
-    stored = {i: x for i, x in stored.items() if not x.is_optional or _follows(streams, x)}
+    stored = {i: x for i, x in stored.items() if not x.allows_single_rows or _follows(streams, x)}
     chunkings = stored | followed
     if not chunkings:
         return None

@@ -20,7 +20,7 @@ from jaxbatch._core.buffers import aligned_empty
 from jaxbatch._core.extras import require
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.read import Reader, Slots
-from jaxbatch._reading.collate import collate
+from jaxbatch._reading.collate import collate_fetched
 from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spec import Chunking
 from jaxbatch._running.pickling import pickled
@@ -77,7 +77,7 @@ class WorkerProcesses:
         places = self._places_by_owner(block, slots) if self._has_owners else None
         if not places:
             return None
-        has_other_work = any(chunks.beside_user_code for chunks in self._chunks.values())
+        has_other_work = any(chunks.has_user_dataset for chunks in self._chunks.values())
         if has_other_work and 2 * len(places) <= self._pool.count:
             return None  # Most workers would stand idle.
 
@@ -197,7 +197,7 @@ class _InWorker:
         order = np.argsort(np.concatenate([part.places for part in parts]))
         items = [fetched[i] for i in order.tolist()]
         with self._reader.reading(leaf):
-            batch = collate(self._reader.sources[leaf], items, request.flat())
+            batch = collate_fetched(self._reader.sources[leaf], items, request.flat())
         block = jax.tree.map(lambda array: array[None], batch)  # Such a block is always one step.
         return self._reader.narrowed(leaf, block, request)
 

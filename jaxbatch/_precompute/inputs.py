@@ -44,7 +44,7 @@ class Inputs:
         self.is_remote = any(spec.place == "remote" for spec in specs)
 
         stored = {i: x.chunks.with_all_columns() for i, x in enumerate(specs) if x.chunks}
-        stored = {i: x for i, x in stored.items() if not x.is_optional}
+        stored = {i: x for i, x in stored.items() if not x.allows_single_rows}
         self.passing = {i: x for i, x in stored.items() if x.edges is not None}
         """The leaves whose rows go through their chunks in order."""
         self.chunks = max(self.passing.values(), key=lambda x: x.total_bytes, default=None)

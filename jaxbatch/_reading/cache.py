@@ -178,7 +178,7 @@ class ChunkCache:
 class LeafCache(NamedTuple):
     """The cache of a run, as one leaf uses it."""
 
-    whole: ChunkCache
+    of_run: ChunkCache
     is_kept_whole: bool
     is_shared: bool
     """Whether values are asked for again, so that no count can tell when a chunk is done."""
@@ -208,9 +208,9 @@ class LeafCache(NamedTuple):
             in_thread: Whether another thread may call `load`.
         """
         check_stopped()
-        future, must_load = self.whole._claim(key, self.is_kept_whole, source, size, served)
+        future, must_load = self.of_run._claim(key, self.is_kept_whole, source, size, served)
         if must_load and in_thread:
-            self.whole._pool.submit_to(future, load)
+            self.of_run._pool.submit_to(future, load)
         elif must_load:
             fulfil(future, load)
         return future

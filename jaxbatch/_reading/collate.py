@@ -2,8 +2,8 @@
 
     fetch  ->  map  ->  replace failed records  ->  collate  ->  pad  ->  mask
 
-`Source.fetch` is the first step, and `collate` takes the others. A view fetches from each of its
-parts, and then calls `collate` once. So the user's function sees the whole batch, however many
+`Source.fetch` is the first step, and `collate_fetched` takes the others. A view fetches from each
+of its parts, and then calls that once. So the user's `collate` sees the whole batch, however many
 parts its rows come from. Each record is still mapped by the `Collator` of its own part.
 """
 
@@ -73,10 +73,10 @@ class Uneven:
 def read_records(source: Source, request: Request) -> PyTree:
     """Fetch records and collate them. A source of records defines its `read` by this."""
     request = request._replace(batch_arrays=BatchArrays(len(request.rows)))
-    return collate(source, source.fetch(request), request)
+    return collate_fetched(source, source.fetch(request), request)
 
 
-def collate(source: Source, items: list[Fetched], request: Request) -> PyTree:
+def collate_fetched(source: Source, items: list[Fetched], request: Request) -> PyTree:
     """Return the batch of the `items` that `source.fetch(request)` gave."""
     return collate_mapped(source, map_or_replace(source, items, request), request)
 
@@ -102,7 +102,9 @@ def uncollated(source: Source, request: Request) -> list[Any]:
     if any(item.whole_batch is not None for item in items):
         return source.examples(request)
     if source.spec.masks_errors or any(_collator(source, item.part).collate for item in items):
-        batches = [collate(source, [item], request.only([i])) for i, item in enumerate(items)]
+        batches = [
+            collate_fetched(source, [item], request.only([i])) for i, item in enumerate(items)
+        ]
         return list(map(_first_row, batches))
     _map(source, items, request)
     return list(map(_truncated_record, items))
@@ -304,7 +306,7 @@ def _pad(source: Source, uneven: Uneven, items: list[Fetched], request: Request)
     names = [_field_name(item.number, uneven.field) for item in items]
     sequences = uneven.sequences
     for i, item in enumerate(items):
-        longest = item.collator.longest[uneven.field]
+        longest = item.collator.longest.get(uneven.field, width)
         if item.collator.too_long == "truncate":
             sequences[i] = sequences[i][: min(longest, width)]
         elif item.error is not None:  # A stand-in may be too long for the failed record's bucket.

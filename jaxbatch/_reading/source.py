@@ -2,6 +2,13 @@
 
 Every leaf of a dataset is wrapped in a `Source`. The feed makes a `Request` for each leaf, and
 passes it to `read_shaped`. A view is a source that passes the request on to other sources.
+
+Three methods give the same rows in three forms.
+
+| Method     | Gives                                         | Is called by                      |
+| `read`     | One batch of arrays                           | The feed                          |
+| `examples` | A list, with each row as `source[i]` gives it | Indexing, and a `Records` over it |
+| `fetch`    | A list of records before any `map`            | `collate.py`, to make the batch   |
 """
 
 import abc
@@ -38,7 +45,7 @@ class Request(NamedTuple):
     cache: LeafCache | None = None
     """Where decoded chunks are kept. Without it, nothing is kept between reads."""
     x64: bool = False
-    """JAX's setting in the thread that asked. The thread or process that reads may have another."""
+    """Whether 64-bit values stay as they are: x64 is on for the caller, or no device gets them."""
     stays_on_host: bool = False
     """Whether the batch is given to the user as NumPy, in which case it may hold strings."""
     batch_arrays: BatchArrays | None = None
@@ -142,7 +149,7 @@ class Source(_ArrayLike, abc.ABC):
 
     @abc.abstractmethod
     def read(self, request: Request) -> PyTree:
-        """Return new arrays with the rows `request.rows`, which is a vector and may repeat rows."""
+        """Return new arrays with the rows `request.rows`. That vector may be empty, or repeat."""
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -152,6 +159,8 @@ class Source(_ArrayLike, abc.ABC):
 
     def examples(self, request: Request) -> list[Any]:
         """Return each row by itself, as `source[i]` gives it and a `Records` over it gets it."""
+        if not self.spec.is_typed:
+            raise NotImplementedError("A source whose Spec has no row has to define examples.")
         arrays, structure = jax.tree.flatten(self.read(request))
         return [jax.tree.unflatten(structure, row) for row in zip(*arrays, strict=True)]
 
@@ -183,7 +192,10 @@ class Source(_ArrayLike, abc.ABC):
         return ()
 
     def resolve(self, rows: Array) -> tuple["Source", Array]:
-        """Do the arithmetic on `rows` now. Return a source, and rows of it that give the same."""
+        """Return a simpler source, and the rows of it that hold the same values as these `rows`.
+
+        A view returns the data behind it. `scan` calls this once for many steps.
+        """
         return self, rows
 
     def extents(self, spans: Spans) -> Iterator[Extents]:

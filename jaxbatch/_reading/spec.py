@@ -27,6 +27,7 @@ class RowType:
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    """A dtype such as `np.dtype("int32")`, and not a type such as `np.int32`."""
 
     @property
     def nbytes(self) -> int:
@@ -56,20 +57,21 @@ class Chunking(NamedTuple):
     chunk_bytes: int
     """The size of the largest chunk, once it is decoded."""
     assumed_edges: np.ndarray | None = None
-    """The edges that a slice of a lazy array would have if it began where a chunk does.
+    """The edges that `Chunks` follows by default, if those are not the true ones.
 
-    `Chunks` follows these by default, and so the orders of saved runs depend on them.
+    That is so only for a slice of a lazy array that begins inside a chunk. `Chunks` cuts it evenly
+    from its first row, and the orders of saved runs depend on that.
     """
     is_shared: bool = False
     """Whether a row may also need values from the chunks beside its own, as a window does."""
     columns: frozenset[tuple[Hashable, str]] = frozenset()
     """Each table and column that the source reads. A table's columns are fetched together."""
-    with_others: float = 1.0
-    """For records, the sizes are those of the largest column. All take this many times as much."""
-    is_optional: bool = False
+    all_columns_factor: float = 1.0
+    """For records, the two sizes are those of the largest column. Multiply by this for all."""
+    allows_single_rows: bool = False
     """Whether single rows can also be read without their chunks, as from a plain file on a disk."""
-    beside_user_code: bool = False
-    """Whether some of a record comes from the user's own dataset, which may be the slow part."""
+    has_user_dataset: bool = False
+    """Whether some columns come from a dataset of the user's, which may be slower than chunks."""
 
     @property
     def default_edges(self) -> np.ndarray | None:
@@ -97,20 +99,20 @@ class Chunking(NamedTuple):
     def with_all_columns(self) -> "Chunking":
         """Return the same edges, with the sizes of all the columns together."""
         return self._replace(
-            total_bytes=int(self.total_bytes * self.with_others),
-            chunk_bytes=int(self.chunk_bytes * self.with_others),
-            with_others=1.0,
+            total_bytes=int(self.total_bytes * self.all_columns_factor),
+            chunk_bytes=int(self.chunk_bytes * self.all_columns_factor),
+            all_columns_factor=1.0,
         )
 
-    def beside(self, everything: Sequence["Chunking"]) -> "Chunking":
+    def reading_all(self, everything: Sequence["Chunking"]) -> "Chunking":
         """Return these edges and sizes for a source that reads the chunks of `everything`."""
-        total_bytes = sum(chunks.total_bytes * chunks.with_others for chunks in everything)
+        total_bytes = sum(chunks.total_bytes * chunks.all_columns_factor for chunks in everything)
         return self._replace(
             is_shared=any(chunks.is_shared for chunks in everything),
             columns=frozenset().union(*(chunks.columns for chunks in everything)),
-            with_others=max(1.0, total_bytes / max(self.total_bytes, 1)),
-            is_optional=all(chunks.is_optional for chunks in everything),
-            beside_user_code=any(chunks.beside_user_code for chunks in everything),
+            all_columns_factor=max(1.0, total_bytes / max(self.total_bytes, 1)),
+            allows_single_rows=all(chunks.allows_single_rows for chunks in everything),
+            has_user_dataset=any(chunks.has_user_dataset for chunks in everything),
         )
 
 
@@ -128,10 +130,10 @@ class Spec:
     masks_errors: bool = False
     """Whether a batch is a `Masked` that is false where a row could not be read."""
     needs_keys: bool = False
-    """Whether reading draws random numbers, for which a request has to bring keys."""
+    """Whether reading draws random numbers. Only a source of records may: spans carry no keys."""
     runs_user_code: bool = False
-    """Whether reading enters the user's code or handles, which need not be safe for threads."""
-    listing: int = 0
+    """Whether reading enters the user's code or an open handle, and so wants only one thread."""
+    files_checksum: int = 0
     """A checksum of the names and sizes of the source's files. Hosts and states compare it."""
 
     @property

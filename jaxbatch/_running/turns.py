@@ -1,10 +1,10 @@
-"""One fair lock around user code and user handles, which need not be safe for threads.
+"""One fair lock for the whole process, around the user's code and the user's handles.
 
-There is one turn for the whole process, since two datasets may wrap one file or one tokenizer
-without showing it, as the parts of PyTorch's `random_split` do. Threads get it in the order in
-which they asked, and it changes hands between records. One call of `collate` or `__getitems__`, one
-read of an HDF5 array, and the batch of a PyTorch-style loader with `num_workers` are never
-interrupted.
+Those need not be safe for threads. There is only one turn, since two datasets may wrap one file or
+one tokenizer without showing it, as the parts of PyTorch's `random_split` do. Threads get it in the
+order in which they asked, and it changes hands between records. One call of `collate` or
+`__getitems__`, one read of an HDF5 array, and the batch of a PyTorch-style loader with
+`num_workers` are never interrupted.
 
 The main thread takes turns, and so does whichever thread reads for a loader with one worker.
 Several workers take none, since the user asked for them. Nor does a thread that the user started

@@ -2,8 +2,8 @@
 
 - These hold values: `dense`, `sparse`, `mapped`, `remote_array`, `lazy_array`, `arrow`, `parquet`,
   `texts` and `shards`.
-- These read from other sources: `view`, `ragged`, `deferred`, `windows`, `gathered`, `packed` and
-  `records`.
+- These read from other sources: `view`, `ragged`, `uncounted_ragged`, `windows`, `gathered`,
+  `packed` and `records`.
 
 `recognise` and `columns` choose the source for each leaf that a user passes.
 """

@@ -101,7 +101,7 @@ def _group_rows(
     """Call `group_rows`. A table's columns all ask the same in turn, so the last answer is kept."""
     if cache is None:
         return group_rows(rows, edges)
-    scratch = cache.whole.scratch
+    scratch = cache.of_run.scratch
     last_rows, last_edges, grouped = scratch.get("grouped rows", (None, None, None))
     if last_edges is not edges or not np.array_equal(last_rows, rows):
         grouped = group_rows(rows, edges)

@@ -45,12 +45,12 @@ def gathered(source: Source, neighbours: Neighbours, role: Role = "alone") -> So
 
 
 class Gathered(Composite):
-    data_field = "held"
+    data_field = "given_source"
     table_field = "neighbours"
     static_fields: ClassVar[tuple[str, ...]] = ("role", "length")
 
     def __init__(self, source: Source, neighbours: Neighbours, role: Role) -> None:
-        self.held = source
+        self.given_source = source
         self.neighbours = neighbours
         self.role = role
         self.length = len(source)
@@ -58,7 +58,8 @@ class Gathered(Composite):
 
     @functools.cached_property
     def source(self) -> Source:
-        return array_source(self.held)  # `jax.tree.map` may have put an array in its place.
+        # `jax.tree.map` may have put an array in the place of the source.
+        return array_source(self.given_source)
 
     def __len__(self) -> int:
         return len(self.neighbours)

@@ -32,8 +32,8 @@ class MapStyle(abc.ABC):
 
     sources: tuple[Source, ...] = ()
     """Our own sources, if the records come from any."""
-    runs_user_code = False
-    """Whether getting a record calls code of the user's."""
+    has_user_dataset = False
+    """Whether some of a record comes from the user's own code, and not from a list or a file."""
     may_reuse_memory = False
     """Whether `read_one` may give memory that the next call fills again."""
 
@@ -84,8 +84,8 @@ class UsersDataset(MapStyle):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.runs_user_code = type(dataset) not in (list, tuple, range, np.ndarray, _Series)
-        self.may_reuse_memory = self.runs_user_code
+        self.has_user_dataset = type(dataset) not in (list, tuple, range, np.ndarray, _Series)
+        self.may_reuse_memory = self.has_user_dataset
 
     def __len__(self) -> int:
         with turn(self._dataset):
@@ -130,7 +130,7 @@ class _SourceRows(MapStyle):
     def __init__(self, source: Source) -> None:
         self._source = source
         self.sources = (source,)
-        self.runs_user_code = source.spec.runs_user_code and not source.spec.is_typed
+        self.has_user_dataset = source.spec.runs_user_code and not source.spec.is_typed
 
     def __len__(self) -> int:
         return len(self._source)
@@ -138,6 +138,8 @@ class _SourceRows(MapStyle):
     def read_together(self, request: Request) -> list[Any]:
         source = self._source
         indices = request.rows.tolist()
+        if not indices:
+            return []
         rows = np.asarray(indices)
         # A sampler of PyTorch may give any index at all, such as a list or a negative number.
         are_row_numbers = rows.ndim == 1 and 0 <= rows.min() <= rows.max() < len(source)
@@ -162,7 +164,7 @@ class _Columns(MapStyle):
         direct_sources = {}
         for name, column in self._columns.items():
             self.sources += column.sources
-            self.runs_user_code |= column.runs_user_code
+            self.has_user_dataset |= column.has_user_dataset
             if isinstance(column, _SourceRows):
                 direct_sources[f"dataset[{name!r}]"] = column.sources[0]
         check_rows_pair_up(direct_sources)

@@ -91,7 +91,7 @@ class MappedArray(Source):
 
     def describe(self) -> Spec:
         row = RowType(self._shape[1:], dtypes.native(self._stored_dtype))
-        return Spec(row, "storage", listing=self.file.listing if self.file else 0)
+        return Spec(row, "storage", files_checksum=self.file.listing if self.file else 0)
 
     def read(self, request: Request) -> Array:
         if self.file and self._reads_file:

@@ -1,7 +1,8 @@
-"""What the views in a leaf say about mistakes that would otherwise pass in silence.
+"""Checks for three mistakes with views, which would give wrong batches and no error.
 
-None of this is needed to read a batch, so it is no part of a source's interface. Each function
-looks through the few kinds of view that matter to it.
+They are a `Mixture` whose parts are not in the order of the `concat`, a split of windows that
+overlap, and leaves whose rows do not belong together. Reading needs none of this, so it is no part
+of a source's interface. Each function looks through the few kinds of view that matter to it.
 """
 
 import warnings
@@ -11,10 +12,10 @@ import numpy as np
 
 from jaxbatch._core.arrays import first_difference
 from jaxbatch._reading.source import Source
-from jaxbatch._sources.deferred import Deferred
 from jaxbatch._sources.gathered import Gathered
 from jaxbatch._sources.lazy_array import LazyArray
 from jaxbatch._sources.ragged import Ragged
+from jaxbatch._sources.uncounted_ragged import UncountedRagged
 from jaxbatch._sources.view import View
 from jaxbatch._sources.windows import JoinedWindows, Windows
 
@@ -25,7 +26,7 @@ def concat_sizes(source: Source) -> tuple[int, ...]:
         return source.concat_sizes
     if isinstance(source, View) and source.index is None:
         return source.lengths
-    if isinstance(source, Deferred):
+    if isinstance(source, UncountedRagged):
         return concat_sizes(source.padded_rows)
     if isinstance(source, Ragged):
         return source._concat_sizes

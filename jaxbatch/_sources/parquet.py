@@ -187,7 +187,7 @@ class Column(Chunked):
             sizes = self._sizes
         columns = frozenset([(self._table, self._name)])
         chunks = Chunking(self._edges, int(sizes.sum()), int(sizes.max(initial=0)), columns=columns)
-        return Spec(row, "storage", chunks, listing=self._table.listing)
+        return Spec(row, "storage", chunks, files_checksum=self._table.listing)
 
     def load(self, chunk: int, cache: LeafCache | None) -> RowGroup:
         return self._table.load(chunk, self._fetched_together(cache))

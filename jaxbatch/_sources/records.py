@@ -121,7 +121,9 @@ class Records(Source, Collator):
         chunks = None
         if stored:
             largest = max(stored, key=lambda chunks: chunks.total_bytes)
-            chunks = largest.beside(stored)._replace(beside_user_code=self._records.runs_user_code)
+            chunks = largest.reading_all(stored)._replace(
+                has_user_dataset=self._records.has_user_dataset
+            )
         return Spec(
             row=None,
             place=common_place(["storage", *(spec.place for spec in specs)]),

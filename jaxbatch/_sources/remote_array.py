@@ -35,7 +35,7 @@ class RemoteArray(Source):
 
     def describe(self) -> Spec:
         row = RowType((), dtypes.native(self._stored_dtype))
-        return Spec(row, "remote", listing=self._file.listing)
+        return Spec(row, "remote", files_checksum=self._file.listing)
 
     def read(self, request: Request) -> np.ndarray:
         spans = spans_of(request.rows, 1, np.arange(len(request.rows)))

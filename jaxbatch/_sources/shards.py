@@ -20,7 +20,7 @@ from jaxbatch._files.places import in_threads
 from jaxbatch._files.record_index import index_of
 from jaxbatch._files.shard import PlainShard, RecentPieces, Shard, StreamedShard
 from jaxbatch._reading.cache import LeafCache
-from jaxbatch._reading.collate import collate
+from jaxbatch._reading.collate import collate_fetched
 from jaxbatch._reading.source import Fetched, Request, Source
 from jaxbatch._reading.spans import Extents, Spans, group_by, group_spans
 from jaxbatch._reading.spec import Chunking, Spec
@@ -91,10 +91,12 @@ class Shards(Source):
         chunks = None
         if self._has_chunks and shards:
             sizes = [shard.nbytes for shard in shards]
-            is_optional = not is_remote and all(shard.allows_any_order for shard in shards)
-            chunks = Chunking(self._edges, sum(sizes), max(sizes), is_optional=is_optional)
+            allows_single_rows = not is_remote and all(shard.allows_any_order for shard in shards)
+            chunks = Chunking(
+                self._edges, sum(sizes), max(sizes), allows_single_rows=allows_single_rows
+            )
         listing = sum({shard.file.listing for shard in shards})
-        return Spec(None, "remote" if is_remote else "storage", chunks, listing=listing)
+        return Spec(None, "remote" if is_remote else "storage", chunks, files_checksum=listing)
 
     def read(self, request: Request) -> PyTree:
         contents = self._contents(request)
@@ -103,7 +105,7 @@ class Shards(Source):
             if batch is not None:
                 return batch
         records = self._decode(contents, self._decode_each)
-        return collate(self, list(map(Fetched, request.rows.tolist(), records)), request)
+        return collate_fetched(self, list(map(Fetched, request.rows.tolist(), records)), request)
 
     def examples(self, request: Request) -> list[Any]:
         return self._decode(self._contents(request), self._decode_each)
@@ -162,7 +164,7 @@ class Shards(Source):
         sorted_rows = (rows - self._edges[part_numbers])[order].tolist()
 
         reads_chunks = cache is not None and self._reads_whole_chunks(cache)
-        recent = cache.whole.scratch.setdefault(self, RecentPieces()) if cache else self._recent
+        recent = cache.of_run.scratch.setdefault(self, RecentPieces()) if cache else self._recent
         started = []
         for group, where in groups:
             number = sorted_parts[where.start]
@@ -189,7 +191,7 @@ class Shards(Source):
 
     def _reads_whole_chunks(self, cache: LeafCache) -> bool:
         """In order, a file is better decoded as it comes, which takes little memory."""
-        return self._has_chunks and (cache.is_kept_whole or not cache.whole.is_in_order)
+        return self._has_chunks and (cache.is_kept_whole or not cache.of_run.is_in_order)
 
     def _extent_as_part(self, number: int, extents: Extents, extent: int) -> Part:
         part = self._parts[number]

@@ -33,12 +33,12 @@ class View(Composite):
     It keeps the lengths that the parts had, so its rows stay the same if they grow.
     """
 
-    data_field = "held"
+    data_field = "given_parts"
     table_field = "index"
     static_fields: ClassVar[tuple[str, ...]] = ("lengths", "size")
 
     def __init__(self, parts: Sequence[Source], index: Index | None = None, size: int = 0) -> None:
-        self.held = list(parts)
+        self.given_parts = list(parts)
         self.index = index
         self.lengths = tuple(map(len, parts))
         self.size = sum(self.lengths) if index is None else size
@@ -49,7 +49,7 @@ class View(Composite):
     @functools.cached_property
     def parts(self) -> list[Source]:
         # `jax.tree.map` may have put an array in the place of a source.
-        return [array_source(part) for part in self.held]
+        return [array_source(part) for part in self.given_parts]
 
     @functools.cached_property
     def edges(self) -> np.ndarray:
@@ -211,9 +211,9 @@ class View(Composite):
             return None
         total_bytes = sum(chunks.total_bytes for chunks in stored)
         chunk_bytes = max(chunks.chunk_bytes for chunks in stored)
-        chunks = Chunking(None, total_bytes, chunk_bytes).beside(stored)
+        chunks = Chunking(None, total_bytes, chunk_bytes).reading_all(stored)
         if any(spec.runs_user_code and not spec.is_typed and not spec.chunks for spec in specs):
-            chunks = chunks._replace(beside_user_code=True)
+            chunks = chunks._replace(has_user_dataset=True)
         if any(each.edges is None for each in stored):
             return chunks
 

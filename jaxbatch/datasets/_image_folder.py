@@ -118,7 +118,7 @@ class ImageFiles(Source):
         return len(self._offsets) - 1
 
     def describe(self) -> Spec:
-        return Spec(OBJECTS, "storage", listing=self._listing)
+        return Spec(OBJECTS, "storage", files_checksum=self._listing)
 
     def path(self, row: int) -> str:
         name = bytes(self._names[self._offsets[row] : self._offsets[row + 1]])

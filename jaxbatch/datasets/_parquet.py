@@ -15,8 +15,8 @@ from jaxbatch._files.paths import Paths, as_list
 from jaxbatch._files.places import in_threads
 from jaxbatch._reading.spec import OBJECTS
 from jaxbatch._sources.arrow import Kind, is_void, kind_of, null_error, pyarrow
-from jaxbatch._sources.deferred import Deferred
 from jaxbatch._sources.parquet import Column, PaddedColumn, Table, TableFile, ragged_columns
+from jaxbatch._sources.uncounted_ragged import UncountedRagged
 from jaxbatch.datasets._files import first_bytes, refuse_other_format
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
@@ -70,7 +70,7 @@ def load_parquet(
     for name, sizes in decoded_sizes.items():
         if name in longest:
             padded = PaddedColumn(table, name, sizes, longest[name])
-            leaf: Any = Deferred(padded, padded.as_ragged)
+            leaf: Any = UncountedRagged(padded, padded.as_ragged)
         else:
             leaf = ragged[name] if name in ragged else Column(table, name, sizes)
         if name in masked:

@@ -38,3 +38,12 @@ def test_rows_are_those_of_the_parts_end_to_end(kind, tmp_path):
 def test_parts_that_do_not_match_are_refused(datasets, message):
     with pytest.raises(ValueError, match=message):
         jb.concat(datasets)
+
+
+def test_records_beside_other_rows_get_advice_that_works():
+    padded = jb.Records([[1], [2, 3]], longest=2)
+    for other in np.array([[4, 5]]), jb.Records([[4, 5]]):
+        with pytest.raises(ValueError, match="Records.*longest="):
+            jb.concat([padded, other])
+    joined = jb.concat([padded, jb.Records(np.array([[4, 5]]), longest=2)])
+    assert jb.take(joined, [0, 2]).data.tolist() == [[1, 0], [4, 5]]

@@ -1,4 +1,15 @@
-"""Every kind of source, and every kind of view, over rows that say which row they are."""
+"""Every kind of source, and every kind of view, over rows that say which row they are.
+
+To add a source, write a function of `(ids, path)` that returns a leaf whose rows are `table(ids)`.
+It may write files at `path`. Then give it a name in one of these:
+
+- `IN_MEMORY`, if it holds its values itself;
+- `CHUNKED`, if it is stored in chunks, which have to be of `CHUNK` rows;
+- `MAPPED`, if it reads through a `LocalFile`;
+- `STORED`, for any other that lies in a file.
+
+A source whose rows are dicts puts `table(ids)` under the key "tokens".
+"""
 
 import gzip
 import threading

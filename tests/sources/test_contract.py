@@ -1,5 +1,6 @@
-"""The eight promises, which every source and every view of one has to keep."""
+"""The promises that every source and every view of one has to keep."""
 
+import concurrent.futures
 import gc
 import itertools
 import os
@@ -101,6 +102,28 @@ pickle.dump(list(reader.read(block, slice(None)).values()), open(sys.argv[1], "w
     assert list(map(ids_of, pickle.loads((tmp_path / "job").read_bytes()))) == [expected] * len(
         data
     )
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_several_threads_read_it_at_once(kind, maker):
+    leaf = maker(kind)(np.arange(24))
+    # The user's handles are promised one thread only without `workers`, so each loader has one.
+    loaders = [jb.Loader(KEY, leaf, 8, sharding="host") for _ in range(3)]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        epochs = list(pool.map(lambda loader: list(map(ids_of, loader.stream(30))), loaders))
+    expected = jb.take(np.arange(24), [jb.indices_at(KEY, 24, 8, step) for step in range(30)])
+    assert epochs == [expected.tolist()] * 3
+
+
+@linux
+@pytest.mark.parametrize("kind", STORED)
+def test_reading_again_opens_no_more_descriptors(kind, maker):
+    leaf = maker(kind)(np.arange(24))
+    jb.take(leaf, range(24))
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(20):
+        jb.take(leaf, range(24))
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 GROWING = {

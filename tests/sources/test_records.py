@@ -346,3 +346,9 @@ def test_a_longest_that_misses_the_field_says_how_to_name_it():
         with pytest.raises(ValueError, match=fix):
             first_two(longest)
     assert first_two({"ids": 2})["ids"].data.tolist() == [[1, 2], [4, 0]]
+
+
+def test_no_rows_of_records_over_a_source_is_a_plain_error():
+    records = jb.Records(jb.Windows(np.arange(9), 3), map=lambda rng, window: window)
+    with pytest.raises(ValueError, match="record by record"):
+        jb.take(records, [])

@@ -18,7 +18,7 @@ from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.view import View
 
 
-class Deferred(Ragged):
+class UncountedRagged(Ragged):
     """It reads from `padded_rows`. If anything asks for its offsets, `count` makes the pass."""
 
     _has_fixed_width = True
@@ -45,7 +45,7 @@ class Deferred(Ragged):
         return len(self.padded_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Deferred, (self.padded_rows, self._count)
+        return UncountedRagged, (self.padded_rows, self._count)
 
     def inner(self) -> Sequence[Source]:
         return [self.padded_rows]
@@ -65,7 +65,7 @@ class Deferred(Ragged):
 
     def _stretch(self, start: int, size: int, at_most: int) -> Ragged:
         rows = View([self.padded_rows], consecutive(start, size), size)
-        return Deferred(rows, functools.partial(Ragged._stretch, self, start, size, at_most))
+        return UncountedRagged(rows, functools.partial(Ragged._stretch, self, start, size, at_most))
 
     @classmethod
     def _unflatten(cls, static: Any, children: Any) -> Any:
