@@ -203,8 +203,19 @@ def small_steps(folder, options, report):
         report.ratio(f"`scan`, {unroll}: speed over the same by hand", speed, at_least=1)
 
 
-def our_crop(encoded):
-    return jb.images.random_crop(np.random.default_rng(), encoded, images.SIZE)
+class Crops:
+    """The peers' dataset. With a list of paths to pickle, their workers would start one by one."""
+
+    def __init__(self, folder, count):
+        self.folder, self.count = folder, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, i):
+        with open(f"{self.folder}/{i:05}.jpg", "rb") as file:
+            encoded = file.read()
+        return jb.images.random_crop(np.random.default_rng(), encoded, images.SIZE)
 
 
 def jpegs(folder, options, report):
@@ -214,9 +225,9 @@ def jpegs(folder, options, report):
         return
     size, cores = options.images, usable_cores()
     originals = images.write(folder, 64)
-    for i in range(16 * size):
-        os.link(originals[i % 64], folder / f"photos/copy-{i}.jpg")
-    dataset = images.Cropped(sorted(folder.glob("photos/*")), our_crop)
+    dataset = Crops(folder / "photos", 64 + 16 * size)
+    for i in range(64, len(dataset)):
+        os.link(originals[i % 64], folder / f"photos/{i:05}.jpg")
     step, weights = busy_step(0.01)
 
     def ours(workers, processes):
