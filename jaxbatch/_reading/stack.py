@@ -116,6 +116,8 @@ class _Stacker:
         dtypes.check_joined(arrays, stacked.dtype, names, self.x64)
         if stacked.dtype == object and stacked.ndim == 1:
             return as_objects(values)
+        if self.keeps_text and stacked.dtype.kind in "SU":
+            return stacked.astype(object)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
 
     def _stack_dataclasses(self, values: Sequence[Any], path: _Path) -> PyTree:

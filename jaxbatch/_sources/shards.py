@@ -20,10 +20,11 @@ from jaxbatch._files.places import in_threads
 from jaxbatch._files.record_index import index_of
 from jaxbatch._files.shard import PlainShard, RecentPieces, Shard, StreamedShard
 from jaxbatch._reading.cache import LeafCache
-from jaxbatch._reading.collate import collate_fetched
-from jaxbatch._reading.source import Fetched, Request, Source
+from jaxbatch._reading.collate import read_records
+from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spans import Extents, Spans, group_by, group_spans
 from jaxbatch._reading.spec import Chunking, Spec
+from jaxbatch._reading.stack import stack
 from jaxbatch._running.threads import result_of
 
 
@@ -99,13 +100,14 @@ class Shards(Source):
         return Spec(None, "remote" if is_remote else "storage", chunks, files_checksum=listing)
 
     def read(self, request: Request) -> PyTree:
+        if not len(request.rows):
+            return read_records(self, request)  # It raises, since only a record has a shape.
         contents = self._contents(request)
-        if contents.rows:
-            batch = self._decode(contents, self._decoder.stacked)
-            if batch is not None:
-                return batch
+        batch = self._decode(contents, self._decoder.stacked)
+        if batch is not None:
+            return batch
         records = self._decode(contents, self._decode_each)
-        return collate_fetched(self, list(map(Fetched, request.rows.tolist(), records)), request)
+        return stack(records, request.rows.tolist(), request.x64, keeps_text=request.stays_on_host)
 
     def examples(self, request: Request) -> list[Any]:
         return self._decode(self._contents(request), self._decode_each)
