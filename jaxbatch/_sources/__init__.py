@@ -5,5 +5,7 @@
 - These read from other sources: `view`, `ragged`, `uncounted_ragged`, `windows`, `gathered`,
   `packed` and `records`.
 
-`recognise` and `columns` choose the source for each leaf that a user passes.
+`recognise` and `columns` choose the source for each leaf that a user passes. The other files are
+parts of sources: `chunked` and `composite` are base classes, `index` and `neighbours` choose rows,
+`map_style` reads for `records`, `handles` pickles open files, and `mistakes` checks views.
 """

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch._core.arrays import is_traced
 from jaxbatch._reading.source import Source
-from jaxbatch._sources.pickling import by_reference
+from jaxbatch._sources.handles import by_reference
 
 TABLES_FIX = (
     "jax.tree.map reaches the row numbers inside it as well as its values. Change the values "

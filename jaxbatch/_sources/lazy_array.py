@@ -20,7 +20,7 @@ from jaxbatch._reading.spec import Chunking, RowType, Spec
 from jaxbatch._running.threads import Pending, ThreadPool, check_stopped
 from jaxbatch._running.turns import turn
 from jaxbatch._sources.chunked import Chunked
-from jaxbatch._sources.pickling import by_reference
+from jaxbatch._sources.handles import by_reference
 
 
 class LazyArray(Chunked):

@@ -28,8 +28,8 @@ from jaxbatch._reading.source import Fetched, LeafError, Request, Source
 from jaxbatch._reading.spans import Extents, Spans
 from jaxbatch._reading.spec import Spec, common_place
 from jaxbatch._running.turns import in_turns, turn
+from jaxbatch._sources.handles import by_reference
 from jaxbatch._sources.map_style import MapStyle, by_position, require_map_style
-from jaxbatch._sources.pickling import by_reference
 
 
 class Records(Source, Collator):

@@ -189,3 +189,19 @@ def test_whole_episodes_that_are_sorted_keep_their_steps_in_order():
         pairs = jb.around(part, {"next": 1}, groups=part["episode"])
         assert len(pairs["t"]) == len(part["t"]) // 6 * 5
         assert (pairs["next"][:] == pairs["t"][:] + 1).all()
+
+
+def test_overlapping_windows_are_noticed_inside_records():
+    records = jb.Records({"x": jb.Windows(np.arange(20), 4, stride=1)})
+    with pytest.warns(UserWarning, match="overlap"):
+        jb.split(KEY, records, [0.5, 0.5])
+
+
+def test_classes_that_strand_a_later_part_still_get_their_shares():
+    classes, sizes = np.array([5, 12, 5, 6, 12]), np.array([3, 9, 20, 8])
+    labels = np.repeat(np.arange(5), classes)
+    parts = jb.split(None, labels, sizes.tolist(), stratify=labels)
+    counts = np.array([np.bincount(part, minlength=5) for part in parts])
+    assert counts.sum(1).tolist() == sizes.tolist()
+    assert counts.sum(0).tolist() == classes.tolist()
+    assert (abs(counts - np.outer(sizes, classes) / 40) < 1).all()
