@@ -21,12 +21,14 @@ from jaxbatch._running.threads import Pending
 
 MOST_DESCRIPTORS = 64
 
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Only Windows has the second flag.
+
 
 class _Descriptor:
     """An open file. It closes with its last reference, so never under a thread that is reading."""
 
     def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self.number = os.open(path, _READ_ONLY)
 
     def __del__(self, close: Any = os.close) -> None:  # At exit, `os` may be gone already.
         if hasattr(self, "number"):

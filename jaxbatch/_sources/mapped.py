@@ -104,9 +104,12 @@ class MappedArray(Source):
         return self._read_users_map(request.rows)
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
-        if self.file and self._reads_file and self._is_contiguous and out.dtype == self.dtype:
-            with contextlib.suppress(FileChanged):  # `read` knows what to do then.
+        can_copy_bytes = self._is_contiguous and out.dtype == self._stored_dtype
+        if self.file and self._reads_file and can_copy_bytes:
+            try:
                 return self._copy_from_file(self.file, spans, out)
+            except FileChanged:
+                pass  # `read` knows what to do then.
         return super().copy_spans(spans, out, cache)
 
     def is_in_memory(self) -> bool:
