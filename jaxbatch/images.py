@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import is_traced
+from jaxbatch._core.arrays import ceil_div, is_traced
 from jaxbatch._core.extras import require
 
 __all__ = ["center_crop", "decode", "random_crop"]
@@ -289,7 +289,7 @@ def _decode_for(
     spare = min(min(x[2] // size[0], x[3] // size[1]) for x in (upright, turned))
     reduction = next(x for x in (8, 4, 2, 1) if x <= max(spare * image.is_jpeg, 1))
     pixels = image.decode(reduction=reduction)
-    is_turned = len(pixels) != -(-image.height // reduction)
+    is_turned = len(pixels) != ceil_div(image.height, reduction)
     if pixels.shape[0] == pixels.shape[1] and image.height != image.width:
         is_turned = image.as_stored()[1] > 4  # it is too nearly square to tell by its sides
     return pixels, reduction, turned if is_turned else upright

@@ -20,6 +20,7 @@ PyTree: TypeAlias = Any
 
 State = TypeVar("State")
 ArrayT = TypeVar("ArrayT", bound=Array)
+Size = TypeVar("Size", int, np.ndarray)
 
 
 def namespace(*trees: PyTree) -> Any:
@@ -98,6 +99,25 @@ def with_trailing_axes(mask: Array, values: Array) -> Array:
     """Give `mask` trailing axes of size 1, to line it up with the leading axes of `values`."""
     missing_axes = values.ndim - mask.ndim
     return mask.reshape(mask.shape + (1,) * missing_axes)
+
+
+def ceil_div(dividend: Size, divisor: Any) -> Size:
+    """Return the quotient rounded up, in exact integer arithmetic."""
+    return -(-dividend // divisor)
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    """Return the least multiple of `multiple` that is at least `size`."""
+    return ceil_div(size, multiple) * multiple
+
+
+def run_edges(values: np.ndarray) -> np.ndarray:
+    """Return where each run of equal values begins, and then the end of the last.
+
+    For example, `[7, 7, 2, 7]` has the edges `[0, 2, 3, 4]`.
+    """
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return np.concatenate([[0], changes, [len(values)]])
 
 
 def offsets_of(lengths: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import PyTree, ragged_arange
+from jaxbatch._core.arrays import PyTree, ragged_arange, run_edges
 from jaxbatch._core.masked import is_masked
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.labels import labels_of
@@ -145,8 +145,7 @@ def _series_edges(groups: Any, total: int) -> np.ndarray:
     if groups is None:
         return np.array([0, total])
     labels = labels_of("groups", groups, total)
-    changes = np.flatnonzero(labels[1:] != labels[:-1]) + 1
-    edges = np.concatenate([[0], changes, [total]])
+    edges = run_edges(labels)
 
     count = len(edges) - 1
     single_steps = edges[:-1][np.diff(edges) == 1]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import locate, offsets_of, ragged_arange
+from jaxbatch._core.arrays import ceil_div, locate, offsets_of, ragged_arange, run_edges
 from jaxbatch._core.rng import Rng, whole_order
 from jaxbatch._sources.packed import Packing
 
@@ -134,7 +134,7 @@ def _pieces(offsets: np.ndarray, length: int, too_long: str) -> tuple[np.ndarray
         )
     if any_too_long and too_long == "split":
         # A piece begins at every multiple of `length`, and at first runs to its sequence's end.
-        num_pieces = _divide_rounding_up(sizes, length)
+        num_pieces = ceil_div(sizes, length)
         skipped = ragged_arange(num_pieces) * length
         starts = np.repeat(starts, num_pieces) + skipped
         sizes = np.repeat(sizes, num_pieces) - skipped
@@ -168,10 +168,6 @@ def _sort_by_row(pieces: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.n
     return pieces, firsts
 
 
-def _divide_rounding_up(dividend: Any, divisor: int) -> Any:
-    return -(-dividend // divisor)
-
-
 def _best_fit(sizes: np.ndarray, length: int, most: int) -> np.ndarray:
     """Return the row of each piece, by best-fit decreasing. The `sizes` are in falling order.
 
@@ -187,16 +183,14 @@ def _best_fit(sizes: np.ndarray, length: int, most: int) -> np.ndarray:
     pieces_in_row = np.zeros(len(sizes), np.int32)  # There are never more rows than pieces.
     open_rows = _RowsByRoom(length)
 
-    size_changes = np.flatnonzero(sizes[1:] != sizes[:-1]) + 1
-    edges = [0, *size_changes.tolist(), len(sizes)]
-    for start, stop in itertools.pairwise(edges):
+    for start, stop in itertools.pairwise(run_edges(sizes).tolist()):
         # The pieces `start:stop` have the same size, and are still to be placed.
         while start < stop:
             size = int(sizes[start])
             num_left = stop - start
             room = open_rows.least_room_for(size)
             per_row = min(room // size, most)
-            rows = open_rows.take(room, _divide_rounding_up(num_left, per_row))
+            rows = open_rows.take(room, ceil_div(num_left, per_row))
 
             # A row takes fewer if it reaches `most`, and the last one if the pieces run out.
             counts = np.minimum(per_row, most - pieces_in_row[rows])

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, round_up
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._placement.layout import count_parts, layout_of, replicated
 from jaxbatch._placement.shard import put
@@ -50,9 +50,9 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     shapes = [jax.ShapeDtypeStruct((0, *array.shape[1:]), array.dtype) for array in arrays]
     targets = jax.tree.leaves(layout.targets(jax.tree.unflatten(dataset.structure, shapes)))
     leaves = []
-    for source, target, name in zip(dataset.sources, targets, dataset.names, strict=True):
-        values = _place(_stored_array(source), target, name)
-        leaves.append(_reading_from(source, values, target))
+    for i, source in enumerate(dataset.sources):
+        values = _place(arrays[i], targets[i], dataset.names[i])
+        leaves.append(_reading_from(source, values, targets[i]))
     return jax.tree.unflatten(dataset.structure, leaves)
 
 
@@ -84,7 +84,7 @@ def _place(source: Source, sharding: Sharding, name: str) -> Any:
     size = len(source)
     parts = count_parts(sharding, 0)
     x64 = dtypes.x64_enabled()
-    shape = (-(-size // parts) * parts, *source.shape[1:])
+    shape = (round_up(size, parts), *source.shape[1:])
 
     def piece(index: Any) -> np.ndarray:
         start, stop, _ = index[0].indices(shape[0])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, is_traced, short_name, uint32
+from jaxbatch._core.arrays import Array, PyTree, is_traced, run_edges, short_name, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._feed.block import BatchShape, Block
@@ -160,9 +160,8 @@ class Plan:
         steps = np.arange(first, first + count, dtype=np.uint32)
         rows, mask, shapes = select_on_host(self.sampler, self.rng, steps)
         numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
-        changes = np.flatnonzero(np.diff(numbers)) + 1
         runs = []
-        for start, stop in itertools.pairwise([0, *changes.tolist(), count]):
+        for start, stop in itertools.pairwise(run_edges(numbers).tolist()):
             shape = self.shapes[numbers[start]]
             real = None if mask is None else mask[start:stop, : shape.size]
             runs.append(Block(shape, steps[start:stop], rows[start:stop, : shape.size], real))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxbatch._core.arrays import Array, PyTree
+from jaxbatch._core.arrays import Array, PyTree, round_up
 from jaxbatch._core.masked import Masked, is_masked
 from jaxbatch._placement.host import is_host
 
@@ -267,7 +267,7 @@ def check_axis(name: str, size: int, parts: int) -> None:
     if size % parts:
         raise ValueError(
             f"{name} has size {size}, which does not divide among {parts} devices. Pad it to "
-            f"{-(-size // parts) * parts}, as Buckets(length_multiple_of={parts}) does for "
+            f"{round_up(size, parts)}, as Buckets(length_multiple_of={parts}) does for "
             "sequences, or give this leaf its own sharding."
         )
 

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxbatch._core.arrays import bytes_of, offsets_of
+from jaxbatch._core.arrays import bytes_of, offsets_of, run_edges
 from jaxbatch._precompute import check, piece
 from jaxbatch._precompute.folder import Folder, writing
 from jaxbatch._precompute.gather import Column
@@ -44,7 +44,7 @@ def manifest_of(job: Job, summaries: list[piece.Summary]) -> dict[str, Any] | No
             f"{error} Both are saved in {job.folder.path}: then pass a new folder."
         ) from None
     part_of = offsets_of(sizes)[:-1] // max(PART_BYTES, sum(sizes) // _MOST_PARTS + 1)
-    cuts = [0, *(np.flatnonzero(np.diff(part_of)) + 1).tolist(), len(sizes)]
+    cuts = run_edges(part_of).tolist()
     return {
         "format": FORMAT,
         "version": VERSION,

@@ -24,7 +24,7 @@ from jaxbatch._reading.padding import pad_sequences, value_type
 from jaxbatch._reading.snapshot import BatchArrays
 from jaxbatch._reading.source import Fetched, LeafError, Request, Source
 from jaxbatch._reading.spec import RowType
-from jaxbatch._reading.stack import stack
+from jaxbatch._reading.stack import stack, with_python_strings
 
 _MOST_SEARCHED = 100
 """How far to look for a record that is readable, or that has a value in some field."""
@@ -228,15 +228,8 @@ def _collate_and_pad(source: Source, items: list[Fetched], request: Request) -> 
     if request.lengths:
         batch = jax.tree.map(pad, batch)
     if request.stays_on_host:
-        batch = jax.tree.map(_with_python_strings, batch)
+        batch = jax.tree.map(with_python_strings, batch)
     return batch
-
-
-def _with_python_strings(array: np.ndarray) -> np.ndarray:
-    """NumPy's own strings would have another dtype in each batch: that of its longest."""
-    if array.dtype.kind in "SU":
-        return array.astype(object)
-    return array
 
 
 def _collate_groups(items: list[Fetched], request: Request) -> PyTree:

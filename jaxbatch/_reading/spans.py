@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxbatch._core.arrays import Array, locate, ragged_arange
+from jaxbatch._core.arrays import Array, locate, ragged_arange, run_edges
 
 Spans: TypeAlias = np.ndarray
 """A table with a row `(start, count, at)` for each span.
@@ -62,10 +62,9 @@ def group_by(pieces: np.ndarray) -> tuple[np.ndarray, Groups]:
     if not len(order):
         return order, []
     ordered = pieces[order]
-    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    firsts = [0, *changes.tolist()]
-    slices = itertools.starmap(slice, itertools.pairwise([*firsts, len(order)]))
-    return order, list(zip(ordered[firsts].tolist(), slices, strict=True))
+    edges = run_edges(ordered)
+    slices = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
+    return order, list(zip(ordered[edges[:-1]].tolist(), slices, strict=True))
 
 
 def group_rows(rows: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, Groups, np.ndarray]:

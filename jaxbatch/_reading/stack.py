@@ -48,6 +48,13 @@ def as_array(value: Any, name: str, x64: bool) -> np.ndarray:
     return dtypes.to_numpy(value, name, x64)
 
 
+def with_python_strings(array: np.ndarray) -> np.ndarray:
+    """Return strings as objects. The dtype of NumPy's own would change with a batch's longest."""
+    if array.dtype.kind in "SU":
+        return array.astype(object)
+    return array
+
+
 @dataclasses.dataclass
 class _Stacker:
     """Goes down through the fields of the records. It holds the arguments of `stack`."""
@@ -116,8 +123,8 @@ class _Stacker:
         dtypes.check_joined(arrays, stacked.dtype, names, self.x64)
         if stacked.dtype == object and stacked.ndim == 1:
             return as_objects(values)
-        if self.keeps_text and stacked.dtype.kind in "SU":
-            return stacked.astype(object)
+        if self.keeps_text:
+            stacked = with_python_strings(stacked)
         return stacked.astype(dtypes.native(stacked.dtype), copy=False)
 
     def _stack_dataclasses(self, values: Sequence[Any], path: _Path) -> PyTree:

@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,9 @@ class Chunked(Source):
         With a cache, all begin to load now, and the iterator waits for each in turn.
         """
         if cache is None:
-            return self._uncached([chunk for chunk, _ in wanted])
+            chunks = [chunk for chunk, _ in wanted]
+            at_once = 1 if self.spec.runs_user_code else READS_IN_FLIGHT
+            return load_in_groups(lambda chunk: self.load(chunk, None), chunks, at_once)
         name = self.cache_name(cache)
         edges = self.edges
         in_thread = not self.spec.runs_user_code
@@ -89,10 +91,13 @@ class Chunked(Source):
             )
         return map(result_of, futures)
 
-    def _uncached(self, chunks: list[int]) -> Iterator[Any]:
-        at_once = 1 if self.spec.runs_user_code else READS_IN_FLIGHT
-        for first in range(0, len(chunks), at_once):
-            yield from in_threads(lambda i: self.load(i, None), chunks[first : first + at_once])
+
+def load_in_groups(
+    load: Callable[[int], Any], chunks: Sequence[int], at_once: int = READS_IN_FLIGHT
+) -> Iterator[Any]:
+    """Yield `load(chunk)` for each chunk. Only `at_once` are loaded, side by side, at a time."""
+    for first in range(0, len(chunks), at_once):
+        yield from in_threads(load, chunks[first : first + at_once])
 
 
 def _group_rows(

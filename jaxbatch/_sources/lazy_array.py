@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import dtypes
-from jaxbatch._core.arrays import offsets_of
+from jaxbatch._core.arrays import offsets_of, run_edges
 from jaxbatch._core.extras import is_instance
 from jaxbatch._reading.cache import LeafCache
 from jaxbatch._reading.source import LeafError, Request, Source
@@ -188,8 +188,7 @@ def _edges_of_slice(array: Any, size: int, chunk_rows: int) -> np.ndarray | None
         if rows is None or len(rows) != size:
             return None
         if not isinstance(rows, range) or rows.step != 1:
-            changes = np.flatnonzero(np.diff(np.asarray(rows) // chunk_rows)) + 1
-            return np.concatenate([[0], changes, [size]])
+            return run_edges(np.asarray(rows) // chunk_rows)
         first_edge = -rows.start % chunk_rows
     return np.union1d(np.arange(first_edge, size, chunk_rows), [0, size])
 

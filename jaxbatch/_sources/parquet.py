@@ -14,8 +14,7 @@ import numpy as np
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.extras import require
 from jaxbatch._files.file import BadFile, File, FileFault, Unbuffered
-from jaxbatch._files.places import in_threads
-from jaxbatch._reading.cache import READS_IN_FLIGHT, LeafCache
+from jaxbatch._reading.cache import LeafCache
 from jaxbatch._reading.padding import pad_sequences
 from jaxbatch._reading.source import LeafError, Request, naming
 from jaxbatch._reading.spec import OBJECTS, Chunking, RowType, Spec
@@ -28,7 +27,7 @@ from jaxbatch._sources.arrow import (
     pyarrow,
     too_long_error,
 )
-from jaxbatch._sources.chunked import Chunked
+from jaxbatch._sources.chunked import Chunked, load_in_groups
 from jaxbatch._sources.ragged import Ragged, with_fixed_width
 
 _LARGEST_ARRAY_BYTES = 2**30  # An array of Arrow's strings can hold only twice that.
@@ -244,12 +243,10 @@ def ragged_columns(
     """Return columns of lists as `Ragged`, after one pass over them all to count their lengths."""
     lengths = {name: [np.zeros(0, int)] for name in names}
     load = functools.partial(table.load, names=names)
-    chunks = range(len(table.groups))
     with naming("The table"):
-        for first in chunks[::READS_IN_FLIGHT]:
-            for group in in_threads(load, chunks[first : first + READS_IN_FLIGHT]):
-                for name in names:
-                    lengths[name].append(np.diff(np.asarray(group[name].offsets)))
+        for group in load_in_groups(load, range(len(table.groups))):
+            for name in names:
+                lengths[name].append(np.diff(np.asarray(group[name].offsets)))
 
     columns = {}
     for name in names:

@@ -11,7 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, is_traced, locate, namespace, offsets_of, pick
+from jaxbatch._core.arrays import (
+    Array,
+    PyTree,
+    ceil_div,
+    is_traced,
+    locate,
+    namespace,
+    offsets_of,
+    pick,
+)
 from jaxbatch._reading.padding import read_padded
 from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spans import Extents, Spans, cut_at_edges, spans_of
@@ -190,9 +199,9 @@ class Windows(Composite):
     def _windows_before(self, tokens: np.ndarray) -> np.ndarray:
         """Return how many windows begin before each of the tokens."""
         if self._first_windows is None:
-            return np.minimum(_divide_up(tokens, self.stride), len(self))
+            return np.minimum(ceil_div(tokens, self.stride), len(self))
         sequences = locate(self.tokens.offsets, tokens)
-        within = _divide_up(tokens - self.tokens.offsets[sequences], self.stride)
+        within = ceil_div(tokens - self.tokens.offsets[sequences], self.stride)
         first_windows = self._first_windows
         return np.minimum(first_windows[sequences] + within, first_windows[sequences + 1])
 
@@ -266,7 +275,3 @@ def _number_segments(begins: Array) -> dict[str, Array]:
         "segment_ids": xp.cumsum(begins, 1, dtype=np.int32),
         "positions": columns - running_maximum(starts, 1),
     }
-
-
-def _divide_up(numbers: np.ndarray, divisor: int) -> np.ndarray:
-    return (numbers + divisor - 1) // divisor

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array
+from jaxbatch._core.arrays import Array, ceil_div
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._drivers.functions import take_from
 
@@ -32,7 +32,7 @@ class NumpyBatcher:
         arrays = (np.asarray(a) if isinstance(a, list | jax.Array) else a for a in (X, y))
         dataset = Dataset(tuple(arrays), "(X, y)", numeric=False)
         self.num_data = count_examples(dataset.size)
-        self.num_batches = -(-self.num_data // self.batch_size)
+        self.num_batches = ceil_div(self.num_data, self.batch_size)
         self.generator = self._stream(dataset)
 
     def _stream(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:

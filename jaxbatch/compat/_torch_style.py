@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks, dtypes
-from jaxbatch._core.arrays import PyTree
+from jaxbatch._core.arrays import PyTree, ceil_div
 from jaxbatch._reading.stack import stack
 from jaxbatch._running.background import in_background
 from jaxbatch._running.processes import ProcessPool
@@ -113,7 +113,7 @@ class NumpyLoader:
             return len(self.batch_sampler)  # type: ignore[arg-type]
         count = len(self.dataset if self.sampler is None else self.sampler)  # type: ignore[arg-type]
         size = self.batch_size or 1
-        return count // size if self.drop_last else -(-count // size)
+        return count // size if self.drop_last else ceil_div(count, size)
 
     def __iter__(self) -> Iterator[PyTree]:
         seeds, count, timeout = epoch_seeds(self._epochs), self.num_workers, self.timeout or None

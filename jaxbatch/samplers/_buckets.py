@@ -22,12 +22,21 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, is_traced, namespace, short_name, uint32
+from jaxbatch._core.arrays import (
+    Array,
+    ceil_div,
+    is_traced,
+    namespace,
+    round_up,
+    run_edges,
+    short_name,
+    uint32,
+)
 from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._data.labels import numbered
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._padding import best_padded_sizes, ceil_div, round_up
+from jaxbatch.samplers._padding import best_padded_sizes
 from jaxbatch.samplers._protocol import (
     Sampler,
     Selection,
@@ -383,9 +392,8 @@ def _choose_boundaries(boundaries: Any, lengths: np.ndarray, multiple: int) -> t
 def _sort_into_buckets(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the rows sorted by key, and the start and the count of each run of equal keys."""
     sorted_rows = np.argsort(keys, kind="stable").astype(np.int32)
-    starts = np.flatnonzero(np.diff(keys[sorted_rows], prepend=-1))
-    counts = np.diff(starts, append=len(keys))
-    return sorted_rows, starts, counts
+    edges = run_edges(keys[sorted_rows])
+    return sorted_rows, edges[:-1], np.diff(edges)
 
 
 def _max_by_range(ranges: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -1,24 +1,10 @@
-"""Rounding sizes up, and choosing the few padded sizes that waste the least.
+"""Choosing the few padded sizes that waste the least.
 
 Every shape of a batch costs one compilation of the user's step. So `Buckets` pads its lengths, and
 `Ramp` its batch sizes, to only a few values, which `best_padded_sizes` chooses.
 """
 
-from typing import Any, TypeVar
-
 import numpy as np
-
-Size = TypeVar("Size", int, np.ndarray)
-
-
-def ceil_div(dividend: Size, divisor: Any) -> Size:
-    """Return the quotient rounded up, in exact integer arithmetic."""
-    return -(-dividend // divisor)
-
-
-def round_up(size: Size, multiple: int) -> Size:
-    """Return the least multiple of `multiple` that is at least `size`."""
-    return ceil_div(size, multiple) * multiple
 
 
 def best_padded_sizes(sizes: np.ndarray, counts: np.ndarray, max_groups: int) -> np.ndarray:

@@ -20,12 +20,11 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, namespace, repeat_while, uint32
+from jaxbatch._core.arrays import Array, PyTree, namespace, repeat_while, round_up, uint32
 from jaxbatch._core.rng import Rng, bits
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._padding import round_up
 from jaxbatch.samplers._protocol import (
     Sampler,
     Selection,

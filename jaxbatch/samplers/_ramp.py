@@ -23,11 +23,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, PyTree, namespace, uint32
+from jaxbatch._core.arrays import Array, PyTree, ceil_div, namespace, round_up, uint32
 from jaxbatch._core.rng import Rng
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
-from jaxbatch.samplers._padding import best_padded_sizes, ceil_div, round_up
+from jaxbatch.samplers._padding import best_padded_sizes
 from jaxbatch.samplers._protocol import (
     Sampler,
     Selection,

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array, locate, namespace, pick, uint32
+from jaxbatch._core.arrays import Array, ceil_div, locate, namespace, pick, uint32
 from jaxbatch._core.wide import Wide
-from jaxbatch.samplers._padding import ceil_div
 from jaxbatch.samplers._protocol import Shape
 
 Value = TypeVar("Value")

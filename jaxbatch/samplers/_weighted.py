@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 
 from jaxbatch._core import checks
-from jaxbatch._core.arrays import Array
+from jaxbatch._core.arrays import Array, ceil_div
 from jaxbatch._core.rng import Rng, bits
 from jaxbatch._core.wide import Wide
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._sources.ragged import Ragged
-from jaxbatch.samplers._padding import ceil_div
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape, require_key, slot_numbers
 
 
