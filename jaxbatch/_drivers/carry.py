@@ -3,40 +3,49 @@
 import dataclasses
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.extras import is_instance
+from jaxbatch._running.fingerprint import fingerprint
 
 
 class SettingsChanged(Exception):
     """The step gave new values to settings, which therefore have to be arrays."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Setting:
     """A leaf that stays as it is. Programs are cached by it, whether or not it has a hash."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        # The user may change an object between calls, or what a function closes over.
+        self._fingerprint = fingerprint("setting", value, lasting=False)
 
-    def __eq__(self, other: Any) -> bool:
-        if self.value is other.value:
+    def holds(self, value: Any) -> bool:
+        if self.value is value:
             return True
         kind = type(self.value)
-        if kind is not type(other.value) or kind.__hash__ is None:
+        if kind is not type(value) or kind.__hash__ is None:
             return False
-        return bool(self.value == other.value)
+        return bool(self.value == value)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.holds(other.value) and self._fingerprint.parts == other._fingerprint.parts
 
     def __hash__(self) -> int:
         return hash(type(self.value))
 
 
+_Settings: TypeAlias = tuple[tuple[int, _Setting], ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Outline:
     structure: Any
-    settings: tuple[tuple[int, _Setting], ...]
+    settings: _Settings
     objects: tuple[int, ...]
     """Like the settings, NNX objects are known by their positions among the leaves."""
     graph: Any
@@ -67,21 +76,21 @@ def freeze(tree: PyTree, replaced: Collection[int] = ()) -> PyTree:
     for i, leaf in enumerate(leaves):
         is_module_number = in_module[i] and _is_number(leaf) and i not in replaced
         if is_module_number or not (_is_nnx(leaf) or _can_be_array(leaf)):
-            settings.append(i)
-    return _freeze(tree, leaves, structure, settings)
+            settings.append((i, _Setting(leaf)))
+    return _freeze(tree, leaves, structure, tuple(settings))
 
 
 def refreeze(tree: PyTree, before: PyTree) -> PyTree:
     """Freeze the carry that a step returned when it was given `thaw(before)`."""
     leaves, structure = jax.tree.flatten(tree, _is_nnx)
     if not isinstance(before, _Frozen):
-        return _freeze(tree, leaves, structure, [])
+        return _freeze(tree, leaves, structure, ())
     if structure != before.outline.structure:
         raise TypeError(
             f"f must return a carry of the structure that it got, {before.outline.structure}; but "
             f"it returned {structure}."
         )
-    changed = [(i, was.value) for i, was in before.outline.settings if was != _Setting(leaves[i])]
+    changed = [(i, was.value) for i, was in before.outline.settings if not was.holds(leaves[i])]
     for i, was in changed:
         if not _is_number(was):
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(tree, _is_nnx)[i][0])
@@ -91,7 +100,7 @@ def refreeze(tree: PyTree, before: PyTree) -> PyTree:
             )
     if changed:
         raise SettingsChanged(*(i for i, _ in changed))
-    return _freeze(tree, leaves, structure, [i for i, _ in before.outline.settings])
+    return _freeze(tree, leaves, structure, before.outline.settings)
 
 
 def numeric_settings(frozen: PyTree) -> list[int]:
@@ -128,15 +137,15 @@ def keep_weak_types(new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(restore, new, old)
 
 
-def _freeze(tree: PyTree, leaves: list[Any], structure: Any, settings: list[int]) -> PyTree:
+def _freeze(tree: PyTree, leaves: list[Any], structure: Any, settings: _Settings) -> PyTree:
     objects = tuple(i for i, leaf in enumerate(leaves) if _is_nnx(leaf))
     if not (objects or settings):
         return tree
     graph = state = None
     if objects:  # split in one go, so that weights stay tied within and between them
         graph, state = sys.modules["flax.nnx"].split([leaves[i] for i in objects])
-    others = {*objects, *settings}
-    outline = _Outline(structure, tuple((i, _Setting(leaves[i])) for i in settings), objects, graph)
+    others = {*objects, *dict(settings)}
+    outline = _Outline(structure, settings, objects, graph)
     return _Frozen([leaf for i, leaf in enumerate(leaves) if i not in others], state, outline)
 
 

@@ -23,7 +23,6 @@ from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, epoch_of
 from jaxbatch._feed.transfer import Transferred
 from jaxbatch._placement.agreement import FILES, check_agreement
-from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.timing import LoopStats
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
@@ -100,8 +99,7 @@ class Loader:
             if pipeline.layout.spans_processes:
                 self._check_that_hosts_agree(pipeline)
             pipeline.check_sizes(self._plan)
-            with warning_of_stale_models(transform=pipeline.finisher.transform):
-                pipeline.check_by_tracing(self._plan)
+            pipeline.check_by_tracing(self._plan)
             dataset.check_values(skip=pipeline.host_leaves.leaves)
 
         self._launcher = Launcher(pipeline)

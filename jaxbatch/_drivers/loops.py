@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxbatch._core.arrays import Array, PyTree, uint32
 from jaxbatch._drivers.carry import keep_weak_types, refreeze, thaw
-from jaxbatch._drivers.progress import Reporter
+from jaxbatch._drivers.progress import reporter_for
 from jaxbatch._feed import tuning
 from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._feed.finish import Finisher, finish, gather
-from jaxbatch._running.programs import UserFunction, jit_for
+from jaxbatch._feed.program import Program
+from jaxbatch._feed.user_function import UserFunction, jit_for
 from jaxbatch.samplers import Rng, Sampler
 from jaxbatch.samplers._protocol import select
 
@@ -30,17 +32,21 @@ class Step:
     f: UserFunction
     with_step: bool
     transform: UserFunction | None
+    home: Sharding | None
+    """It is on the devices that the step runs on, if the user has chosen them."""
 
-    def jit(self, function: Callable[..., Any], *, static: int = 0, donate: bool = False) -> Any:
-        """Compile `function(step, *static arguments, carry, ...)`, and bind its first argument."""
+    def jit(
+        self, function: Callable[..., Any], *, static: int = 0, donate: bool = False
+    ) -> Program:
+        """Compile `function(step, *static arguments, carry, ...)`."""
         carry_position = 1 + static
-        program = jit_for(
+        return jit_for(
             [self.f, self.transform],
             function,
+            home=self.home,
             static_argnums=tuple(range(carry_position)),
             donate_argnums=(carry_position,) if donate else (),
         )
-        return functools.partial(program, self)
 
 
 class Unrolled(NamedTuple):
@@ -73,7 +79,7 @@ def whole_loop(
     first: Array,
 ) -> tuple[PyTree, PyTree]:
     """Run all the steps. Rows are chosen a block at a time, so a step holds no loop of ours."""
-    reporter = Reporter(sampler, loop.count, finisher.layout.lead) if loop.progress else None
+    reporter = reporter_for(sampler, loop.count, finisher.layout.lead) if loop.progress else None
 
     def run_block(length: int, state: tuple[PyTree, Array, Any], _: None) -> tuple[PyTree, PyTree]:
         carry, done, due = state
@@ -86,7 +92,7 @@ def whole_loop(
         def branch(shape: BatchShape, carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
             rows, mask = jax.tree.map(lambda x: x[: shape.size], (one.rows, one.mask))
             cut = Block(shape, one.steps, rows, mask, one.leaves)
-            return step.jit(_step)(carry, args, rest, cut)
+            return step.jit(_step)(step, carry, args, rest, cut)
 
         def body(carry: PyTree, both: tuple[Block, Array | None]) -> tuple[PyTree, PyTree]:
             one, number = both
@@ -123,7 +129,7 @@ def transferred_block(
     finisher, block = _resolve_views(finisher, block)
 
     def body(carry: PyTree, one: Block) -> tuple[PyTree, PyTree]:
-        return step.jit(_step)(carry, args, finisher, one)
+        return step.jit(_step)(step, carry, args, finisher, one)
 
     unroll = max(1, min(loop.unroll, loop.length))
     last, ys = jax.lax.scan(body, carry, block, loop.length, unroll=unroll)

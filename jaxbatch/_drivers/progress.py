@@ -91,17 +91,27 @@ def can_report() -> bool:
     return True
 
 
+def reporter_for(sampler: Sampler, steps: int, lead: Any) -> "Reporter":
+    """Return the same reporter for equal loops, so that their traces are equal too."""
+    # Only the process with the program's first device is sure to be called back, so it has the bar.
+    process = 0
+    if lead is not None and not lead.is_fully_addressable:
+        process = lead.mesh.devices.flat[0].process_index
+    return _cached_reporter(jax.tree.structure(sampler), steps, process)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_reporter(structure: Any, steps: int, process: int) -> "Reporter":
+    without_tables = structure.unflatten([None] * structure.num_leaves)
+    return Reporter(without_tables, steps, process)
+
+
 class Reporter:
-    """Drives a `Bar` from a compiled loop of `steps` steps.
+    """Drives a `Bar` from a compiled loop of `steps` steps."""
 
-    Only the process with the program's first device is sure to be called back, so it has the bar.
-    """
-
-    def __init__(self, sampler: Sampler, steps: int, lead: Any) -> None:
-        self._process = 0
-        if lead is not None and not lead.is_fully_addressable:
-            self._process = lead.mesh.devices.flat[0].process_index
-        self._sampler = jax.tree.map(lambda _: None, sampler)  # its tables are tracers
+    def __init__(self, sampler: Sampler, steps: int, process: int) -> None:
+        self._process = process
+        self._sampler = sampler
         self._steps = steps
         self._began = 0.0
         self._bar: Bar | None = None

@@ -13,6 +13,7 @@ from jaxbatch._core.arrays import PyTree, is_compiling, is_traced
 from jaxbatch._drivers.carry import SettingsChanged, freeze, numeric_settings, thaw
 from jaxbatch._drivers.loops import Step
 from jaxbatch._feed.pipeline import Pipeline
+from jaxbatch._feed.program import Program
 from jaxbatch._placement.layout import Layout, replicated
 from jaxbatch._placement.shard import mesh_of
 
@@ -46,6 +47,8 @@ class Runner:
             if not donate:
                 kept |= _buffers(self.carry, given_carry)
             self.carry = _with_own_buffers(self.carry, given_carry, kept)
+        # The user's own arrays are donated, and `f` may close over them too.
+        self._may_share_constants = self._donates and donate
 
     def run(self, loop: Callable[..., Any], static: Any, *arguments: Any) -> list[PyTree]:
         """Run a loop of `loops.py`, keep its carry, and return its other results.
@@ -59,7 +62,7 @@ class Runner:
             program = self._step.jit(loop, static=1, donate=donates)
             try:
                 with mesh_of(self._layout.lead):
-                    results = program(static, self.carry, self._args, self._finisher, *arguments)
+                    results = self._launch(program, static, arguments)
             except SettingsChanged as changed:
                 positions = list(changed.args)
             except (AttributeError, TypeError) as error:
@@ -76,6 +79,16 @@ class Runner:
             self._replaced_numbers.update(positions)
             refrozen = freeze(thaw(self.carry), self._replaced_numbers)
             self.carry = _near_batches(refrozen, self._layout)
+
+    def _launch(self, program: Program, static: Any, arguments: tuple[Any, ...]) -> Any:
+        others = (self._args, self._finisher, *arguments)
+        if self._may_share_constants:
+            constants = program.constants(self._step, static, self.carry, *others)
+            if constants:
+                kept = _buffers(constants, constants)
+                self.carry = _with_own_buffers(self.carry, self.carry, kept)
+            self._may_share_constants = False
+        return program(self._step, static, self.carry, *others)
 
 
 def _near_batches(tree: PyTree, layout: Layout) -> PyTree:

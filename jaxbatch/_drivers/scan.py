@@ -20,10 +20,9 @@ from jaxbatch._feed.feed import Feed
 from jaxbatch._feed.finish import Transform
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, check_steps, epoch_of
+from jaxbatch._feed.user_function import current
 from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._placement.host import has_host
-from jaxbatch._running.closures import warning_of_stale_models
-from jaxbatch._running.programs import user_function
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._epochs import Remainder
@@ -59,8 +58,9 @@ def scan(
     shape of batch. Another call with the same `f`, shapes and length compiles nothing.
 
     Args:
-        f: The step. The carry and `y` keep one shape throughout. Values that it closes over are
-            fixed at its first trace.
+        f: The step. The carry and `y` keep one shape throughout. It uses the values that it closes
+            over as they are now. If they have changed, it is traced again; but new values in
+            arrays compile nothing.
         carry: Any pytree, such as a Linen `TrainState`, or NNX or Equinox modules. Use the
             returned one. Leaves that cannot be arrays pass through. A Python number in an Equinox
             module stays a setting unless `f` replaces it; other numbers become arrays.
@@ -125,12 +125,9 @@ def scan(
     if progress:
         bar_class()  # It raises if the extra is missing.
 
-    step = Step(user_function(f), bool(with_step), pipeline.finisher.transform)
-    with (
-        jax.transfer_guard_host_to_device("allow"),
-        warning_of_stale_models(f=step.f, transform=step.transform),
-        contextlib.closing(feed),
-    ):
+    lease = current(f)
+    step = Step(lease.function, bool(with_step), pipeline.finisher.transform, pipeline.layout.lead)
+    with jax.transfer_guard_host_to_device("allow"), contextlib.closing(feed):
         runner = Runner(step, carry, tuple(args), pipeline, bool(donate))
         if pipeline.is_resident:
             ys = _in_one_program(runner, plan, first, count, unroll, progress)

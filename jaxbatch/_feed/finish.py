@@ -14,10 +14,10 @@ from jaxbatch._core.masked import Masked, restrict
 from jaxbatch._core.rng import Rng, jax_keys
 from jaxbatch._feed.block import Block
 from jaxbatch._feed.packing import unpack
+from jaxbatch._feed.user_function import UserFunction, jit_for, traced_once
 from jaxbatch._placement.layout import Layout
 from jaxbatch._placement.shard import constrain, map_rows
 from jaxbatch._reading.source import Request, Source, read_shaped
-from jaxbatch._running.programs import UserFunction, jit_for
 
 Transform: TypeAlias = Callable[[Any, PyTree], PyTree]
 _STATIC = {"static": True}
@@ -41,8 +41,9 @@ def finish(finisher: Finisher, block: Block, axes: int = 0) -> PyTree:
 
     A resident leaf has the rows of `block.rows`, which may give each leaf its own, by position.
     """
-    # It is jitted, so that all the programs that hold a batch share one trace of the transform.
-    function = functools.partial(jit_for([finisher.transform], _finish), finisher)
+    # It is jitted, so that all the programs that hold a batch share one trace of it.
+    program = jit_for([finisher.transform], _finish, home=finisher.layout.lead)
+    function = functools.partial(program, finisher)
     for _ in range(axes):
         function = jax.vmap(function)
     return function(block)
@@ -80,7 +81,8 @@ def _transformed(finisher: Finisher, block: Block, examples: PyTree) -> PyTree:
         own = layout.own(block.shape.size)
         slots = _spread(jnp.arange(own.start, own.stop, dtype=np.uint32), layout)
         keys = jax_keys(finisher.rng.fold(block.steps).fold(slots))
-    result = map_rows(finisher.transform, layout.lead, keys, _spread(examples, layout))
+    transform = traced_once(finisher.transform)
+    result = map_rows(transform, layout.lead, keys, _spread(examples, layout))
     if not jax.tree.leaves(result):
         raise TypeError(f"transform must return the example, but returned {result!r}.")
     return result

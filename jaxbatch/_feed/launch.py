@@ -16,9 +16,9 @@ from jaxbatch._feed.block import Block
 from jaxbatch._feed.finish import Finisher, finish
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.transfer import Transferred
+from jaxbatch._feed.user_function import jit_for
 from jaxbatch._placement.layout import along
 from jaxbatch._placement.shard import mesh_of, our_launches, put, send_rows, send_to_all
-from jaxbatch._running.programs import jit_for
 
 
 class Launcher:
@@ -89,7 +89,7 @@ def _program(
 ) -> Callable[[Block], PyTree]:
     """Return the program for blocks like `block`. With a `length`, it gives a list of batches."""
     layout = finisher.layout
-    options: dict[str, Any] = {"static_argnums": 3}
+    options: dict[str, Any] = {"static_argnums": (3,)}
     positions = None
     if length is not None:
         # They are arguments and not constants, so that all the batches share one compiled kernel.
@@ -109,7 +109,7 @@ def _program(
         reachable = layout.reachable(targets)
         options["out_shardings"] = reachable
 
-    run = jit_for([finisher.transform], _batches, **options)
+    run = jit_for([finisher.transform], _batches, home=layout.lead, **options)
     if reachable == targets:
         return lambda block: run(finisher, block, positions, axes)
     return lambda block: jax.tree.map(put, run(finisher, block, positions, axes), targets)

@@ -22,6 +22,7 @@ from jaxbatch._feed.finish import Finisher, Transform, finish, gather_in_place
 from jaxbatch._feed.host_leaves import HostLeaves
 from jaxbatch._feed.plan import Plan
 from jaxbatch._feed.read import Reader
+from jaxbatch._feed.user_function import current
 from jaxbatch._placement.host import is_process
 from jaxbatch._placement.layout import (
     Layout,
@@ -35,7 +36,6 @@ from jaxbatch._placement.layout import (
 )
 from jaxbatch._placement.shard import mesh_of, our_launches
 from jaxbatch._reading.source import Source
-from jaxbatch._running.programs import user_function
 
 
 class Pipeline:
@@ -58,6 +58,7 @@ class Pipeline:
             checks.function("transform", transform, "key", "example")
         self.dataset = dataset
         self._transform = transform  # The finisher holds it only weakly.
+        self._lease = None if transform is None else current(transform)
         self.host_leaves = HostLeaves(dataset, sharding)
         on_host = self.host_leaves.leaves
         if is_process(sharding):
@@ -89,7 +90,7 @@ class Pipeline:
             resident,
             None if key is None or transform is None else key.fold(TRANSFORM),
             self.host_leaves.device_structure,
-            None if transform is None else user_function(transform, watch=True),
+            None if self._lease is None else self._lease.function,
             self.layout,
         )
         self.row_bytes = sum(source.spec.row_bytes for source in dataset.sources)
@@ -121,7 +122,10 @@ class Pipeline:
             self.layout.check_size(shape.size, fix)
 
     def check_by_tracing(self, plan: Plan) -> None:
-        """Trace a batch without reading one, so that a wrong transform or sharding fails now."""
+        """Trace a batch without reading one, so that a wrong transform or sharding fails now.
+
+        That also fixes the values that the transform closes over.
+        """
         shardings = self.layout.shardings
         second_axis_parts = max((count_parts(each, 1) for each in shardings if each), default=1)
         if self.dataset.untyped:
@@ -131,9 +135,13 @@ class Pipeline:
             return
         if not (self.finisher.transform or shardings or self.host_leaves.leaves):
             return
-        # The shapes of buckets differ in their second axis, which matters only if it is sharded.
-        for shape in plan.shapes if second_axis_parts > 1 else plan.shapes[:1]:
-            self._trace(shape, plan.sampler.masked)
+        # Buckets differ in their second axis, which matters to a transform, or if it is sharded.
+        length_matters = self.finisher.transform is not None or second_axis_parts > 1
+        traced_lengths: set[Any] = set()
+        for shape in plan.shapes:
+            if not traced_lengths or (length_matters and shape.lengths not in traced_lengths):
+                traced_lengths.add(shape.lengths)
+                self._trace(shape, plan.sampler.masked)
 
     def _trace(self, shape: BatchShape, masked: bool) -> None:
         """Read a block of no steps, which gives the leaves' types, and trace one step of those."""

@@ -41,10 +41,18 @@ from jaxbatch._running.parts import Parts
 Accepted: TypeAlias = dict[str, list[str | None]]
 """For each part, the texts that count as unchanged. `None` stands for a part that is not there."""
 
-_SCALARS = frozenset({type(None), bool, int, float, complex})
-_PLAIN = _SCALARS | {str, bytes, list, tuple, dict}
+# How each of the simplest values is written. `repr` refuses a huge integer.
+_SPELLINGS: dict[type, Callable[[Any], str]] = {
+    type(None): repr,
+    bool: repr,
+    int: hex,
+    float: repr,
+    complex: repr,
+    str: repr,
+}
+_PLAIN = frozenset({*_SPELLINGS, bytes, list, tuple, dict})
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
-_BUFFERS = (str, bytes, bytearray, memoryview, pickle.PickleBuffer)
+_BUFFERS = (bytes, bytearray, memoryview, pickle.PickleBuffer)
 
 _TALLY = "#"  # It begins the text of a container, in which a call may keep a log or a cache.
 _MOST_ITEMS = 256  # A longer container is one part, and is read this many items at a time.
@@ -52,9 +60,10 @@ _LONGEST_NAME = 4096  # This ends a chain of objects that might go on for ever.
 _MOST_QUICK_PARTS = 2**17
 _MOST_QUICK_BYTES = 2**21
 _BYTES_AT_ONCE = 2**22
+_POINTER_BYTES = np.dtype(object).itemsize
 
 # Flax and `abc` keep these for themselves. They are many, and say nothing about what a call gives.
-_BOOKKEEPING = ("._trace_state", "._pytree__state", "._pytree__nodes", "._id", "._abc_impl")
+_BOOKKEEPING = {"._trace_state", "._pytree__state", "._pytree__nodes", "._id", "._abc_impl"}
 
 
 class Fingerprint(NamedTuple):
@@ -116,7 +125,7 @@ class _Walk:
         self._parts_left = _MOST_QUICK_PARTS
         self._bytes_left = _MOST_QUICK_BYTES
         self._methods: dict[type, Callable[[Any], tuple[str, Parts]]] = {}
-        self._classes: dict[type, tuple[str | None, list[Any]]] = {}
+        self._classes: dict[type, tuple[str | None, Parts]] = {}
         self._mentioned: set[str] = set()
         self._seen: dict[int, tuple[str, Any]] = {}
 
@@ -124,30 +133,27 @@ class _Walk:
         """Return the text of `value` and of all its parts, apart from those that were `seen`."""
         self._seen = seen
         texts: dict[str, str] = {}
-        waiting = collections.deque([(name, value)])
         modules = []
-        while waiting:
-            name, value = waiting.popleft()
-            if id(value) in seen:
-                texts[name] = f"the same as {seen[id(value)][0]}"
-            else:
+        # It goes level by level, so a value that several parts share gets its shortest name.
+        level = [(name, value)]
+        while level:
+            next_level = []
+            for name, value in level:
+                if id(value) in seen:
+                    texts[name] = f"the same as {seen[id(value)][0]}"
+                    continue
                 if type(value) is not tuple:  # Python may or may not share equal tuples.
                     seen[id(value)] = (name, value)
-                texts[name], inner = self._describe(name, value)
-                for label, part in inner.items():
-                    kind = type(part)
-                    if kind in _SCALARS and kind is not int:
-                        texts[name + label] = repr(part)
-                    elif kind is int:
-                        texts[name + label] = hex(part)  # `repr` refuses a huge one.
-                    elif kind is str and len(part) < _LONGEST_NAME:
-                        texts[name + label] = repr(part)
-                    elif label not in _BOOKKEEPING:
-                        waiting.append((name + label, part))
                 if type(value) is types.ModuleType and self._is_own(value.__name__):
                     modules.append((name, value))
-            if not waiting:
-                waiting.extend(self._mentioned_attributes(modules, texts))
+                texts[name], inner = self._describe(name, value)
+                for label, part in inner.items():
+                    spell = _SPELLINGS.get(type(part))
+                    if spell is not None:
+                        texts[name + label] = spell(part)
+                    elif label not in _BOOKKEEPING:
+                        next_level.append((name + label, part))
+            level = next_level or list(self._mentioned_attributes(modules, texts))
         return texts
 
     def _mentioned_attributes(
@@ -179,11 +185,11 @@ class _Walk:
         """What cannot be seen into makes `scan` trace again, and is left to the spot check."""
         if self._lasting:
             return type(value).__qualname__
-        return uuid.uuid4().hex
+        return f"unknown {uuid.uuid4()}"
 
     def _method_for(self, value: Any) -> Callable[[Any], tuple[str, Parts]]:
         kind = type(value)
-        if kind in _SCALARS or issubclass(kind, np.generic | np.dtype | range | logging.Logger):
+        if kind in _SPELLINGS or issubclass(kind, np.generic | np.dtype | range | logging.Logger):
             return self._describe_by_repr
         if kind in _BUFFERS:
             return self._describe_buffer
@@ -195,13 +201,21 @@ class _Walk:
             return self._describe_tensor
         if issubclass(kind, types.ModuleType):
             return self._describe_module
-        if callable(value) or issubclass(kind, classmethod | property):
+        if is_instance(value, "absl.flags", "FlagValues"):
+            return self._describe_flags
+        if is_instance(value, "flax.nnx", "Variable") and not self._lasting:
+            return self._describe_variable
+        if issubclass(kind, parts.WRAPPERS):
+            return self._describe_wrapper
+        if issubclass(kind, type):
+            return self._describe_class
+        if callable(value):
             return self._describe_callable
         return self._describe_object
 
     def _describe_by_repr(self, value: Any) -> tuple[str, Parts]:
-        if type(value) is int:
-            return hex(value), {}
+        if type(value) in _SPELLINGS:
+            return _SPELLINGS[type(value)](value), {}
         if isinstance(value, np.generic):  # Its `repr` depends on NumPy's print options.
             return f"{value.dtype} {value.item()!r}", {}
         if isinstance(value, logging.Logger):
@@ -209,12 +223,14 @@ class _Walk:
         return repr(value), {}
 
     def _describe_buffer(self, value: Any) -> tuple[str, Parts]:
-        if isinstance(value, str):
-            return f"str {_digest([value.encode(errors='surrogatepass')])}", {}
         return f"bytes {_digest([value])}", {}
 
     def _describe_module(self, module: types.ModuleType) -> tuple[str, Parts]:
         return f"module {module.__name__}", {}
+
+    def _describe_flags(self, flags: Any) -> tuple[str, Parts]:
+        """Take only the values, since the rest has addresses in it, which differ by process."""
+        return "flags", {f".{name}": flags[name].value for name in flags}
 
     def _describe_container(self, container: Any) -> tuple[str, Parts]:
         text = f"{_TALLY}{type(container).__name__} of {len(container)}"
@@ -260,8 +276,7 @@ class _Walk:
 
     def _describe_tensor(self, tensor: Any) -> tuple[str, Parts]:
         if not self._lasting:
-            # PyTorch counts the writes to a tensor. JAX's arrays never change.
-            return f"tensor {self._identity(tensor)} {getattr(tensor, '_version', 0)}", {}
+            return f"tensor {self._identity(tensor)}", {}
         text = f"tensor {tensor.dtype} {tuple(tensor.shape)}"
         if is_typed_key(tensor):
             tensor = jax.random.key_data(tensor)
@@ -270,15 +285,20 @@ class _Walk:
             tensor = flat.view(sys.modules["torch"].uint8)
         return f"{text} {_digest(self._array_content(np.asarray(tensor)))}", {}
 
-    def _describe_callable(self, value: Any) -> tuple[str, Parts]:
-        wrapped = parts.wrapper_parts(value)
-        if wrapped is not None:
-            return type(value).__name__, wrapped
-        if isinstance(value, type):
-            if self._is_own(value.__module__):
-                return f"class {value.__qualname__}", parts.class_parts(value)
-            return f"class {value.__module__}.{value.__qualname__}", {}
+    def _describe_variable(self, variable: Any) -> tuple[str, Parts]:
+        """A model has hundreds of NNX variables. Taking their metadata whole saves a third."""
+        text, inner = self._describe_object(variable)
+        return f"{text} {inner.pop('._var_metadata', None)}", inner
 
+    def _describe_wrapper(self, wrapper: Any) -> tuple[str, Parts]:
+        return type(wrapper).__name__, parts.wrapper_parts(wrapper)
+
+    def _describe_class(self, class_: type) -> tuple[str, Parts]:
+        if self._is_own(class_.__module__):
+            return f"class {class_.__qualname__}", parts.class_parts(class_)
+        return f"class {class_.__module__}.{class_.__qualname__}", {}
+
+    def _describe_callable(self, value: Any) -> tuple[str, Parts]:
         is_function = isinstance(value, types.FunctionType)
         attributes = getattr(value, "__dict__", {})
         if not (is_function or "__wrapped__" in attributes):
@@ -288,14 +308,15 @@ class _Walk:
         if is_function:
             return self._describe_function(value)
         # A decorator such as `jax.jit` or `functools.cache` has made it from a function.
-        text, inner = "decorated", {}
+        text = "decorated"
+        inner: Parts = {}
         if not self._lasting or self._is_own(type(value).__module__):
             text, inner = self._describe_object(value)
         return text, inner | {".__wrapped__": attributes["__wrapped__"]}
 
     def _describe_function(self, function: types.FunctionType) -> tuple[str, Parts]:
         is_own = self._is_own(function.__globals__.get("__name__"))
-        inner = parts.function_parts(function, with_globals=is_own)
+        inner = parts.function_parts(function, is_own=is_own)
         code = parts.read_code(function.__code__)
         if is_own:
             self._mentioned |= code.names
@@ -321,7 +342,7 @@ class _Walk:
             inner = parts.attribute_parts(value, slots)
             if issubclass(kind, _CONTAINERS):
                 inner[".items"] = _as_builtin(value)
-            elif not self._lasting and _may_hide_values(kind):
+            elif not self._lasting and _may_hide_values(kind, slots):
                 text += f" {self._identity(value)}"
         if library_name is None:
             inner[".__class__"] = kind
@@ -347,9 +368,11 @@ def _home_of(function: Any) -> str | None:
     return None
 
 
-def _may_hide_values(kind: type) -> bool:
-    """Return whether an object may hold more than its attributes show, as one made in C does."""
-    return kind is object or kind.__new__ not in (object.__new__, types.SimpleNamespace.__new__)
+def _may_hide_values(kind: type, slots: Parts) -> bool:
+    """Return whether an object is larger than its attributes explain, as one made in C is."""
+    pointers = len(slots) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    shown_bytes = object.__basicsize__ + pointers * _POINTER_BYTES
+    return kind is object or kind.__basicsize__ > shown_bytes
 
 
 def _as_builtin(container: Any) -> Any:

@@ -14,10 +14,19 @@ import inspect
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 Parts: TypeAlias = dict[str, Any]
+
+WRAPPERS = (
+    functools.partial,
+    types.MethodType,
+    types.BuiltinMethodType,
+    types.MethodWrapperType,
+    staticmethod,
+    classmethod,
+    property,
+)
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PICKLE_PROTOCOL = 5  # With it, libraries hand over their buffers without copying them.
@@ -38,8 +47,8 @@ def read_code(code: types.CodeType) -> Code:
     """Describe `code`, together with the functions that are defined inside it."""
     signature = (code.co_argcount, code.co_kwonlyargcount, code.co_varnames)
     steps: list[Any] = [signature, code.co_exceptiontable]
-    global_names = set()
-    imports = set()
+    global_names: set[str] = set()
+    imports: set[str] = set()
     names = set(code.co_names)
     for instruction in dis.get_instructions(code):
         argument = instruction.argval
@@ -91,11 +100,11 @@ def import_path(value: Any) -> str | None:
     return f"{module}.{name}"
 
 
-def function_parts(function: types.FunctionType, *, with_globals: bool) -> Parts:
-    """Return a function's closure, defaults and attributes; and the globals that it uses."""
+def function_parts(function: types.FunctionType, *, is_own: bool) -> Parts:
+    """Return a function's closure and defaults. For the user's own, add globals and attributes."""
     code = function.__code__
     variables = {}
-    if with_globals:
+    if is_own:
         for name in read_code(code).globals:
             if name in function.__globals__:
                 variables[name] = function.__globals__[name]
@@ -108,7 +117,7 @@ def function_parts(function: types.FunctionType, *, with_globals: bool) -> Parts
 
     parts = {f" > {name}": value for name, value in variables.items()}
     for name, value in vars(function).items():
-        if not _is_special(name):
+        if is_own and not _is_special(name):
             parts[f".{name}"] = value
     return parts
 
@@ -124,8 +133,8 @@ def class_parts(class_: type) -> Parts:
     return parts
 
 
-def wrapper_parts(value: Any) -> Parts | None:
-    """Return what a method, a partial or the like stands for, or `None` if `value` is not one."""
+def wrapper_parts(value: Any) -> Parts:
+    """Return what one of the `WRAPPERS` stands for."""
     if isinstance(value, functools.partial):
         return {".func": value.func, ".args": value.args, ".keywords": value.keywords}
     if isinstance(value, types.MethodType):
@@ -134,9 +143,7 @@ def wrapper_parts(value: Any) -> Parts | None:
         return {".__self__": value.__self__, ".__name__": value.__name__}
     if isinstance(value, staticmethod | classmethod):
         return {".__func__": value.__func__}
-    if isinstance(value, property):
-        return {".fget": value.fget}
-    return None
+    return {".fget": value.fget}
 
 
 def item_parts(container: Any) -> Parts:
@@ -153,24 +160,25 @@ def item_parts(container: Any) -> Parts:
     return parts
 
 
-def slots_of(class_: type) -> list[Any]:
-    """Return the attributes that the instances of a class keep outside their `__dict__`."""
-    slots = []
+def slots_of(class_: type) -> Parts:
+    """Return the descriptors of the attributes that a class keeps outside its `__dict__`."""
+    slots = {}
     for base in class_.__mro__:
         if "__slots__" in vars(base):
-            slots += filter(inspect.ismemberdescriptor, vars(base).values())
+            for slot in filter(inspect.ismemberdescriptor, vars(base).values()):
+                slots[f".{slot.__name__}"] = slot
     return slots
 
 
-def attribute_parts(value: Any, slots: Iterable[Any]) -> Parts:
+def attribute_parts(value: Any, slots: Parts) -> Parts:
     """Return an object's attributes, without running any of its code."""
     parts = {}
     if type(value).__dictoffset__:
         attributes = object.__getattribute__(value, "__dict__").copy()
         parts = {f".{name}": attribute for name, attribute in attributes.items()}
-    for slot in slots:
+    for label, slot in slots.items():
         try:
-            parts[f".{slot.__name__}"] = slot.__get__(value)
+            parts[label] = slot.__get__(value)
         except AttributeError:  # It is not assigned yet.
             continue
     return parts
@@ -183,6 +191,7 @@ def pickled_parts(value: Any) -> Parts:
     its locks and caches.
     """
     reduce = copyreg.dispatch_table.get(type(value))
+    reduced: Any
     if reduce is None:
         reduced = value.__reduce_ex__(_PICKLE_PROTOCOL)
     else:
@@ -190,8 +199,9 @@ def pickled_parts(value: Any) -> Parts:
     if isinstance(reduced, str):
         return {".__name__": reduced}
 
-    maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    parts = {".__reduce__": (maker, *arguments)}
+    padded: Any = (*reduced, None, None, None)
+    maker, arguments, state, items, pairs = padded[:5]
+    parts: Parts = {".__reduce__": (maker, *arguments)}
     if type(state) is dict and all(isinstance(name, str) for name in state):
         parts |= {f".{name}": attribute for name, attribute in state.items()}
     else:

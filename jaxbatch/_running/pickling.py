@@ -1,11 +1,12 @@
 """Pickling the data for worker processes, with an error that names what cannot be pickled."""
 
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxbatch._core.extras import require
-from jaxbatch._running.closures import parts_of
+from jaxbatch._running import parts
 from jaxbatch._running.turns import taking_turns, turn
 
 
@@ -39,12 +40,12 @@ def pickled(target: Any, argument: str = "processes=True") -> bytes:
 
 
 def _culprit(
-    dumps: Callable[[Any], bytes], parts: Mapping[str, Any], depth: int = 8
+    dumps: Callable[[Any], bytes], suspects: Mapping[str, Any], depth: int = 8
 ) -> tuple[str, Any] | None:
-    """Return the name and the value of the innermost thing in `parts` that cannot be pickled."""
+    """Return the name and the value of the innermost of `suspects` that cannot be pickled."""
     if not depth:
         return None
-    for name, value in parts.items():
+    for name, value in suspects.items():
         try:
             dumps(value)
         except Exception:
@@ -53,12 +54,13 @@ def _culprit(
 
 
 def _parts_by_name(name: str, value: Any) -> dict[str, Any]:
-    parts = {}
-    for label, part in parts_of(value, None):
-        if label.isidentifier():  # It is a variable that a function closes over.
-            parts[f"{label!r} in {name}"] = part
-        else:
-            parts[name + label] = part
-    for attribute, part in getattr(value, "__dict__", {}).items():
-        parts[f"{name}.{attribute}"] = part
-    return parts
+    if isinstance(value, types.FunctionType):
+        is_own = not parts.is_library(value.__module__)
+        found = parts.function_parts(value, is_own=is_own)
+    elif isinstance(value, dict | list | tuple):
+        found = parts.item_parts(value)
+    elif isinstance(value, parts.WRAPPERS):
+        found = parts.wrapper_parts(value)
+    else:
+        found = parts.attribute_parts(value, {})
+    return {name + label: part for label, part in found.items()}

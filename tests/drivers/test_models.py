@@ -1,6 +1,5 @@
 """`scan` with real models: `args`, donation, settings, and programs fit for an accelerator."""
 
-import functools
 import re
 import warnings
 
@@ -201,37 +200,6 @@ def test_hijax_variables_are_carried_as_lax_scan_carries_them(data):
     carried, _ = jb.scan(f, nnx.Param(jnp.zeros(4, np.float32), hijax=True), KEY, data, 8)
     assert carried.hijax
     np.testing.assert_allclose(carried[...], expected[...], rtol=1e-4)
-
-
-def predict(x):
-    return LINEAR(x).sum()
-
-
-def through_a_global(carry, x):
-    return carry, predict(x)
-
-
-@pytest.mark.parametrize("how", ["closure", "global", "partial", "transform"])
-def test_a_cached_program_that_closes_over_a_model_is_warned_of(how):
-    model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
-
-    def evaluate(carry, x, model):
-        return carry, model(x).sum()
-
-    f, transform = {
-        "closure": (lambda c, x: evaluate(c, x, model), None),
-        "global": (functools.partial(through_a_global), None),
-        "partial": (functools.partial(evaluate, model=model), None),
-        "transform": (lambda c, x: (c, None), lambda _, x: model(x)),
-    }[how]
-    jb.scan(f, None, None, X, 16, transform=transform)
-    with pytest.warns(UserWarning, match=r"NNX.*'(model|LINEAR)'.*args="):
-        jb.scan(f, None, None, X, 16, transform=transform)
-    before = jb.scan(evaluate, None, None, X, 16, args=(model,))[1]
-    model.bias[...] += 1
-    np.testing.assert_allclose(
-        jb.scan(evaluate, None, None, X, 16, args=(model,))[1], before + 16, rtol=1e-4
-    )
 
 
 @pytest.mark.parametrize("steps", [1, 255, 257, 1009])

@@ -101,7 +101,7 @@ def test_what_cannot_be_pickled_is_named():
     dataset.handles = {"db": lock}
     for records, name in [
         (jb.Records(dataset), r"data\['x'\].dataset.handles\['db'\].*pickle"),
-        (jb.Records([1], map=lambda *_: lock), r"'lock' in data\['x'\].map.*pickle"),
+        (jb.Records([1], map=lambda *_: lock), r"data\['x'\].map > lock.*pickle"),
     ]:
         with pytest.raises(TypeError, match=name):
             jb.Loader(KEY, {"x": records}, 1, processes=True)
