@@ -123,6 +123,8 @@ class Program:
         if len(closed.in_avals) != len(leaves):
             return None  # The function closes over traced values, which JAX has made arguments.
         if closed not in self._traces:
+            if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closed.consts):
+                return None  # It closes over something mutable, such as a `jax.Ref`.
             inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
             jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs)
             constants = list(map(_own_copy, closed.consts))
@@ -182,7 +184,7 @@ def _for_each_leaf(prefix: PyTree, tree: PyTree) -> tuple[Any, ...]:
 
 def _own_copy(constant: Any) -> Any:
     """Copy a NumPy array that the user may still write to. Our copies are marked as read-only."""
-    if isinstance(constant, jax.Array) or not hasattr(constant, "__array__"):
+    if isinstance(constant, jax.Array):
         return constant
     array = np.asarray(constant)
     if array.flags.writeable:
@@ -201,8 +203,6 @@ def _first_committed(arrays: Iterable[Any]) -> Sharding | None:
 
 def _placed(constant: Any, home: Sharding | None) -> Any:
     """Return a constant on a program's devices, so that no launch has to transfer it."""
-    if not isinstance(constant, jax.Array | np.ndarray) or _is_reference(constant):
-        return constant
     with jax.transfer_guard("allow"):
         if home is None:
             return jax.device_put(constant)
@@ -210,10 +210,6 @@ def _placed(constant: Any, home: Sharding | None) -> Any:
         if sharding is not None and same_place(sharding, home):
             return constant
         return put(constant, replicated(home))
-
-
-def _is_reference(constant: Any) -> bool:
-    return not isinstance(jax.typeof(constant), jax.core.ShapedArray)
 
 
 def _key_of(jaxpr: Jaxpr) -> Hashable:

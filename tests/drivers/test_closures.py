@@ -321,6 +321,19 @@ def test_old_weights_are_freed_while_the_step_lives():
     assert first() is None
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="needs mutable arrays")
+def test_a_mutable_array_is_written_to_in_every_call():
+    count = jax.new_ref(jnp.int32(0))
+
+    def f(carry, batch):
+        count[...] += 1
+        return carry, None
+
+    for data in ROWS, ROWS, jnp.asarray(ROWS):
+        jb.scan(f, None, None, data, 4)
+    assert count[...] == 6
+
+
 def test_without_jit_the_step_sees_values():
     with jax.disable_jit():
         _, ys = jb.scan(lambda c, x: (c, float(x.sum())), None, None, jnp.asarray(ROWS), 4)
