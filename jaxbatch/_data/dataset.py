@@ -68,9 +68,13 @@ class Dataset:
         return {name: source.spec.chunks for name, source in pairs if source.spec.chunks}
 
     def listings(self) -> list[int]:
-        """Return the checksums of the names and sizes of the files that readers found, in order."""
+        """Return a checksum of each reader's files, in the order in which the readers first come.
+
+        Saved states depend on it. Each comes once, however many columns or views are in use.
+        """
         stores = [store for source in self.sources for store in innermost(source)]
-        return [store.spec.files_checksum for store in stores if store.spec.files_checksum]
+        checksums = [store.spec.files_checksum for store in stores if store.spec.files_checksum]
+        return list(dict.fromkeys(checksums))
 
     def is_traced(self) -> bool:
         return is_traced([source for source in self.sources if source.spec.place == "device"])

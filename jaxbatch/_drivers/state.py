@@ -1,11 +1,15 @@
 """The saved state of a `Loader`. This is a stored format: states of every version must open.
 
 It holds only integers below 2**31, so that JSON and every Orbax handler store it unchanged.
+
+Orbax restores an old checkpoint into a fresh state, so no version can add an entry. Version 2
+therefore keeps the digest of the files inside two others: it is XORed into `key`, and into the
+sampler's `kind`. A loader with the same key and kind gets the same digest back from both, whatever
+files it has itself. With no files that digest is 0, which is how a state of version 1 reads too.
 """
 
 import hashlib
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +17,24 @@ import jax
 import numpy as np
 
 from jaxbatch._core import checks
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.plan import Plan, epoch_of
-from jaxbatch.samplers import Mixture, Poisson, Sampler, Weighted
+from jaxbatch.samplers import Mixture, Poisson, Rng, Sampler, Weighted
 from jaxbatch.samplers._mixture import PARTS_PREFIX, settings_before_joining, steps_of_parts
 from jaxbatch.samplers._protocol import settings_at
 
-VERSION = 1
+VERSION = 2
 _LIKELY_DIGEST = 2**20  # a saved number above this is taken for a digest, and not shown
 _ENTRIES = "version", "step", "empty_epochs", "key", "num_examples", "sampler"
+_START_AFRESH = (
+    "Build the Loader with the same arguments as then. With these it has to start afresh, from "
+    "step 0 and best with a new key, and rows that the run has seen will come again."
+)
+_FILES_DIFFER = (
+    "The files may move to another folder, but have to keep their names, sizes and order. Put them "
+    "back as they were. Or go on with these by passing start={step} to the Loader in place of "
+    "calling set_state; if rows have changed places, this epoch then loses some and repeats others."
+)
 _CHUNKS_DIFFER = (
     " The chunks follow the files and how they are loaded. For one, adding or dropping longest= in "
     "load_parquet moves them where a row group has empty lists at its edge."
@@ -38,13 +52,33 @@ _STAGES_OF_PARTS = (
 )
 
 
-def identity(plan: Plan, step: int) -> dict[str, Any]:
-    """Return everything that decides the batches before `step`."""
+def identity(plan: Plan, dataset: Dataset, step: int) -> dict[str, Any]:
+    """Return everything that decides the batches before `step`, as a state stores it."""
+    files = files_digest(dataset)
+    settings = sampler_settings(plan.sampler, step)
+    settings["kind"] ^= files
     return {
-        "key": _key_digest(plan),
+        "key": key_digest(plan.key) ^ files,
         "num_examples": plan.sampler.num_examples,
-        "sampler": {name: _stored(x) for name, x in settings_at(plan.sampler, step).items()},
+        "sampler": settings,
     }
+
+
+def key_digest(key: Rng) -> int:
+    return digest(("key", *jax.tree.leaves(key)))
+
+
+def files_digest(dataset: Dataset) -> int:
+    """Return a digest of the files of each reader in the data, or 0 if there are none."""
+    listings = dataset.listings()
+    if not listings:
+        return 0
+    return digest(listings)
+
+
+def sampler_settings(sampler: Sampler, step: int) -> dict[str, int]:
+    """Return a number for each setting that decides the rows before `step`."""
+    return {name: _stored(setting) for name, setting in settings_at(sampler, step).items()}
 
 
 def digest(value: Any) -> int:
@@ -52,30 +86,28 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.sha256(_encode(value)).digest()[:4], "big") >> 1
 
 
-def position(state: Any, plan: Plan) -> tuple[int, int]:
-    """Return the `step` and `empty_epochs` of a state, if it belongs to this plan."""
-    if not isinstance(state, Mapping):
-        raise TypeError(
-            f"state must be the dict that get_state() gave, got {type(state).__name__}."
-        )
-    version = _field(state, "version")
-    if version != VERSION:
-        fix = "Upgrade jaxbatch." if version > VERSION else "It is damaged."
-        raise ValueError(
-            f"The state has format version {version}; this release reads {VERSION}. {fix}"
-        )
+def position(state: Any, plan: Plan, dataset: Dataset) -> tuple[int, int]:
+    """Return the `step` and `empty_epochs` of a state, if it belongs to this plan and this data."""
+    _check_format(state)
     step = _field(state, "step")
     empty_epochs = _field(state, "empty_epochs")
-    saved = state.get("sampler")
-    if not isinstance(saved, Mapping):
-        raise _damaged("sampler", saved)
-
-    sampler = plan.sampler
-    differences = {}
-    if _field(state, "key") != _key_digest(plan):
-        differences["key"] = "another key"
     size = _field(state, "num_examples")
+    sampler = plan.sampler
+
+    files = files_digest(dataset)
+    saved_files = _saved_files(state, plan, files)
+    saved_key = _field(state, "key") ^ saved_files
+    saved = dict(state["sampler"])
+    saved["kind"] = _field(saved, "kind") ^ saved_files
+
+    differences = {}
+    if saved_key != key_digest(plan.key):
+        differences["key"] = "another key"
     of_sampler, dataset_joined = _nearest(saved, size, sampler, step)
+    # Data of another size has other files anyway, and is refused unless a dataset is joining.
+    is_comparable = files and saved_files and size == dataset.size
+    if is_comparable and files != saved_files:
+        differences["files"] = "other files (some were renamed, reordered or rewritten)"
     differences |= of_sampler
     if differences:
         has_grown = size < sampler.num_examples
@@ -90,14 +122,49 @@ def position(state: Any, plan: Plan) -> tuple[int, int]:
     epoch = epoch_of(sampler, step) - empty_epochs
     if empty_epochs and (epoch < 0 or sampler.num_steps(epoch) != step):
         raise _damaged("empty_epochs", empty_epochs)
-    added = [name for name in state if name not in _ENTRIES]
-    if added:
-        warnings.warn(f"The state has the entries {added}, which are not a Loader's.", stacklevel=3)
     return step, empty_epochs
 
 
-def _key_digest(plan: Plan) -> int:
-    return digest(("key", *jax.tree.leaves(plan.key)))
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be the dict that get_state() gave, got {type(state).__name__}."
+        )
+    version = _field(state, "version")
+    if version > VERSION:
+        raise ValueError(
+            f"The state has format version {version}, but this release reads only up to "
+            f"{VERSION}. Upgrade jaxbatch."
+        )
+    if version < 1:
+        raise _damaged("version", version)
+    if not isinstance(state.get("sampler"), Mapping):
+        raise _damaged("sampler", state.get("sampler"))
+    unknown = [name for name in state if name not in _ENTRIES]
+    if unknown:
+        raise ValueError(
+            f"The state has the entries {unknown}, which are not a Loader's, so set_state would "
+            "not restore them. Take them out first, as with state.pop(name), or save them beside "
+            "the state."
+        )
+
+
+def _saved_files(state: Mapping[str, Any], plan: Plan, own_files: int) -> int:
+    """Return the digest of the files that `identity` put into the state's key and kind."""
+    kind = settings_at(plan.sampler, 0)["kind"]
+    from_key = _field(state, "key") ^ key_digest(plan.key)
+    from_kind = _field(state["sampler"], "kind") ^ _stored(kind)
+    if from_key == from_kind:
+        return from_key
+
+    # The key or the kind differs. If one still gives a likely digest, the caller names the other.
+    for files in from_key, from_kind:
+        if files in (0, own_files):
+            return files
+    raise ValueError(
+        f"The state was saved with another key, or another sampler (its kind was not {kind!r}), "
+        f"or both. {_START_AFRESH}"
+    )
 
 
 def _stored(setting: Any) -> int:
@@ -149,6 +216,8 @@ def _sampler_differences(saved: Mapping[str, Any], settings: dict[str, Any]) -> 
 def _advice(
     differing: list[str], saved: Mapping[str, Any], sampler: Sampler, step: int, has_grown: bool
 ) -> str:
+    if "files" in differing and not {"key", "kind"} & set(differing):
+        return _FILES_DIFFER.format(step=step)
     if isinstance(sampler, Poisson | Weighted) and not {"key", "kind"} & set(differing):
         return (
             f"The steps of {type(sampler).__name__} do not depend on those before, so to go on "
@@ -160,10 +229,7 @@ def _advice(
         return _JOINING.format(step=step)
     staged = sampler._staged_settings(step)
     if not set(differing) <= set(staged):
-        advice = (
-            "Build the Loader with the same arguments as then. With these it has to start afresh, "
-            "from step 0 and best with a new key, and rows that the run has seen will come again."
-        )
+        advice = _START_AFRESH
         if {"chunks", "orders"} & {name.replace(PARTS_PREFIX, "") for name in differing}:
             advice += _CHUNKS_DIFFER
         if has_grown and not was_mixture:

@@ -3,9 +3,9 @@
 import fnmatch
 import functools
 import itertools
+import os
 import posixpath
 import re
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,16 +28,13 @@ class Wanted(NamedTuple):
     title: str
     sure: str
     doubtful: str = "^$"
-    """These may be data too. They are read if there are no others, and otherwise warned of."""
+    """These may be data too. They are read if there are no others, and otherwise are an error."""
 
 
 def find(paths: Paths, wanted: Wanted, filesystem: Any = None) -> list[File]:
     """A list and a brace range keep their order. A folder and a glob are sorted by name."""
     located = [place_of(path, filesystem) for path in as_list(paths)]
-    notes: list[str] = []
-    found = located[0][0].each(lambda at: _Search(at[0], wanted, notes).files(at[1]), located)
-    for note in sorted(notes)[:2]:
-        warnings.warn(note, stacklevel=3)
+    found = located[0][0].each(lambda at: _Search(at[0], wanted).files(at[1]), located)
     return listed([file for files in found for file in files])
 
 
@@ -58,9 +55,17 @@ def opened(place: Place, path: str) -> File:
 
 
 def listed(files: list[File]) -> list[File]:
-    """Give the files their `listing`. Hosts may keep them in different folders, so not of those."""
-    above = len(_shared_folder([file.name for file in files]))
-    checksum = zlib.crc32(repr([(file.name[above:], file.size) for file in files]).encode())
+    """Give one reader's files their `listing`. Saved states hold it, so it must never change.
+
+    The names count from the folder that they share, so that a corpus may be moved.
+    """
+    paths = [file.name.replace(os.sep, "/") for file in files]
+    shared = _shared_folder(paths)
+    checksum = 0
+    for file, path in zip(files, paths, strict=True):
+        name = path.removeprefix(shared).lstrip("/")
+        entry = f"{name}\0{file.size}\0".encode(errors="surrogateescape")
+        checksum = zlib.crc32(entry, checksum)
     for file in files:
         file.listing = checksum
     return files
@@ -90,10 +95,11 @@ def walk(place: Place, folder: str, *, skips_marked: bool = True) -> Iterator[En
 
 
 class _Search:
-    """The files of one path. Warnings go to `notes`, since it may run in a thread."""
+    """The files of one path."""
 
-    def __init__(self, place: Place, wanted: Wanted, notes: list[str]) -> None:
-        self._place, self._wanted, self._notes = place, wanted, notes
+    def __init__(self, place: Place, wanted: Wanted) -> None:
+        self._place = place
+        self._wanted = wanted
         self._identify = functools.cache(place.identify)
 
     def files(self, pattern: str) -> list[File]:
@@ -142,20 +148,31 @@ class _Search:
                 + f' For files that are named otherwise, pass a glob such as "{glob}".'
                 * bool(identity)
             )
-        if paths and (left_out := set(doubted) - set(paths)):
-            self._notes.append(
-                f"{len(left_out)} files that may be data, such as {place.shown(min(left_out))}, "
-                f"are left out, since they are not named as {title} files are. To read them, pass "
-                'a glob such as "folder/*"; to leave them out, one that does not match them.'
-            )
+        if paths:
+            self._refuse_to_leave_out(doubted, set(paths))
         paths = self._each_once(paths or doubted)
         shared = len(_shared_folder(paths))
-        if held := holds_two_splits(place.plain(path[shared:]) for path in paths):
-            self._notes.append(
-                f"{place.shown(pattern)} has files of both train and {held}, which become one "
-                'dataset. Pass a glob for one, such as "folder/**/*train*".'
+        held_out = holds_two_splits(place.plain(path[shared:]) for path in paths)
+        if held_out:
+            raise ValueError(
+                f"{place.shown(pattern)} has files of both train and {held_out}, which would "
+                'become one dataset. Pass a glob for one, such as "folder/**/*train*"; or, to join '
+                "them, a list with a glob for each."
             )
         return paths
+
+    def _refuse_to_leave_out(self, doubted: list[str], taken: set[str]) -> None:
+        # Beside `a.tar`, the file `a.tar.zst` is only what it was unpacked from.
+        left_out = [x for x in doubted if x not in taken and x.rpartition(".")[0] not in taken]
+        if left_out:
+            example = self._place.shown(min(left_out))
+            suffix = posixpath.splitext(min(taken))[1]
+            raise ValueError(
+                f"{len(left_out)} files that may be data, such as {example}, are not named as "
+                f"{self._wanted.title} files are, and would be left out. To read them, pass a glob "
+                f'such as "folder/*". To leave them out, pass one such as "folder/**/*{suffix}", '
+                "or a list of the files."
+            )
 
     def _glob(self, pattern: str) -> list[Entry]:
         if not (wildcard := _WILDCARD.search(pattern)):

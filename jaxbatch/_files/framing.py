@@ -60,8 +60,7 @@ class Framing(abc.ABC):
     def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
         """Go forward through a file, and tell `found` where records begin, a piece at a time.
 
-        Return the end of the last record, and any tables that the other methods need. A table named
-        `"warning"` is text for the user.
+        Return the end of the last record, and any tables that the other methods need.
         """
 
     def compression(self, head: bytes, name: str) -> str | None:

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -37,23 +36,20 @@ def one_path(name: str, path: Any, fix: str) -> str:
 
 def local_folder(name: str, folder: PathLike) -> Path:
     """The argument `name`, which is a folder that jaxbatch writes to."""
-    if "://" in one_path(name, folder, "Pass the name of a folder"):
+    text = str(folder)
+    if "://" in text or _URL.match(text):
         raise ValueError(
-            f"{name} must be a path on a disk, got the URL {folder}. Use a local or a mounted "
-            "folder. A finished one can be copied anywhere."
+            f"{name} must be a path on a disk, got the URL {folder}. Pass a local or a mounted "
+            "folder."
         )
-    if (path := Path(folder).expanduser().absolute()).is_file():
+    path = Path(one_path(name, folder, "Pass the name of a folder")).expanduser().absolute()
+    if path.is_file():
         raise NotADirectoryError(f"{name} has to be a folder, but {path} is a file. Pass a folder.")
     return path
 
 
 def cache_folder(cache: PathLike | None) -> Path | None:
-    """The argument `cache`. A URL only warns, since programs that pass one have always run."""
-    if isinstance(cache, str | os.PathLike) and _URL.match(os.fspath(cache)):
-        warnings.warn(
-            f"cache is the URL {cache}, but indexes are kept on a disk, here in "
-            f"{Path(cache).absolute()}. Pass a local or a mounted folder.",
-            stacklevel=2,
-        )
-        return Path(cache).absolute()
-    return None if cache is None else local_folder("cache", cache)
+    """The argument `cache` of a reader."""
+    if cache is None:
+        return None
+    return local_folder("cache", cache)

@@ -18,7 +18,7 @@ import numpy as np
 from jaxbatch._files.file import File
 from jaxbatch._files.framing import Framing, Tables, decompressed, naming_damage
 
-_FORMAT_VERSION = 2  # Raise it when saved indexes can no longer be used.
+_FORMAT_VERSION = 3  # Raise it when saved indexes can no longer be used.
 _HEAD_BYTES = 64  # This much of a file shows its compression and its format.
 
 

@@ -6,7 +6,6 @@ A reader says where records begin with a `Framing`, and what they hold with a `D
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -58,13 +57,6 @@ def indexed(files: Sequence[File], framing: Framing, cache: PathLike | None) -> 
         else:
             shard = PlainShard(file, framing, index, cache=None)
         parts.append(Part(shard, 0, shard.size))
-
-    notes = [index.tables["warning"] for index in indexes if "warning" in index.tables]
-    if notes:
-        message = str(notes[0])
-        if len(notes) > 1:
-            message += f" So it is with {len(notes) - 1} more files."
-        warnings.warn(message, stacklevel=3)
     return parts
 
 
@@ -96,7 +88,9 @@ class Shards(Source):
             chunks = Chunking(
                 self._edges, sum(sizes), max(sizes), allows_single_rows=allows_single_rows
             )
-        listing = sum({shard.file.listing for shard in shards})
+        listing = 0
+        if shards:
+            listing = shards[0].file.listing  # One reader found them all, so they share it.
         return Spec(None, "remote" if is_remote else "storage", chunks, files_checksum=listing)
 
     def read(self, request: Request) -> PyTree:

@@ -1,15 +1,16 @@
 """A folder of images, with a sub-folder for each class."""
 
+import array
 import os
-import warnings
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxbatch._core.arrays import offsets_of
+from jaxbatch._files.file import identify
 from jaxbatch._files.find import holds_two_splits, walk
 from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
@@ -29,7 +30,9 @@ def load_image_folder(
     """The JPEG, PNG and WebP files below `root`, labelled by the sub-folder that they are in.
 
     Classes and files are sorted by name, so every host agrees. It follows links and nested
-    folders, and skips hidden files and what is not an image.
+    folders, and skips hidden files and what is not an image. An image of another format is an
+    error. Unless `classes` is given, so is an image outside the classes' folders, a folder with no
+    image, and a `root` that holds splits such as `train` and `val`.
 
     Args:
         root: The folder of the classes' folders.
@@ -48,55 +51,84 @@ def load_image_folder(
     )
     if isinstance(classes, str) or len(set(classes or ())) < len(classes or ()):
         raise ValueError(f"classes must be a list of distinct names, got {classes!r:.80}.")
-    names = found if classes is None else list(classes)
-    label_of = {name: label for label, name in enumerate(names)}
-    if unknown := [name for name in found if name not in label_of]:
-        raise ValueError(
-            f"{folder} has the folder {unknown[0]!r}, which is not in classes. Add it there, or "
-            "move it away."
-        )
-    files, counts = [], []
-    skipped = [x.name for x in folder.glob("[!.]*") if x.suffix.lower() in _SUFFIXES]
+
+    files = []
+    sizes = array.array("q")
+    counts = {}
     for name in found:
-        images = []
-        below = walk(DISK, str(folder / name), skips_marked=False)
-        for file in (f"{name}/{entry.name}" for entry in below if not entry.is_folder):
-            if file.lower().endswith(_SUFFIXES):
-                images.append(os.fsencode(file))
-            elif file.lower().endswith(_OTHER_IMAGES):
-                skipped.append(file)
-        files += sorted(images)
-        counts.append(len(images))
+        images = _images_of_class(folder, name)
+        files += images
+        # Network file systems still remember the sizes from the listing that was just made.
+        sizes.extend(_sizes(folder, images))
+        if images:
+            counts[name] = len(images)
     if not files:
         raise ValueError(
             f"{folder} has no JPEG, PNG or WebP file in a class's folder, as in cat/1.jpg. "
             f"{describe_folder(folder)}"
         )
-    if skipped:
-        warnings.warn(
-            f"{len(skipped)} images in {folder}, such as {skipped[0]}, are left out. Put each in "
-            "its class's folder, as JPEG, PNG or WebP.",
-            stacklevel=2,
-        )
+
     if classes is None:
-        _warn_of_odd_classes(folder, found, counts)
-    labels = np.repeat(np.array([label_of[name] for name in found], np.int32), counts)
-    return {"image": ImageFiles(str(folder), files, labels), "label": labels}, names
+        _check_folders_are_classes(folder, found, counts)
+        classes = found
+    label_of = {name: label for label, name in enumerate(classes)}
+    for name in counts:
+        if name not in label_of:
+            raise ValueError(
+                f"{folder} has the folder {name!r}, which is not in classes. Add it there, or move "
+                "it away."
+            )
+    labels = np.array([label_of[name] for name in counts], np.int32).repeat(list(counts.values()))
+    column = ImageFiles(str(folder), files, np.asarray(sizes), labels)
+    return {"image": column, "label": labels}, list(classes)
 
 
-def _warn_of_odd_classes(folder: Path, names: list[str], counts: list[int]) -> None:
-    if held := holds_two_splits(name for name in names if name.isalpha()):
-        warnings.warn(
-            f"{folder} has the folders of both train and {held}, which are taken for classes. Pass "
-            "the folder of one split; or, if they are classes, name them all in classes=.",
-            stacklevel=3,
+def _images_of_class(folder: Path, name: str) -> list[bytes]:
+    """Return the images in the sub-folder `name`, sorted, as paths below `folder`."""
+    images = []
+    for entry in walk(DISK, str(folder / name), skips_marked=False):
+        if entry.is_folder:
+            continue
+        if entry.name.lower().endswith(_SUFFIXES):
+            images.append(os.fsencode(f"{name}/{entry.name}"))
+        elif entry.name.lower().endswith(_OTHER_IMAGES):
+            raise ValueError(
+                f"{entry.path} is an image, but not JPEG, PNG or WebP, and would be left out. "
+                "Convert such files to PNG, or move them away."
+            )
+    return sorted(images)
+
+
+def _sizes(folder: Path, images: list[bytes]) -> Iterator[int]:
+    root = os.fspath(folder)
+    for image in images:
+        identity = identify(f"{root}/{os.fsdecode(image)}")
+        if identity is None:
+            yield 0  # A broken link is an error when it is read, which `Records` can mask.
+        else:
+            yield identity.size
+
+
+def _check_folders_are_classes(folder: Path, names: list[str], counts: dict[str, int]) -> None:
+    """Raise if it is in doubt that the sub-folders are the classes, and hold all the images."""
+    held_out = holds_two_splits(name for name in names if name.isalpha())
+    if held_out:
+        raise ValueError(
+            f"{folder} has the folders of both train and {held_out}, which would be taken for "
+            "classes. Pass the folder of one split; or, if they are classes, name all in classes=."
         )
-    elif empty := [name for name, count in zip(names, counts, strict=True) if not count]:
-        warnings.warn(
-            f"{folder / empty[0]} holds no image, but is a class, and so shifts the labels of "
-            "those after it. Remove it; or, to keep these labels, name every class in classes=.",
-            stacklevel=3,
-        )
+    for name in names:
+        if name not in counts:
+            raise ValueError(
+                f"{folder / name} holds no image, and as a class it would shift the labels of "
+                "those after it. Name the classes in classes=, with it or without it."
+            )
+    for path in sorted(folder.glob("[!.]*")):
+        if path.suffix.lower() in _SUFFIXES and path.is_file():
+            raise ValueError(
+                f"{path} is in no class's folder, and would be left out. Move such images into "
+                "one; or, to leave them out, name the classes in classes=."
+            )
 
 
 class Encoded(bytes):
@@ -106,13 +138,18 @@ class Encoded(bytes):
 
 
 class ImageFiles(Source):
-    def __init__(self, root: str, names: Sequence[bytes], labels: np.ndarray) -> None:
+    def __init__(
+        self, root: str, names: Sequence[bytes], sizes: np.ndarray, labels: np.ndarray
+    ) -> None:
         # One buffer costs a few bytes a name, where a list costs 50, and it pickles quickly.
         self._root, self._names = root, bytearray()
         self._offsets = offsets_of(np.fromiter(map(len, names), np.int64, len(names)))
         for name in names:  # `bytes.join` would take 80 bytes for each
             self._names += name
-        self._listing = zlib.crc32(self._names, zlib.crc32(labels.data))
+        # Saved states hold this checksum, so it must never change.
+        self._listing = zlib.crc32(self._names)
+        for numbers in sizes, labels:
+            self._listing = zlib.crc32(np.asarray(numbers, "<i8").data, self._listing)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

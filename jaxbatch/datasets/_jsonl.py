@@ -70,13 +70,12 @@ class Lines(Framing):
                 blanks.extend((records + np.cumsum(is_record))[~is_record].tolist())
             found(at + starts[is_record])
             at, records = at + size, records + int(is_record.sum())
-        tables = {"blanks": np.asarray(blanks)}
         if records == 1 and opening == b"[{" and not re.search(r"\.(jsonl|ndjson)", name):
-            tables["warning"] = np.array(
-                f"{name} is a list on one line, so it is one record. For a record of each item, "
-                "pass Records(json.load(file))."
+            raise BadFile(
+                f"{name} is one list on one line, and would be a single record. For a record of "
+                "each item, pass Records(json.load(file)). If it is one record, name it .jsonl."
             )
-        return at, tables
+        return at, {"blanks": np.asarray(blanks)}
 
     def place(self, shard: Any, row: int) -> str:
         return f"line {row + 1 + np.searchsorted(shard.index.tables['blanks'], row, 'right')}"

@@ -2,15 +2,15 @@
 
 import math
 import tokenize
-import warnings
 from pathlib import Path
 
 import numpy as np
 
 from jaxbatch._files.file import File, FileFault
-from jaxbatch._files.find import opened
+from jaxbatch._files.find import listed, opened
 from jaxbatch._files.paths import PathLike
 from jaxbatch._files.places import DISK
+from jaxbatch._sources.mapped import as_mapped
 from jaxbatch.datasets._files import first_bytes, require_same_length, truncated
 
 _PICKLED = "which is never loaded, since that can run code. Save a numeric array with np.save."
@@ -27,10 +27,21 @@ def load_npy(
         mmap: Leave both on disk, as read-only memory maps that every driver accepts.
     """
     x, y = (Path(directory).expanduser() / f"{name}_{split}.npy" for name in "xy")
-    x_rows, y_rows = (read_header(opened(DISK, str(path)))[0][0] for path in (x, y))
+    files = listed([opened(DISK, str(x)), opened(DISK, str(y))])
+    x_rows, y_rows = (read_header(file)[0][0] for file in files)
     require_same_length(x, x_rows, y, y_rows)
-    mode = "r" if mmap else None
-    return np.load(x, mode, allow_pickle=False), np.load(y, mode, allow_pickle=False)  # type: ignore[arg-type]
+    if mmap:
+        return _mapped(files[0]), _mapped(files[1])
+    return np.load(x, allow_pickle=False), np.load(y, allow_pickle=False)
+
+
+def _mapped(file: File) -> np.ndarray:
+    """Return a plain memory map, which saved states still know to be a reader's file."""
+    array = np.load(file.path, "r", allow_pickle=False)
+    source = as_mapped(array)
+    if source is not None and source.file is not None:
+        source.file.listing = file.listing  # Every later source over this map shares that `file`.
+    return array
 
 
 def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int, bool]:
@@ -69,5 +80,9 @@ def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int, bool]:
     if claimed > held:
         raise truncated(path, shape, claimed, held)
     if claimed < held:
-        warnings.warn(f"{path} has {held - claimed:,} bytes after its array, unread.", stacklevel=3)
+        raise ValueError(
+            f"{path} has {held - claimed:,} bytes after its array, which would not be read. If "
+            "several arrays were saved to it, join them and save that. If the first is all that "
+            "you want, save it again: np.save(path, np.load(path))."
+        )
     return shape, dtype, offset, is_fortran

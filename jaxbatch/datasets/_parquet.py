@@ -21,7 +21,8 @@ from jaxbatch.datasets._files import first_bytes, refuse_other_format
 from jaxbatch.datasets._tables import Nulls, checked_options, chosen_columns
 
 # Hive names its files like `000000_0`, and pandas' manual like `df.parquet.gzip`.
-_WANTED = Wanted("Parquet", r"\.(parquet|parq|pq)$", r"\.parquet\.(?!crc)\w+$|^[^.]*\d[^.]*$")
+_DOUBTFUL = r"\.parquet\.(?!crc)\w+$|^(?!\w*sums?$)[^.]*\d[^.]*$"  # but not `SHA256SUMS`
+_WANTED = Wanted("Parquet", r"\.(parquet|parq|pq)$", _DOUBTFUL)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 

@@ -1,7 +1,6 @@
 """Tables in memory, and the arguments that they share with Parquet."""
 
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -33,7 +32,8 @@ def from_arrow(
 
     Args:
         table: An Arrow table, a polars or pandas frame, or a Hugging Face dataset as it stands
-            after `select`, `shuffle` or `filter`. A frame's index is left out.
+            after `select`, `shuffle` or `filter`. A frame's index is left out. A dataset with a
+            transform is refused: wrap that in `Records`.
         columns: The names to take; all of them by default.
         longest: By name, the length to pad lists to; each column's longest by default.
         nulls: The columns that may have nulls, which come as `Masked`. Elsewhere one is an error.
@@ -53,7 +53,12 @@ def from_arrow(
         return {x: column_leaf(arrow[x], x, longest.get(x), x in masked) for x in names}
 
     # A Hugging Face dataset is a table, mostly in a file, and the numbers of the rows in use.
-    _refuse_transform(table, names)
+    if table.format["type"] == "custom":
+        raise ValueError(
+            "The dataset has a transform, which from_arrow cannot apply. Pass "
+            "jaxbatch.Records(dataset) for the transformed values, or dataset.with_format(None) "
+            "for the stored ones."
+        )
     rows = None if table._indices is None else table._indices.column(0).to_numpy()
     leaves = {}
     for name in names:
@@ -94,21 +99,6 @@ def checked_options(
             f"longest names {wrong[0]!r}, but the columns of lists of numbers are {lists}."
         )
     return {name: checks.integer("longest", n, 0) for name, n in (longest or {}).items()}, masked
-
-
-def _refuse_transform(dataset: Any, names: list[str]) -> None:
-    """The table lies below `with_transform`. The first rows show whether that changes a column."""
-    if dataset.format["type"] != "custom":
-        return
-    problem = (
-        "The dataset has a transform, which from_arrow cannot apply. Pass "
-        "jaxbatch.Records(dataset) for the transformed values, or dataset.with_format(None) for "
-        "the stored ones."
-    )
-    transformed, stored = dataset[:16], dataset.with_format(None)[:16]
-    if any(repr(transformed.get(name)) != repr(stored[name]) for name in names):
-        raise ValueError(problem)
-    warnings.warn(problem, stacklevel=3)
 
 
 def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:

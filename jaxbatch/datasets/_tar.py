@@ -56,17 +56,17 @@ class Samples(Framing):
     def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
         members = _Members(stream, name)
         firsts, chosen, key_hashes, name_hashes = (array.array("q") for _ in range(4))
-        key, suffixes, notes = None, set[str](), list[str]()
+        key = None
+        suffixes: set[str] = set()
         for i, member in enumerate(members.names()):
             new_key, suffix = _key_and_suffix(member)
             if not suffix or _METADATA.match(member):
                 continue
             if members.sizes[i] < 0:
-                notes[:] = [
-                    f"{name} holds the link {member}, whose target is not in it, so it is left "
-                    "out. Write the shard with tar --dereference."
-                ]
-                continue
+                raise BadFile(
+                    f"{name} holds the link {member}, whose target is not a file in it. Write the "
+                    "shard with tar --dereference, or without that link."
+                )
             if new_key != key:
                 key, suffixes = new_key, set()
                 firsts.append(len(chosen))
@@ -77,9 +77,9 @@ class Samples(Framing):
             chosen.append(i)
             name_hashes.append(hash(member))
         if len(np.unique(key_hashes)) < len(firsts) and len(np.unique(name_hashes)) == len(chosen):
-            notes.append(
-                f"{name} holds files of one key apart from each other, so they become separate "
-                "samples. Write the shard with tar --sort=name."
+            raise BadFile(
+                f"{name} holds files of one key apart from each other, so they would become "
+                "separate samples. Unpack the shard, and write it again with tar --sort=name."
             )
         found(np.take(members.positions, np.take(chosen, firsts)))
         tables = {
@@ -90,7 +90,7 @@ class Samples(Framing):
             "name_stops": np.take(members.name_offsets[1:], chosen),
             "names": np.asarray(members.joined_names),
         }
-        return members.end, tables | ({"warning": np.array(" ".join(notes))} if notes else {})
+        return members.end, tables
 
     def unwrap(self, found: Contents) -> list[dict[str, Any]]:
         return list(map(self._sample, *found))

@@ -57,6 +57,24 @@ def test_longer_leaves_warn_and_shorter_ones_are_refused():
         jb.IterateData(DATA, 21)
 
 
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        jb.Records(range(30)),
+        jb.Records(range(30), map=lambda _, row: {"row": row}),
+        jb.Records([[row] for row in range(30)], longest=1),
+        jb.Ragged.from_list([[row] for row in range(30)]),
+    ],
+)
+def test_a_longer_leaf_that_is_no_array_gives_its_rows(leaf):
+    data = {"image": np.arange(20), "label": leaf}
+    for build in jb.IterateData, lambda *given: jb.create_input_iter(None, *given):
+        with pytest.warns(UserWarning, match="30 rows"):
+            batch = next(build(data, 8))
+        values = jax.tree.leaves(batch["label"])[0]
+        assert values.ravel().tolist() == batch["image"].ravel().tolist()
+
+
 @pytest.mark.devices(8)
 def test_prepare_data_only_reshapes():
     prepared = jb.prepare_data({"x": DATA["image"][:16]})["x"]

@@ -35,11 +35,23 @@ def test_classes_keep_the_labels_of_a_folder_that_lacks_one(tmp_path):
         load_image_folder(tmp_path, classes=["a", "b"])
 
 
-def test_images_that_are_left_out_are_named(tmp_path):
+def test_images_that_would_be_left_out_are_refused(tmp_path):
     with pytest.raises(ValueError, match="no JPEG"):
         load_image_folder(folder(tmp_path, ["loose.jpg"]))
-    with pytest.warns(UserWarning, match="2 images.*loose.jpg"):
+    with pytest.raises(ValueError, match="a/2.tiff.*PNG"):
         load_image_folder(folder(tmp_path, ["a/1.jpg", "a/2.tiff"]))
+    (tmp_path / "a/2.tiff").rename(tmp_path / "a/2.png")
+    with pytest.raises(ValueError, match="loose.jpg.*classes="):
+        load_image_folder(tmp_path)
+    assert len(load_image_folder(tmp_path, classes=["a"])[0]["image"]) == 2
+
+
+def test_a_broken_link_is_an_error_only_when_it_is_read(tmp_path):
+    (folder(tmp_path, ["a/1.jpg"]) / "a/2.jpg").symlink_to("nowhere")
+    images = load_image_folder(tmp_path)[0]["image"]
+    assert images[0] == b"a/1.jpg"
+    with pytest.raises(FileNotFoundError, match="2.jpg"):
+        images[1]
 
 
 def test_a_file_that_does_not_decode_is_named(tmp_path):
@@ -58,16 +70,14 @@ def test_images_that_were_not_decoded_are_named(end, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "message", "labels"),
+    ("names", "message", "classes", "labels"),
     [
-        (["__pycache__/x.pyc", "cat/1.png", "dog/1.png"], "__pycache__.*no image", [1, 2]),
-        (["train/cat/1.png", "val/cat/1.png"], "train and val", [0, 1]),
+        (["@eaDir/x", "cat/1.png", "dog/1.png"], "@eaDir.*no image", ["cat", "dog"], [0, 1]),
+        (["ant/x", "cat/1.png", "dog/1.png"], "ant.*no image", ["ant", "cat", "dog"], [1, 2]),
+        (["train/cat/1.png", "val/cat/1.png"], "train and val", ["train", "val"], [0, 1]),
     ],
 )
-def test_a_folder_that_is_no_class_is_warned_of(names, message, labels, tmp_path):
-    for name in names:
-        write(tmp_path, name, b"")
-    with pytest.warns(UserWarning, match=f"{message}.*classes=") as caught:
-        data, classes = load_image_folder(tmp_path)
-    assert (data["label"].tolist(), len(caught)) == (labels, 1)
+def test_a_folder_that_may_be_no_class_is_refused(names, message, classes, labels, tmp_path):
+    with pytest.raises(ValueError, match=f"{message}.*classes="):
+        load_image_folder(folder(tmp_path, names))
     assert load_image_folder(tmp_path, classes=classes)[0]["label"].tolist() == labels

@@ -46,12 +46,12 @@ def test_a_folder_of_lines_that_are_named_json(tmp_path):
     advice(r"\ba\.json\b", load_ids, tmp_path / "**/*.jsonl")
 
 
-def test_a_list_on_one_line_is_warned_of(tmp_path):
+def test_a_list_on_one_line_is_refused(tmp_path):
     path = write(tmp_path, "a.json", json.dumps([{"x": 3}, {"x": 4}]).encode())
-    with pytest.warns(UserWarning, match=r"one record.*Records\(json.load\(file\)\)"):
-        assert len(datasets.load_jsonl(path)) == 1
+    advice(r"single record.*Records\(json.load\(file\)\).*\.jsonl", datasets.load_jsonl, path)
     with open(path) as file:
         assert jb.Records(json.load(file))[:]["x"].tolist() == [3, 4]
+    assert len(datasets.load_jsonl(path.rename(tmp_path / "a.jsonl"))) == 1
 
 
 def test_what_is_no_path(tmp_path):
@@ -76,13 +76,13 @@ def test_a_url_in_a_path_object(tmp_path):
 def test_a_cache_is_a_folder_on_a_disk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write(tmp_path, "a.jsonl", as_jsonl([3]))
-    for cache, fix in (True, "bool.*folder"), (path, "a.jsonl.*file.*folder"):
+    wrong = {True: "bool.*folder", path: "a.jsonl.*file.*folder"}
+    wrong |= dict.fromkeys(["memory://x", Path("memory://x"), "memory:/x"], "URL.*mounted")
+    for cache, fix in wrong.items():
         advice(f"cache .*{fix}", load_ids, path, cache=cache)
         advice(fix, datasets.load_tfds, ROOT / "tests/datasets/tfds/tfrecord/numbers", cache=cache)
     assert rows(load_ids(path, cache="indexes")) == [3]
     assert sorted(x.name for x in tmp_path.iterdir()) == ["a.jsonl", "indexes"]
-    with pytest.warns(UserWarning, match="memory://x.*mounted"):
-        assert rows(load_ids(path, cache="memory://x")) == [3]
 
 
 def test_tokens_that_are_none(tmp_path):

@@ -58,7 +58,9 @@ def test_a_missing_file_is_named_beside_those_there(folder):
         load_npy(folder, "test")
 
 
-def test_a_second_array_in_the_file_is_not_lost_in_silence(folder):
+def test_a_second_array_in_the_file_is_refused(folder):
     (folder / "x_train.npy").write_bytes(saved(X) * 2)
-    with pytest.warns(UserWarning, match="bytes after"):
+    with pytest.raises(ValueError, match=r"x_train.npy.*bytes after.*np.save\(path, np.load"):
         load_npy(folder, "train")
+    np.save(folder / "x_train.npy", np.load(folder / "x_train.npy"))
+    assert (load_npy(folder, "train")[0] == X).all()

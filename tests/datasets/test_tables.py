@@ -167,10 +167,10 @@ def test_paths_may_be_an_iterator(tmp_path):
     assert values(load_parquet(tmp_path.glob("*.parquet"))["x"]) == [1, 2]
 
 
-def test_splits_in_one_folder_are_warned_of(tmp_path):
+def test_splits_in_one_folder_are_refused(tmp_path):
     for split in "train", "test":
         pq.write_table(TABLE.select(["id"]), write(tmp_path, f"data/{split}-00000.parquet", b""))
-    with pytest.warns(UserWarning, match="train and test"):
+    with pytest.raises(ValueError, match="train and test"):
         load_parquet(tmp_path)
     assert len(load_parquet(tmp_path / "**/train-*.parquet")["id"]) == 5
 
@@ -230,8 +230,18 @@ def test_a_hugging_face_transform_is_never_skipped_in_silence():
         from_arrow(dataset)
     assert jb.take(jb.Records(dataset), [0, 1])["x"].tolist() == [2, 4]
     assert values(from_arrow(dataset.with_format(None))["x"]) == [1, 2]
-    with pytest.warns(UserWarning, match=r"transform.*Records\(dataset\)"):
-        assert values(from_arrow(dataset, ["y"])["y"]) == [3, 4]
+
+
+def test_a_hugging_face_transform_that_leaves_the_first_rows_alone_is_refused_too():
+    def clip(batch):
+        return {"x": [min(x, 90) for x in batch["x"]]}
+
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"x": range(100)})
+    dataset = dataset.with_transform(clip)
+    for view in dataset, dataset.select(range(1, 100, 2)):
+        with pytest.raises(ValueError, match=r"transform.*Records\(dataset\)"):
+            from_arrow(view, ["x"])
+    assert jb.take(jb.Records(dataset), [3, 99])["x"].tolist() == [3, 90]
 
 
 @pytest.mark.parametrize(

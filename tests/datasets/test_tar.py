@@ -113,13 +113,12 @@ def test_archives_end_to_end_are_all_read_and_one_of_half_zeros_is_refused(tmp_p
 
 
 @pytest.mark.parametrize("blocks", ["1", "20", "2048"])
-def test_files_in_another_order_are_warned_of_and_the_advice_works(blocks, tmp_path):
+def test_files_in_another_order_are_refused_and_the_advice_works(blocks, tmp_path):
     names = ["0.jpg", "1.jpg", "0.cls", "1.cls"]
     for name in names:
         write(tmp_path, f"d/{name}", name.encode())
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="0.tar.*--sort=name"):
-            assert len(load_tar(tar(tmp_path / "d", *names), cache=tmp_path / "indexes")) == 4
+    with pytest.raises(ValueError, match="0.tar.*--sort=name"):
+        load_tar(tar(tmp_path / "d", *names))
     assert list(load_tar(tar(tmp_path / "d", "-b", blocks, "--sort=name", "."))) == [
         {"__key__": f"./{i}", "cls": b"%d.cls" % i, "jpg": b"%d.jpg" % i} for i in range(2)
     ]
@@ -146,7 +145,8 @@ def test_links_are_followed_and_metadata_is_skipped(tmp_path):
         {"__key__": "./c", "jpg": b"B", "png": b"Z"},
         {"__key__": "./z/d", "jpg": b"B"},
     ]
-    with pytest.warns(UserWarning, match="./z/e.jpg.*--dereference"):
-        assert list(load_tar(tar(folder, "--sort=name", "."))) == expected
+    with pytest.raises(ValueError, match="./z/e.jpg.*--dereference"):
+        load_tar(tar(folder, "--sort=name", "."))
+    assert list(load_tar(tar(folder, "--sort=name", "--exclude=e.jpg", "."))) == expected
     followed = load_tar(tar(folder, "--sort=name", "--dereference", "."))
     assert list(followed) == [*expected, {"__key__": "./z/e", "jpg": b"O"}]

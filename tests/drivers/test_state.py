@@ -22,7 +22,7 @@ STORED = json.loads((Path(__file__).parent / "stored_states.json").read_text())
 def test_a_stored_state_opens_and_gives_the_same_rows(name):
     loader = jb.Loader(KEY, ROWS, SAMPLERS[name])
     loader.set_state(STORED[name]["state"])
-    assert loader.get_state() == STORED[name]["state"]
+    assert loader.get_state() == STORED[name]["state"] | {"version": 2}
     assert [real_rows(batch) for batch in loader.stream(3)] == STORED[name]["rows"]
 
 
@@ -54,6 +54,7 @@ def test_devices_prefetch_place_and_spelling_are_free_to_differ():
         ((KEY, ROWS, 5), 4, r"batch_size.* 5\b.* 4\b"),
         ((KEY, ROWS, 8), SAMPLERS["pad"], "remainder.*'pad'"),
         ((KEY, ROWS, 8), SAMPLERS["ramp"], "kind.*'Ramp'"),
+        ((None, ROWS, 37), SAMPLERS["ramp"], "another key.*kind.*'Ramp'"),
         ((KEY, ROWS, jb.Weighted(LENGTHS, 8)), SAMPLERS["weighted"], "weights.*differ"),
         ((KEY, ROWS, jb.Buckets(LENGTHS[::-1], 8)), jb.Buckets(LENGTHS, 8), "lengths.*differ"),
         ((KEY, ROWS, jb.Poisson(N, 5.5, max_size=8)), SAMPLERS["poisson-sparse"], "expected_size"),
@@ -67,7 +68,8 @@ def test_a_state_of_another_run_is_refused_by_name(saved, now, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*[Uu]pgrade"),
+        ({"version": 3}, "version 3.*[Uu]pgrade"),
+        ({"version": 0}, "damaged.*'version'"),
         ({"version": None}, "'version'.*missing"),
         ({"step": -1}, "'step'.*-1"),
         ({"step": 1.5}, "damaged"),
@@ -92,8 +94,16 @@ def test_a_setting_that_we_do_not_know_is_refused():
     with pytest.raises(ValueError, match="settings.*stride"):
         loader.set_state(state | {"sampler": state["sampler"] | {"stride": 2}})
     assert loader.step == 0
-    with pytest.warns(UserWarning, match="'best_loss'"):  # the user's own entry, as was allowed
-        loader.set_state(state | {"best_loss": 0.5})
+
+
+def test_an_entry_of_the_users_own_is_refused_until_it_is_taken_out():
+    loader = jb.Loader(KEY, ROWS, 4)
+    state = loader.get_state() | {"step": 3, "best_loss": 0.5}
+    with pytest.raises(ValueError, match="'best_loss'.*pop"):
+        loader.set_state(state)
+    assert loader.step == 0
+    state.pop("best_loss")
+    loader.set_state(state)
     assert loader.step == 3
 
 

@@ -45,34 +45,45 @@ def test_relative_paths_and_names_that_look_like_patterns(monkeypatch, tmp_path)
 
 @every_reader
 @pytest.mark.parametrize("held", ["val", "valid", "dev"])
-def test_two_splits_get_one_warning_and_the_advice_works(reader, held, tmp_path):
+def test_two_splits_are_refused_and_the_advice_works(reader, held, tmp_path):
     suffix, content, load = READERS[reader]
     for i, name in enumerate(["a_train_0", "a_train_1", f"b_{held}_0"]):
         write(tmp_path, name + suffix, content([i]))
-    with pytest.warns(UserWarning, match=rf"both train and {held}.*\*\*/\*train\*") as caught:
-        assert rows(load(tmp_path)) == [0, 1, 2]
-    assert len(caught) == 1
+    for paths in tmp_path, tmp_path / "*":
+        with pytest.raises(ValueError, match=rf"both train and {held}.*\*\*/\*train\*.*list"):
+            load(paths)
+    assert rows(load([tmp_path / "*train*", tmp_path / f"*{held}*"])) == [0, 1, 2]
     assert rows(load(tmp_path / "**/*train*")) == [0, 1]
     assert rows(load(tmp_path / f"{{a_train,b_{held}}}_0{suffix}")) == [0, 2]
 
 
 @pytest.mark.parametrize("stray", ["000000_0", "b.parquet.gzip"])
-def test_parquet_under_another_name_is_warned_of_or_read(stray, tmp_path):
+def test_parquet_under_another_name_is_read_or_refused(stray, tmp_path):
     load = READERS["parquet"][2]
     write(tmp_path, stray, as_parquet([1]))
     assert rows(load(tmp_path)) == [1]
     write(tmp_path, "z.parquet", as_parquet([2]))
-    with pytest.warns(UserWarning, match=rf"{stray}, are left out.*folder/\*"):
-        assert rows(load(tmp_path)) == [2]
+    with pytest.raises(ValueError, match=rf"{stray}.*left out.*folder/\*.*\*\*/\*\.parquet"):
+        load(tmp_path)
     assert rows(load(tmp_path / "*")) == [1, 2]
+    assert rows(load(tmp_path / "**/*.parquet")) == [2]
 
 
-def test_a_compressed_tar_beside_plain_ones_is_warned_of(tmp_path):
+def test_checksums_beside_parquet_are_no_data(tmp_path):
+    write(tmp_path, "a.parquet", as_parquet([1]))
+    for name in "SHA256SUMS", "md5sum", "a.parquet.md5":
+        write(tmp_path, name, b"0123")
+    assert rows(READERS["parquet"][2](tmp_path)) == [1]
+
+
+def test_a_compressed_tar_beside_plain_ones_is_refused_until_it_is_unpacked(tmp_path):
     write(tmp_path, "a.tar", as_tar([0])), write(tmp_path, "b.tar.zst", b"\x28\xb5\x2f\xfd")
-    with pytest.warns(UserWarning, match="b.tar.zst, are left out"):
-        assert len(datasets.load_tar(tmp_path)) == 1
+    with pytest.raises(ValueError, match="b.tar.zst.*left out"):
+        datasets.load_tar(tmp_path)
     with pytest.raises(ValueError, match="unzstd"):
         datasets.load_tar(tmp_path / "*")
+    write(tmp_path, "b.tar", as_tar([1]))  # unzstd keeps the compressed file
+    assert rows(READERS["tar"][2](tmp_path)) == [0, 1]
 
 
 def test_a_delta_table_is_refused_and_the_advice_gives_the_live_rows(tmp_path):

@@ -1,6 +1,7 @@
 """One of two hosts. It prints what it saw, as JSON."""
 
 import json
+import os
 import sys
 
 import jax
@@ -10,11 +11,17 @@ import numpy as np
 import jaxbatch as jb
 from tests.hosts import join
 
+
+def labelled_images(path):
+    data, _ = jb.datasets.load_image_folder(path, classes=sorted(os.listdir(path)))
+    return jb.Records(data, map=lambda *_: 0)
+
+
 LOADERS = {
     "same": jb.datasets.load_jsonl,
     "renamed": lambda path: jb.Windows(jb.datasets.load_tokens(path, np.uint8), 1),
     "swapped": lambda path: jb.split(None, jb.datasets.load_jsonl(path), [1, 2])[1],
-    "shifted": lambda path: jb.Records(jb.datasets.load_image_folder(path)[0], map=lambda *_: 0),
+    "shifted": labelled_images,
 }
 
 

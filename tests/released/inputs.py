@@ -3,7 +3,15 @@
 import jax
 import numpy as np
 
+import jaxbatch as jb
+
 KEY = jax.random.key(2024)
+
+
+def state_of_version_1(key, sampler, step):
+    """Over data with no files, a state differs from one of version 1 only in that number."""
+    rows = np.broadcast_to(np.int8(0), sampler.num_examples)
+    return jb.Loader(key, rows, sampler, start=step).get_state() | {"version": 1}
 
 
 def numbers(count, below):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.released.inputs import KEY, lengths, numbers
+from tests.released.inputs import KEY, lengths, numbers, state_of_version_1
 
 N = 20_000
 
@@ -76,8 +76,10 @@ def under_chunks(build):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*chunk=")  # advice, which changes no order
             sampler = jb.Chunks(data, 96, lanes=8, remainder="pad")
-        loader = jb.Loader(KEY, data, sampler, start=1000)
-        return loader.get_state(), jax.device_get(list(loader.stream(3)))
+        state = state_of_version_1(KEY, sampler, 1000)
+        loader = jb.Loader(KEY, data, sampler)
+        loader.set_state(state)
+        return state, jax.device_get(list(loader.stream(3)))
 
     return state_and_batches
 

@@ -19,7 +19,7 @@ import numpy as np
 
 import jaxbatch as jb
 from tests.released import on_disk
-from tests.released.inputs import KEY, lengths, numbers
+from tests.released.inputs import KEY, lengths, numbers, state_of_version_1
 
 FILE = Path(__file__).with_name("recorded.json")
 STEPS = 0, 1, 1_000_003, 2**31 - 1
@@ -121,12 +121,12 @@ def steps_of(sampler):
 
 
 def rows_of(sampler, key=KEY):
-    rows = np.broadcast_to(np.int8(0), sampler.num_examples)
+    size = sampler.num_examples
     return {
-        "state": jb.Loader(key, rows, sampler, start=STEPS[2]).get_state(),
+        "state": state_of_version_1(key, sampler, STEPS[2]),
         "steps": [sampler.num_steps(epochs) for epochs in (1, 3)],
         "shapes": digest([(s.size, jax.tree.leaves(s.length)[-1:]) for s in sampler.shapes]),
-        "rows": digest([jb.indices_at(key, len(rows), sampler, s) for s in steps_of(sampler)]),
+        "rows": digest([jb.indices_at(key, size, sampler, s) for s in steps_of(sampler)]),
     }
 
 
