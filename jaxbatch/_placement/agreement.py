@@ -4,29 +4,36 @@ import collections
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxbatch._core.arrays import is_compiling
 from jaxbatch._placement.shard import our_launches
 
 Item = TypeVar("Item")
-FILES = "names and sizes of the files"
 _COMPARED_AHEAD = 2
 
 
 def check_agreement(values: Mapping[str, int], devices: tuple[Any, ...]) -> None:
     """Raise on every process with one of `devices`, unless all have the same int32 `values`."""
-    table = jax.device_get(_exchange(list(values.values()), devices))
+    row = list(values.values())
+    if is_compiling():
+        # The answer is needed now, and another thread is outside the user's `jit` and its mesh.
+        with ThreadPoolExecutor(1) as pool:
+            table = pool.submit(lambda: jax.device_get(_exchange(row, devices))).result()
+    else:
+        table = jax.device_get(_exchange(row, devices))
     columns = _differing_columns(table)
     if columns:
         names = [name for i, name in enumerate(values) if i in columns]
         raise ValueError(
             f"{_two_that_differ(table, devices)} disagree on the {' and the '.join(names)}, so "
             "they would train on overlapping rows. Give every process the same key, the whole "
-            "dataset and the same sampler; each reads only its own rows."
+            "dataset, the same sampler and the same steps; each reads only its own rows."
         )
 
 

@@ -133,6 +133,7 @@ def report(key):
         refused(lambda: jb.scan(lambda c, b: (c, None), 0, None, uneven, 4, sharding=both)),
     ]
     seen["mapped"] = [whole(batch) for batch in jb.Loader(key, drawn_records(), 4, sharding=both)]
+    seen["disagreements"] = disagreements(key, both, refused)
     seen["staying"] = staying(key, both)
     seen["own shares"] = own_shares(key, both)
     seen["own errors"] = [
@@ -151,6 +152,50 @@ def report(key):
         placed = jb.prefetch_to_device([rows[:8], jb.shard(rows[:8], both)], sharding=both)
         seen["prefetched"] = [whole(batch) for batch in placed]
     return seen
+
+
+def disagreements(key, sharding, refused):
+    """The error of each call of `scan` or a pure function, or `None` where the hosts agree."""
+    me, rows = jax.process_index(), np.arange(16, dtype=np.int32)
+    folded, spread = jax.random.fold_in(key, me), jb.shard_data(rows, sharding)
+
+    def scan(key, data, size=4, sharding=sharding, **options):
+        return jb.scan(lambda c, b: (c, b), 0, key, data, size, sharding=sharding, **options)
+
+    def jitted(function, *arguments):
+        with jax.set_mesh(sharding.mesh):
+            return jax.jit(function)(spread, *arguments)
+
+    def batch_at(key, data, step):
+        return jb.batch_at(key, data, 4, step, sharding=sharding)
+
+    calls = {
+        "key: streamed": lambda: scan(folded, rows),
+        "key: resident": lambda: scan(folded, spread),
+        "key: where the data is": lambda: scan(folded, spread, sharding=None),
+        "key: per device": lambda: scan(folded, rows, sharding=jb.PerDevice()),
+        "key: scan under jit": lambda: jitted(lambda data: scan(folded, data)),
+        "size: scan": lambda: scan(key, rows[me:], steps=2),
+        "sampler: scan": lambda: scan(key, rows, 4 + 4 * me, steps=2),
+        "start: scan": lambda: scan(key, spread, epoch=me),
+        "steps: scan": lambda: scan(key, spread, epochs=1 + me),
+        "key: batch_at": lambda: batch_at(folded, rows, 0),
+        "key: batch_at where the data is": lambda: jb.batch_at(folded, spread, 4, 0),
+        "key: batch_at under jit": lambda: jitted(lambda *given: batch_at(folded, *given), 0),
+        "key: epoch_batches": lambda: jb.epoch_batches(folded, rows, 4, sharding=sharding),
+        "rows: batch_at": lambda: batch_at(key, rows, me),
+        "rows: take": lambda: jb.take(rows, rows[me : me + 4], sharding=sharding),
+        "none: scan under jit": lambda: jitted(lambda data: scan(key, data)),
+        "none: a traced start": lambda: jitted(lambda x, s: scan(key, x, start=s, steps=2), 1),
+        "none: a traced key": lambda: jitted(lambda data, key: scan(key, data), key),
+        "none: batch_at under jit": lambda: jitted(lambda *given: batch_at(key, *given), 0),
+        "none: batch_at where the data is": lambda: jb.batch_at(key, spread, 4, 0),
+        "none: a scan of each host's own": lambda: scan(folded, rows, sharding=None),
+        "none: a batch of each host's own": lambda: jb.batch_at(folded, rows, 4, me),
+    }
+    if me:  # A process may look at its own share by itself.
+        jb.batch_at(key, rows, 4, 0, sharding="process")
+    return {name: refused(call) for name, call in calls.items()}
 
 
 def table():

@@ -101,6 +101,16 @@ def test_disagreement_is_raised_on_every_process(reports):
         assert re.search("disagree[^,.]*start", report["start"])
 
 
+def test_scan_and_the_pure_functions_refuse_hosts_that_disagree(reports):
+    for report in reports:
+        for name, error in report["disagreements"].items():
+            cause = name.partition(":")[0]
+            if cause == "none":
+                assert error is None, name
+            else:
+                assert re.search(f"disagree on the (number of )?{cause}", error or ""), name
+
+
 def test_shares_of_different_shapes_are_an_error_on_every_process(reports):
     for report in reports:
         for error in report["shares"]:
