@@ -15,6 +15,7 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.extras import require
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers import state as saved
+from jaxbatch._drivers.hosts import check_same_run
 from jaxbatch._drivers.progress import Bar, bar_class
 from jaxbatch._feed.feed import Feed
 from jaxbatch._feed.finish import Transform
@@ -22,13 +23,11 @@ from jaxbatch._feed.launch import Launcher
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, epoch_of
 from jaxbatch._feed.transfer import Transferred
-from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.timing import LoopStats
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.samplers import Sampler
 from jaxbatch.samplers._epochs import Remainder
-from jaxbatch.samplers._stages import NEVER
 
 _ENDLESS = 2**62
 _STATE_FILE = "loader.json"
@@ -97,8 +96,7 @@ class Loader:
                 raise TypeError("A Loader has state, so it cannot be traced. Use scan or batch_at.")
             pipeline = Pipeline(dataset, sharding, transform, self._plan.key)
             self._feed = Feed(self._plan, pipeline, prefetch, workers, processes)
-            if pipeline.layout.spans_processes:
-                self._check_that_hosts_agree(pipeline)
+            check_same_run(self._plan, pipeline, self._step)
             pipeline.check_sizes(self._plan)
             with warning_of_stale_models(transform=pipeline.finisher.transform):
                 pipeline.check_by_tracing(self._plan)
@@ -210,11 +208,11 @@ class Loader:
     def set_state(self, state: dict[str, Any]) -> None:
         """Go to a saved position. Loops that are open continue from there.
 
-        A state that is damaged, newer than this release, or saved with another key, size of data
-        or sampler is refused, and the loader stays as it was. Stages from the saved step on may
-        differ, and a `Mixture` may have gained parts that had weight 0 before it.
+        A state that is damaged, newer than this release, or saved with another key, size of data,
+        sampler or files is refused, and the loader stays as it was. Stages from the saved step on
+        may differ, and a `Mixture` may have gained parts that had weight 0 before it.
         """
-        self._jump(*saved.position(state, self._plan))
+        self._jump(*saved.position(state, self._plan, self._feed.pipeline.dataset))
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Lets `orbax.checkpoint.v1` save the loader beside a model, on its primary host."""
@@ -252,21 +250,10 @@ class Loader:
     def __repr__(self) -> str:
         return f"Loader({self._plan.sampler!r}, step={self._step})"
 
-    def _check_that_hosts_agree(self, pipeline: Pipeline) -> None:
-        identity = saved.identity(self._plan, NEVER)
-        values = {
-            "key": identity["key"],
-            "size of the data": pipeline.dataset.size,
-            FILES: saved.digest(pipeline.dataset.listings()),
-            "sampler": saved.digest([*identity["sampler"].values(), self._plan.shapes]),
-            "start": self._step,
-        }
-        check_agreement(values, pipeline.layout.devices)
-
     def _identity(self, step: int) -> dict[str, Any]:
         stage = bisect.bisect_left(self._plan.sampler._stage_starts, step)
         if stage not in self._identities:  # The digests of large tables take time.
-            self._identities[stage] = saved.identity(self._plan, step)
+            self._identities[stage] = saved.identity(self._plan, self._feed.pipeline.dataset, step)
         return self._identities[stage]
 
     def _close_open_loop(self) -> None:

@@ -10,17 +10,16 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_compiling, is_traced, uint32
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.carry import thaw
+from jaxbatch._drivers.hosts import check_same_run
 from jaxbatch._drivers.loops import Loop, Step, whole_loop
 from jaxbatch._drivers.progress import bar_class, can_report
 from jaxbatch._drivers.runner import Runner
-from jaxbatch._drivers.state import digest
 from jaxbatch._drivers.streaming import stream
 from jaxbatch._feed import tuning
 from jaxbatch._feed.feed import Feed
 from jaxbatch._feed.finish import Transform
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan, check_steps, epoch_of
-from jaxbatch._placement.agreement import FILES, check_agreement
 from jaxbatch._placement.host import has_host
 from jaxbatch._running.closures import warning_of_stale_models
 from jaxbatch._running.programs import user_function
@@ -116,8 +115,7 @@ def scan(
     elif is_compiling():
         traced = "scan was called under jit"
     pipeline = Pipeline(dataset, sharding, transform, plan.key, traced=traced)
-    if pipeline.layout.spans_processes and dataset.listings():
-        check_agreement({FILES: digest(dataset.listings())}, pipeline.layout.devices)
+    check_same_run(plan, pipeline, first, count)
     pipeline.check_sizes(plan)
     feed = Feed(plan, pipeline, prefetch, workers, processes)
     dataset.check_values()
