@@ -10,7 +10,7 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
 from jaxbatch._data.dataset import Dataset
-from jaxbatch._drivers.hosts import check_same_rows
+from jaxbatch._drivers.hosts import check_same_data
 from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._feed.feed import read_now
 from jaxbatch._feed.finish import Transform, gather_in_place, join
@@ -214,11 +214,11 @@ def _batches(
     if sharding is None and transform is None:
         if traced:
             dataset.require_on_device(traced)
-        check_same_rows(key, dataset, block, Layout())
+        check_same_data(key, dataset, Layout())
         return _gathered_in_place(dataset, block, key)
 
     pipeline = Pipeline(dataset, sharding, transform, key, traced=traced)
-    check_same_rows(key, dataset, block, pipeline.layout)
+    check_same_data(key, dataset, pipeline.layout)
     if plan:
         pipeline.check_sizes(plan)
     pipeline.layout.check_size(block.shape.size)

@@ -4,6 +4,8 @@ A host that folds its process index into the key would take its share of another
 others do. Nothing would fail, but rows would be lost and repeated.
 """
 
+import functools
+import threading
 from typing import Any
 
 import jax
@@ -12,7 +14,6 @@ from jaxbatch._core.arrays import Array, is_traced
 from jaxbatch._core.rng import Rng
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.state import digest, files_digest, key_digest, sampler_settings
-from jaxbatch._feed.block import Block
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import Plan
 from jaxbatch._placement.agreement import check_agreement
@@ -32,21 +33,24 @@ def check_same_run(plan: Plan, pipeline: Pipeline, start: Array | int, steps: in
     check_agreement(values, pipeline.layout.devices)
 
 
-def check_same_rows(key: Rng | None, dataset: Dataset, block: Block, layout: Layout) -> None:
-    """Raise on every host unless all ask a pure function for the same rows of a global array.
+def check_same_data(key: Rng | None, dataset: Dataset, layout: Layout) -> None:
+    """Raise on every host unless all give a pure function the same key and data for a global array.
 
-    A host that gets a share of its own may make the call by itself, so then nothing is compared.
+    A loop makes such a call in every step, and a comparison waits for the steps before it. So each
+    key and dataset is compared once.
     """
-    if jax.process_count() == 1 or layout.is_shared_out or is_traced(key):
+    if jax.process_count() == 1 or is_traced(key):
+        return
+    # A host may ask for its own share by itself, and other threads may call in any order.
+    if layout.is_shared_out or threading.current_thread() is not threading.main_thread():
         return
     devices = layout.devices or _devices_of_global_data(dataset)
-    if len({device.process_index for device in devices}) < 2:
-        return
-    values = _key_and_data(key or Rng(None), dataset)
-    if not is_traced(block.rows, block.mask):
-        values["rows"] = digest([block.rows, block.mask])
-    elif key is None:
-        return  # This is `take`, whose rows are all that there is to compare.
+    if len({device.process_index for device in devices}) > 1:
+        _check_once(devices, **_key_and_data(key or Rng(None), dataset))
+
+
+@functools.lru_cache(maxsize=64)
+def _check_once(devices: tuple[Any, ...], **values: int) -> None:
     check_agreement(values, devices)
 
 

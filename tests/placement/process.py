@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxbatch as jb
@@ -154,6 +155,18 @@ def report(key):
     return seen
 
 
+def closing_over_weights(key, sharding):
+    def f(total, batch):
+        return total + batch.sum() * jnp.sum(weights), None
+
+    rows = np.arange(16, dtype=np.int32)
+    places = [np.asarray, jnp.asarray, lambda x: jb.shard(x, sharding)]
+    for value, place in enumerate(places):
+        weights = place(np.full(8, value, np.int32))
+        total, _ = jb.scan(f, np.int32(0), key, rows, 4, sharding=sharding)
+        assert total == 120 * 8 * value
+
+
 def disagreements(key, sharding, refused):
     """The error of each call of `scan` or a pure function, or `None` where the hosts agree."""
     me, rows = jax.process_index(), np.arange(16, dtype=np.int32)
@@ -183,17 +196,19 @@ def disagreements(key, sharding, refused):
         "key: batch_at where the data is": lambda: jb.batch_at(folded, spread, 4, 0),
         "key: batch_at under jit": lambda: jitted(lambda *given: batch_at(folded, *given), 0),
         "key: epoch_batches": lambda: jb.epoch_batches(folded, rows, 4, sharding=sharding),
-        "rows: batch_at": lambda: batch_at(key, rows, me),
-        "rows: take": lambda: jb.take(rows, rows[me : me + 4], sharding=sharding),
+        "size: take": lambda: jb.take(rows[1 + me :], rows[:4], sharding=sharding),
         "none: scan under jit": lambda: jitted(lambda data: scan(key, data)),
         "none: a traced start": lambda: jitted(lambda x, s: scan(key, x, start=s, steps=2), 1),
         "none: a traced key": lambda: jitted(lambda data, key: scan(key, data), key),
         "none: batch_at under jit": lambda: jitted(lambda *given: batch_at(key, *given), 0),
         "none: batch_at where the data is": lambda: jb.batch_at(key, spread, 4, 0),
+        "none: weights that the step closes over": lambda: closing_over_weights(key, sharding),
         "none: a scan of each host's own": lambda: scan(folded, rows, sharding=None),
         "none: a batch of each host's own": lambda: jb.batch_at(folded, rows, 4, me),
     }
-    if me:  # A process may look at its own share by itself.
+    batch_at(key, rows, 0)
+    if me:  # Later steps wait for no other process, and nor does a look at its own share.
+        batch_at(key, rows, 1)
         jb.batch_at(key, rows, 4, 0, sharding="process")
     return {name: refused(call) for name, call in calls.items()}
 
