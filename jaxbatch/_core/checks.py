@@ -9,7 +9,6 @@ import inspect
 import math
 import numbers
 import operator
-import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -99,7 +98,7 @@ def exact(name: str, value: Any) -> Fraction:
 
 
 def scalar_of(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    """Return `value` as a scalar of `dtype`. A float may be rounded, but must not overflow."""
+    """Return `value` as a scalar of `dtype`. Only a float may be rounded, and not to 0 or inf."""
     given = concrete(name, value)
     with np.errstate(all="ignore"):
         cast = given.astype(dtype)
@@ -108,20 +107,19 @@ def scalar_of(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     if given.ndim:
         fits = False
     elif is_float:
-        fits = np.isfinite(cast) == np.isfinite(given)
+        fits = np.isfinite(cast) == np.isfinite(given) and (cast == 0) == (given == 0)
     else:
         fits = cast == given
     if not fits:
         raise ValueError(
             f"{name} is {value}, which is not one value that {dtype} can hold. Cast the data to a "
-            "dtype that does, such as int32."
+            "dtype that does, such as int32 or float32."
         )
 
     if given.dtype.kind in "iu" and is_float and cast.item() != given.item():
-        warnings.warn(
+        raise ValueError(
             f"{name} is the integer {value}, which {dtype} rounds to {cast.item()}. Write it as a "
-            "float to allow that.",
-            stacklevel=2,
+            "float to allow that."
         )
     return cast
 

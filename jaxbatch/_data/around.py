@@ -5,7 +5,6 @@ This file checks the arguments and finds the anchors. `_sources/gathered.py` rea
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -19,13 +18,13 @@ from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.labels import labels_of
 from jaxbatch._data.subset import select_rows
 from jaxbatch._reading.source import Source
+from jaxbatch._sources.gaps import gaps_in, is_shuffled
 from jaxbatch._sources.gathered import Role, gathered
 from jaxbatch._sources.index import Listed, consecutive, tables_on_device
 from jaxbatch._sources.neighbours import Offsets
 from jaxbatch._sources.recognise import as_leaf
-from jaxbatch._sources.view import gaps_in
 
-_FEW_SINGLE_STEPS = 32  # Up to this many, series of one step are taken to be meant.
+_FEW_SINGLE_STEPS = 8  # Up to this many, series of one step are taken to be meant.
 
 
 def around(
@@ -44,7 +43,8 @@ def around(
         offsets: For some of its entries, an integer, which gives the entry at `t + offset`; or a
             sequence of them, which adds an axis after the first. The other entries come at `t`.
         groups: A label for each step. A run of equal labels is a series, which no offset leaves.
-            For flags that mark each episode's last step, pass `np.cumsum(done) - done`.
+            For flags that mark each episode's last step, pass `np.cumsum(done) - done`. Without it,
+            all the steps are one series, and a view that has gaps is refused.
         edges: With `"drop"`, the anchors are the steps whose offsets all fit. With `"repeat"`,
             every step is one, and an offset that does not fit gives its series' nearest step. Each
             leaf with offsets is then a `Masked` that says which fit.
@@ -63,14 +63,14 @@ def around(
     dataset = Dataset(dict(data), numeric=False)
     wanted = _checked_offsets(offsets, data)
     series = _series_edges(groups, count_examples(dataset.size))
-    every_offset = np.concatenate([[0], *map(np.ravel, wanted.values())])
-    back = -int(every_offset.min())
-    ahead = int(every_offset.max())
-    if back or ahead:
-        _warn_of_gaps(dataset, series)
+    used = [np.ravel(wanted.get(entry, 0)) for entry in data]
+    every_offset = np.concatenate(used)
+    reach = (int(every_offset.min()), int(every_offset.max()))
+    if any(reach):
+        _refuse_gaps(dataset, has_groups=groups is not None)
 
     # All the leaves share one table of anchors, and those on a device share one copy of it.
-    on_host = _find_anchors(series, back, ahead, repeats=edges == "repeat")
+    on_host = _find_anchors(series, reach, repeats=edges == "repeat")
     on_device = functools.cache(lambda: tables_on_device(on_host))
     roles = _roles(jax.tree.unflatten(dataset.structure, ["alone"] * len(dataset.sources)))
     leaves = []
@@ -152,21 +152,23 @@ def _series_edges(groups: Any, total: int) -> np.ndarray:
     singles = len(single_steps)
     are_many = singles > max(count // 3, _FEW_SINGLE_STEPS)
     if are_many and len(set(labels[single_steps].tolist())) < singles:
-        warnings.warn(
+        raise ValueError(
             f"groups makes {count:,} series, of which {singles:,} are single steps whose labels "
-            "recur, so it does not seem to label whole episodes. For flags, pass "
-            "np.cumsum(done) - done, or np.cumsum(is_first). If split shuffled the steps, give it "
-            "sort=True. If episodes are interleaved, first take "
-            'subset(data, np.argsort(episode, kind="stable")).',
-            stacklevel=3,
+            "recur, so it does not label whole episodes. For flags, pass np.cumsum(done) - done, "
+            "or np.cumsum(is_first). If split shuffled the steps, give it groups= and sort=True. "
+            "If episodes are interleaved, first take "
+            'subset(data, np.argsort(episode, kind="stable")). If each run is a series, pass '
+            "np.cumsum(np.r_[0, groups[1:] != groups[:-1]])."
         )
     return edges
 
 
-def _find_anchors(series: np.ndarray, back: int, ahead: int, repeats: bool) -> Offsets:
+def _find_anchors(series: np.ndarray, reach: tuple[int, int], repeats: bool) -> Offsets:
     """Return the rows that all the leaves have. Each leaf then adds its own offsets."""
     lengths = np.diff(series)
     total = int(series[-1])
+    back = max(-reach[0], 0)
+    ahead = max(reach[1], 0)
     every_step = Offsets(
         anchors=None,
         bounds=None,
@@ -176,7 +178,7 @@ def _find_anchors(series: np.ndarray, back: int, ahead: int, repeats: bool) -> O
         size=total,
         total=total,
         repeats=repeats,
-        overlaps=bool(back or ahead),
+        reach=reach,
     )
     if repeats and len(lengths) == 1:
         return every_step
@@ -211,16 +213,20 @@ def _roles(tree: PyTree) -> PyTree:
     return jax.tree.map(visit, tree, is_leaf=is_masked)
 
 
-def _warn_of_gaps(dataset: Dataset, series: np.ndarray) -> None:
+def _refuse_gaps(dataset: Dataset, has_groups: bool) -> None:
     for name, source in zip(dataset.names, dataset.sources, strict=True):
-        if source.spec.place == "device":
-            continue
-        gaps = np.setdiff1d(gaps_in(source), series)
-        if len(gaps):
-            warnings.warn(
-                f"{name} is a view that skips rows before its row {gaps[0]}, so some offsets reach "
-                "across that gap. Choose the rows in order, and pass groups= with another label "
-                "for each unbroken stretch.",
-                stacklevel=3,
+        if is_shuffled(source):
+            raise ValueError(
+                f"{name} is a view that split has shuffled, so it has gaps everywhere. Split one "
+                "series with key=None, or by whole episodes with groups= and sort=True."
             )
-            return
+        if has_groups:
+            continue  # The user has said which steps follow one another.
+        gaps = gaps_in(source)
+        if len(gaps):
+            raise ValueError(
+                f"{name} is a view that skips rows before its row {gaps[0]}, so some offsets would "
+                "reach across that gap. Choose the rows in order, and pass groups= with another "
+                "label for each unbroken stretch. If the gaps do not count, as between weekdays, "
+                f"give all the steps one label: groups=np.zeros({dataset.size})."
+            )

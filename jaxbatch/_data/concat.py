@@ -11,15 +11,17 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced, namespace, offsets_of
 from jaxbatch._data.dataset import Dataset
+from jaxbatch._data.leaks import rows_overlap
 from jaxbatch._reading.source import Source
+from jaxbatch._reading.spans import spans_of
 from jaxbatch._reading.spec import RowType
 from jaxbatch._sources.dense import Dense
-from jaxbatch._sources.mistakes import rows_overlap
+from jaxbatch._sources.mistakes import windows_per_series
 from jaxbatch._sources.ragged import Ragged, ragged_like
 from jaxbatch._sources.recognise import as_leaf
 from jaxbatch._sources.sparse import Sparse
 from jaxbatch._sources.uncounted_ragged import UncountedRagged
-from jaxbatch._sources.view import View
+from jaxbatch._sources.view import Concat, View
 from jaxbatch._sources.windows import JoinedWindows, Windows
 
 
@@ -61,7 +63,7 @@ def _join(parts: Sequence[Any], names: Sequence[str]) -> Source:
 
     if all_are(UncountedRagged):
         count = functools.partial(_join_sequences, parts, names)
-        return UncountedRagged(View([part.padded_rows for part in parts]), count)
+        return UncountedRagged(Concat([part.padded_rows for part in parts]), count)
     if all_are(Ragged):
         return _join_sequences(parts, names)
     if all_are(Dense):
@@ -81,7 +83,7 @@ def _join(parts: Sequence[Any], names: Sequence[str]) -> Source:
         joined = _join_windows(with_rows)
         if joined is not None:
             return joined
-    return View(with_rows)
+    return Concat(with_rows)
 
 
 def _join_arrays(parts: Sequence[Dense], names: Sequence[str]) -> Array:
@@ -129,12 +131,15 @@ def _join_windows(parts: Sequence[Source]) -> Source | None:
         starts.append(part._starts(rows) + offset_of[id(part.store)])
         length = part.length
 
+    starts_of_all = namespace(starts).concatenate(starts).astype(np.int32)
+    every_row = spans_of([0], len(starts_of_all), 0)
     return JoinedWindows(
         _join(stores, ["tokens"] * len(stores)),
         length,
-        namespace(starts).concatenate(starts).astype(np.int32),
+        starts_of_all,
         concat_sizes=tuple(map(len, parts)),
         overlaps=any(map(rows_overlap, parts)),
+        windows_per_series=windows_per_series(View(parts), every_row),
     )
 
 

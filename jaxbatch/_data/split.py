@@ -3,7 +3,6 @@
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, namespace
 from jaxbatch._core.rng import SPLIT, Rng, from_key, whole_order
 from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.leaks import has_traced_rows, parts_share_values, rows_overlap
 from jaxbatch._data.stratify import grouped, stratified
 from jaxbatch._data.subset import select_dataset
 from jaxbatch._sources.index import Index, Listed, Shuffled, consecutive
-from jaxbatch._sources.mistakes import rows_overlap
 
 
 def split(
@@ -32,7 +31,8 @@ def split(
     """Cut `data` into disjoint parts that together cover it.
 
     Arrays in memory or on a device are copied. Data on disk, `Records` and `Windows` become lazy
-    views, which every driver accepts and which can be indexed.
+    views, which every driver accepts and which can be indexed. The rows of `Windows` and `around`
+    may overlap, and parts that would share their steps are refused.
 
     Args:
         key: Chooses the rows of each part. `None` gives consecutive rows.
@@ -42,7 +42,8 @@ def split(
         stratify: A label of any type for each row. Every part then gets the floor or the ceiling
             of its share of every class, and keeps its size.
         groups: A label for each row, such as a patient's id. A group's rows stay in one part, and
-            sizes are within the largest group of those asked for.
+            sizes are within the largest group of those asked for. It is an error if that leaves a
+            part empty.
         sort: Give the same parts, each in the data's own order. They then keep the chunks of their
             storage, for `Chunks`, and the order of their time steps, for `around`.
 
@@ -73,25 +74,27 @@ def split(
             "Give stratify or groups, not both. For both at once, pass the rows of scikit-learn's "
             "StratifiedGroupKFold to subset."
         )
-    if groups is None and np.count_nonzero(counts) > 1:
-        _warn_of_shared_values(dataset)
 
     if stratify is not None:
-        parts = _listed(stratified(rng, stratify, counts), sort)
+        parts = _listed(stratified(rng, stratify, counts), sort, is_random=rng.keyed)
     elif groups is not None:
-        parts = _listed(grouped(rng, groups, counts), sort)
+        parts = _listed(grouped(rng, groups, counts), sort, is_random=rng.keyed and not sort)
+        _refuse_empty_parts(parts, sizes)
     elif rng.keyed and sort:
-        parts = _listed(_shuffled_rows(rng, counts), sort)
+        parts = _listed(_shuffled_rows(rng, counts), sort, is_random=max(counts) < dataset.size)
     else:
-        parts = _without_tables(rng, counts)
+        parts = list(_without_tables(rng, counts))
+    _refuse_shared_values(dataset, parts)
     return tuple(select_dataset(dataset, index, size) for index, size in parts)
 
 
-def _listed(rows_of_parts: Sequence[Array], sort: bool) -> Iterator[tuple[Index, int]]:
+def _listed(rows_of_parts: Sequence[Array], sort: bool, is_random: bool) -> list[tuple[Index, int]]:
+    parts: list[tuple[Index, int]] = []
     for rows in rows_of_parts:
         if sort:
             rows = namespace(rows).sort(rows)
-        yield Listed(rows), len(rows)
+        parts.append((Listed(rows, is_random), len(rows)))
+    return parts
 
 
 def _shuffled_rows(rng: Rng, counts: list[int]) -> list[Array]:
@@ -139,14 +142,33 @@ def _counts(sizes: Any, total: int) -> list[int]:
     return [*counts, left]
 
 
-def _warn_of_shared_values(dataset: Dataset) -> None:
-    for name, source in zip(dataset.names, dataset.sources, strict=True):
-        if rows_overlap(source):
-            warnings.warn(
-                f"{name} is made of windows that overlap, so the parts share values, and a test "
-                "set would be partly seen in training. Split the tokens with key=None, or split a "
-                "Ragged of whole series, and then make Windows of each part. For around, split the "
-                "steps first, with key=None, or by whole episodes with groups= and sort=True.",
-                stacklevel=3,
+def _refuse_empty_parts(parts: list[tuple[Index, int]], sizes: Any) -> None:
+    counts = [count for _, count in parts]
+    for number, size in enumerate(jax.device_get(sizes)):
+        if size > 0 and not counts[number]:
+            raise ValueError(
+                f"groups are too large for these sizes: whole groups give parts of {counts} rows, "
+                f"so part {number} would be empty. Ask for a larger part, use finer groups, or "
+                "choose each part's groups yourself: subset(data, np.isin(groups, chosen))."
             )
-            return
+
+
+def _refuse_shared_values(dataset: Dataset, parts: list[tuple[Index, int]]) -> None:
+    if sum(size > 0 for _, size in parts) < 2:
+        return
+    for name, source in zip(dataset.names, dataset.sources, strict=True):
+        if not rows_overlap(source):
+            continue
+        if is_traced(parts) or has_traced_rows(source):
+            raise ValueError(
+                f"{name} is made of windows that overlap, and its rows are traced, so nothing can "
+                "tell whether the parts share values. Split outside jit."
+            )
+        if parts_share_values(source, parts):
+            raise ValueError(
+                f"{name} is made of windows that overlap, so the parts would share values, and a "
+                "test set would be partly seen in training. Split one series with key=None, or "
+                "split a Ragged of whole series, and then make Windows of each part. For around, "
+                "split the steps first, with key=None, or by whole episodes with groups= and "
+                "sort=True. If the parts may share values, choose their rows with subset."
+            )

@@ -14,12 +14,11 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, run_edges, short_name, uint32
 from jaxbatch._core.rng import SAMPLING, from_key
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset, count_examples, is_count
 from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._placement.shard import our_launches
-from jaxbatch._sources.mistakes import concat_sizes
-from jaxbatch.samplers import Epochs, Rng, Sampler, Selection, Shape
-from jaxbatch.samplers._mixture import count_select_calls, warn_of_reordered_parts
+from jaxbatch.samplers import Epochs, Mixture, Rng, Sampler, Selection, Shape
+from jaxbatch.samplers._mixture import check_parts, count_select_calls
 from jaxbatch.samplers._protocol import length_in, name_for, select, select_on_host
 
 # Rows are chosen this many at a time: enough to share a call's cost, and few enough to stay cached.
@@ -37,13 +36,14 @@ class Plan:
             leaves = _padded_leaves(dataset)
             sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
-            for sizes in set(map(concat_sizes, dataset.sources)):
-                if sizes:
-                    warn_of_reordered_parts(sampler, sizes)
         else:
             leaves = ()
             sampler = _as_sampler(sampler, count_examples(data), remainder)
             sampler.check(self.key.keyed, {})
+        if isinstance(sampler, Mixture) and not is_count(data):
+            if not isinstance(data, Dataset):
+                data = Dataset(data, numeric=False)
+            check_parts(sampler, data.sources)
 
         tables = [x for x in jax.tree.leaves(sampler) if not isinstance(x, np.ndarray)]
         self.is_traced = is_traced(self.rng, tables)

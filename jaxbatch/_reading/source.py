@@ -14,9 +14,10 @@ Three methods give the same rows in three forms.
 import abc
 import contextlib
 import dataclasses
+import datetime
 import functools
 import math
-import warnings
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,9 @@ from jaxbatch._reading.snapshot import BatchArrays
 from jaxbatch._reading.spans import Extents, Spans, spans_of
 from jaxbatch._reading.spec import RowType, Spec
 from jaxbatch._running.threads import Pending, wait_for
+
+# What an array compares value by value. A NumPy array is missing, since it reads the source itself.
+_VALUES = (numbers.Number, str, bytes, datetime.date, np.generic, list, tuple, range, jax.Array)
 
 
 class Request(NamedTuple):
@@ -98,6 +102,8 @@ class _ArrayLike:
 
     def __getitem__(self: Any, index: Any) -> PyTree:
         """Return one row by its number, or a batch by a slice or an array of numbers."""
+        if isinstance(index, tuple) and len(index) == 1:
+            (index,) = index  # `np.nonzero` gives such a tuple.
         with naming(repr(self)):
             if isinstance(index, slice):
                 return _read_range(self, range(len(self))[index])
@@ -109,12 +115,12 @@ class _ArrayLike:
         return np.asarray(self[:], dtype)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | str | np.generic):
-            warnings.warn(
-                f"{self!r} is lazy, so it never equals {other!r:.40}. To compare its values, read "
-                "them first: x[:] == value.",
-                stacklevel=2,
-            )
+        if other is not self:  # A table of weak references compares a source with itself.
+            _refuse_comparison(self, other)
+        return NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        _refuse_comparison(self, other)
         return NotImplemented
 
     __hash__ = object.__hash__
@@ -291,6 +297,15 @@ def _array_row(source: Source) -> RowType:
     return source.spec.row
 
 
+def _refuse_comparison(source: _ArrayLike, other: object) -> None:
+    """Raise where an array would give an answer for each value, and Python only one for all."""
+    if isinstance(other, _VALUES) or (isinstance(other, Source) and other.spec.is_array):
+        raise TypeError(
+            f"{source!r} is lazy, so it cannot be compared with {other!r:.40}. Read its values "
+            "first: x[:] == value."
+        )
+
+
 def _read_range(source: Source, rows: range) -> PyTree:
     if source.spec.place == "device" or not source.spec.is_array:
         return _read_indices(source, np.arange(rows.start, rows.stop, rows.step))
@@ -302,9 +317,12 @@ def _read_range(source: Source, rows: range) -> PyTree:
 
 
 def _read_indices(source: Source, index: Any) -> PyTree:
-    if isinstance(index, tuple):
-        _advise_against_tuple(source, index)
-    elif hasattr(index, "__index__") and np.ndim(index) == 0 and not is_traced(index):
+    if isinstance(index, tuple | bool):
+        raise TypeError(
+            f"{source!r} is indexed by rows alone, got {index}. Read the rows first, as in x[3][1] "
+            "or x[:100][:, 0]. For several rows, pass a list."
+        )
+    if hasattr(index, "__index__") and np.ndim(index) == 0 and not is_traced(index):
         index = range(len(source))[index]  # A negative number counts from the end.
     rows = checks.indices("indices", index, len(source))
     if source.spec.place == "device":
@@ -313,13 +331,3 @@ def _read_indices(source: Source, index: Any) -> PyTree:
     if rows.ndim == 0:
         return source.examples(request.flat())[0]
     return read_shaped(source, request)
-
-
-def _advise_against_tuple(source: Source, index: tuple[Any, ...]) -> None:
-    advice = (
-        f"{source!r} is indexed by rows alone, got {index}. Read the rows first, as in x[3][1] or "
-        "x[:100][:, 0]. For several rows, pass a list."
-    )
-    if any(item is ... or isinstance(item, slice) for item in index):
-        raise TypeError(advice)
-    warnings.warn(advice, stacklevel=4)

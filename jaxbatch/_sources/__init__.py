@@ -7,5 +7,6 @@
 
 `recognise` and `columns` choose the source for each leaf that a user passes. The other files are
 parts of sources: `chunked` and `composite` are base classes, `index` and `neighbours` choose rows,
-`map_style` reads for `records`, `handles` pickles open files, and `mistakes` checks views.
+`map_style` reads for `records`, `handles` pickles open files, and `mistakes` and `gaps` check
+views.
 """

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core.arrays import Array, locate, namespace, pick, uint32
+from jaxbatch._core.arrays import Array, locate, namespace, pick, ragged_arange, run_edges, uint32
 from jaxbatch._core.rng import Rng
+from jaxbatch._reading.spans import Spans, cut_at_edges, spans_of
 
 Tables = TypeVar("Tables")
 
@@ -68,6 +69,8 @@ class Listed:
     """Any rows, in a table."""
 
     rows: Array
+    is_random: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the key of a `split` chose them one by one, or chose their order."""
 
     def __call__(self, rows: Array) -> Array:
         return pick(self.rows, rows)
@@ -84,6 +87,21 @@ Index: TypeAlias = Runs | Shuffled | Listed
 def consecutive(start: int, size: int) -> Runs:
     """Return the index of `size` rows from `start` on."""
     return Runs(np.array([start]), np.array([0, size]))
+
+
+def spans_behind(index: Index | None, spans: Spans) -> Spans:
+    """Return spans that hold the same rows of the data as `spans` do of the view, in any order."""
+    if index is None or not len(spans):
+        return spans
+    index = jax.device_get(index)
+    if isinstance(index, Runs):
+        runs, behind = cut_at_edges(spans, np.asarray(index.offsets))
+        behind[:, 0] += index.starts[runs]
+        return behind
+    starts, counts, _ = spans.T
+    rows = np.sort(index(np.repeat(starts, counts) + ragged_arange(counts)))
+    edges = run_edges(rows - np.arange(len(rows)))
+    return spans_of(rows[edges[:-1]], np.diff(edges), 0)
 
 
 def tables_on_device(tables: Tables) -> Tables:

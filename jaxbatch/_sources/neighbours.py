@@ -36,8 +36,13 @@ class Offsets:
     total: int = dataclasses.field(metadata=_STATIC)
     repeats: bool = dataclasses.field(metadata=_STATIC)
     """Whether an offset may lead out of its series, and then gives the nearest step in it."""
-    overlaps: bool = dataclasses.field(metadata=_STATIC)
-    """Whether rows share steps, in this leaf or with the leaves beside it."""
+    reach: tuple[int, int] = dataclasses.field(metadata=_STATIC)
+    """The least and the greatest offset, of this leaf and of those beside it."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a row holds several steps, which its neighbours may hold too."""
+        return self.reach[0] < self.reach[1]
 
     def __len__(self) -> int:
         return self.size

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,6 +66,7 @@ class Ragged(Composite):
 
         is_on_device = self.store.spec.place == "device"
         self.offsets = checks.counts("offsets", offsets, checks.LIMIT if is_on_device else 2**62)
+        self.offsets.flags.writeable = False  # It is our own copy, and `lengths` depends on it.
         _check_offsets(self.offsets, len(self.store))
         actual = int(self.lengths.max(initial=0))
         self.longest = checks.integer("longest", actual if longest is None else longest, low=actual)
@@ -140,7 +140,7 @@ class Ragged(Composite):
         if not self._offsets_fit(len(store)):
             raise ValueError(f"The offsets of a Ragged no longer fit its values. {TABLES_FIX}")
         if self._table_was_changed():
-            warnings.warn(f"The offsets of a Ragged were changed. {TABLES_FIX}", stacklevel=1)
+            raise ValueError(f"The offsets of a Ragged were changed. {TABLES_FIX}")
         return store
 
     def __len__(self) -> int:

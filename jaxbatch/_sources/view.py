@@ -20,7 +20,7 @@ from jaxbatch._reading.spans import Extents, Spans, cut_at_edges, group_rows, gr
 from jaxbatch._reading.spec import Chunking, RowType, Spec, common_place
 from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.composite import Composite
-from jaxbatch._sources.index import Index, Listed, Runs, Shuffled, tables_on_device
+from jaxbatch._sources.index import Index, Runs, tables_on_device
 from jaxbatch._sources.recognise import array_source
 
 _FEW_ROWS = 8  # With fewer rows from each part, a `read` of each costs more than `copy_spans`.
@@ -240,6 +240,10 @@ class View(Composite):
         return None if own is None else np.unique(own)
 
 
+class Concat(View):
+    """What `concat` makes. Its parts are the user's datasets, and not a reader's files."""
+
+
 def end_to_end(parts: Sequence[Source]) -> Source:
     """Return one source with the rows of all the parts."""
     if len(parts) == 1:
@@ -247,32 +251,13 @@ def end_to_end(parts: Sequence[Source]) -> Source:
     return View(parts)
 
 
-def gaps_in(source: Source) -> np.ndarray:
-    """Return the rows before which a view leaves out some of its data. No window may cross one."""
-    if not isinstance(source, View):
-        return np.zeros(0, np.int64)
-    starts = source.edges[:-1]
-    in_parts = [start + gaps_in(part) for start, part in zip(starts, source.parts, strict=True)]
-    gaps = np.concatenate(in_parts)
-    if source.index is None:
-        return gaps
-
-    own = _gaps_of_index(source.index)
-    inherited = source.index.count_below(gaps) if len(gaps) else None
-    if inherited is not None:
-        own = np.union1d(own, inherited)
-    return own[(own > 0) & (own < len(source))].astype(np.int64)
-
-
-def _gaps_of_index(index: Index) -> np.ndarray:
-    if isinstance(index, Shuffled):
-        return np.array([1])  # It skips everywhere, and the first place is enough to tell.
-    if isinstance(index, Listed) and len(index.rows) > 1:
-        # Taking every sixth row leaves no gap, so a gap is any step but the smallest.
-        steps = np.diff(index.rows)
-        smallest = steps[abs(steps).argmin()]
-        return np.flatnonzero(steps != smallest) + 1
-    return np.zeros(0, np.int64)  # Several `Runs` are the sequences of a `Ragged`.
+def wrapped_by(source: Source) -> list[Source]:
+    """Return the sources that one reads row for row, as `Records` does. A view may reorder them."""
+    inner = source.inner()
+    if not inner:
+        return []
+    size = len(source)
+    return [each for each in inner if len(each) == size]
 
 
 def _padded_to(row: PyTree, lengths: Mapping[str, int]) -> PyTree:

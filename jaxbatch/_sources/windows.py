@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,9 +25,10 @@ from jaxbatch._reading.source import Request, Source
 from jaxbatch._reading.spans import Extents, Spans, cut_at_edges, spans_of
 from jaxbatch._reading.spec import Chunking, RowType, Spec
 from jaxbatch._sources.composite import Composite
+from jaxbatch._sources.gaps import gaps_in, is_shuffled
 from jaxbatch._sources.index import Listed, tables_on_device
 from jaxbatch._sources.ragged import Ragged, list_as_array, values_source
-from jaxbatch._sources.view import View, gaps_in
+from jaxbatch._sources.view import View
 
 
 class Windows(Composite):
@@ -39,7 +39,8 @@ class Windows(Composite):
     moves it and `jit` accepts it.
 
     Args:
-        tokens: `(total, ...)` or a `Ragged`, in memory, on disk or on a device.
+        tokens: `(total, ...)` or a `Ragged`, in memory, on disk or on a device. A view that is
+            shuffled, or has a gap inside a window, is refused unless it is in a `Ragged`.
         length: The length of a window.
         stride: The distance between the starts of windows; `length` by default.
         cross: Run across the sequences of a `Ragged`. A row is then `"tokens"`, `"segment_ids"`
@@ -83,8 +84,8 @@ class Windows(Composite):
             self._number_windows(tokens)
         if total < self.length:
             raise ValueError(f"length={length} is more than the {total} tokens. Lower it.")
-        if not is_ragged and self.store.spec.place != "device":
-            self._warn_of_gaps()
+        if not is_ragged and self.length > 1:
+            self._refuse_gaps()
 
     @functools.cached_property
     def store(self) -> Source:
@@ -205,7 +206,13 @@ class Windows(Composite):
         first_windows = self._first_windows
         return np.minimum(first_windows[sequences] + within, first_windows[sequences + 1])
 
-    def _warn_of_gaps(self) -> None:
+    def _refuse_gaps(self) -> None:
+        total = len(self.store)
+        if is_shuffled(self.store):
+            raise ValueError(
+                "tokens is a view that split has shuffled, so it has gaps everywhere. Split one "
+                "series with key=None. To hold out whole series, split a Ragged of them."
+            )
         gaps = gaps_in(self.store)
         last_before = np.minimum((gaps - 1) // self.stride, len(self) - 1)
         crossed = gaps[last_before * self.stride + self.length > gaps]
@@ -214,21 +221,15 @@ class Windows(Composite):
         shown = ", ".join(map(str, gaps[:8]))
         if len(gaps) > 8:
             shown += ", ..."
-        warnings.warn(
-            f"tokens is a view that skips rows before its row {crossed[0]}, so some windows run "
-            "across that gap. Choose the rows in order, and make each unbroken stretch a series: "
-            f"Windows(Ragged(tokens, [0, {shown}, {len(self.store)}]), ...).",
-            stacklevel=3,
+        raise ValueError(
+            f"tokens is a view that skips rows before its row {crossed[0]}, so some windows would "
+            "run across that gap. Choose the rows in order, and make each unbroken stretch a "
+            f"series: Windows(Ragged(tokens, [0, {shown}, {total}]), ...). If the gaps do not "
+            f"count, as between weekdays, make it one series: Ragged(tokens, [0, {total}])."
         )
 
-    @property
-    def _overlaps(self) -> bool:
-        """Whether some two windows share a token."""
-        longest = self.tokens.longest if self._count else len(self.store)
-        return self.stride < self.length <= longest - self.stride
-
     @functools.cached_property
-    def _windows_per_sequence(self) -> np.ndarray | None:
+    def _windows_per_series(self) -> np.ndarray | None:
         if self._first_windows is None or is_traced(self._first_windows):
             return None
         return np.diff(jax.device_get(self._first_windows))
@@ -241,6 +242,7 @@ class JoinedWindows(View):
     """
 
     static_fields = (*View.static_fields, "concat_sizes", "overlaps")
+    _windows_per_series: np.ndarray | None = None
 
     def __init__(
         self,
@@ -249,7 +251,9 @@ class JoinedWindows(View):
         starts: Array,
         concat_sizes: tuple[int, ...],
         overlaps: bool,
+        windows_per_series: np.ndarray | None,
     ) -> None:
+        self._windows_per_series = windows_per_series
         self.concat_sizes = concat_sizes
         self.overlaps = overlaps
         super().__init__([_at_every_token(tokens, length)], Listed(starts), len(starts))

@@ -15,7 +15,6 @@ The two classes have the methods `select`, `draws_of`, `streams` and `settings` 
 import collections
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -28,6 +27,7 @@ from jaxbatch._core.arrays import Array, locate, namespace, offsets_of, pick, ui
 from jaxbatch._core.rng import Rng, unpermute
 from jaxbatch._data.dataset import count_examples
 from jaxbatch._reading.source import Source
+from jaxbatch._sources.mistakes import Joined, concats_in
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch.samplers._apportionment import Apportionment
 from jaxbatch.samplers._chunks import Chunks, LaneOrder
@@ -81,6 +81,7 @@ class Mixture(Sampler):
     Args:
         sizes: A sampler for each part. With a `batch_size`, each part's number of examples; or its
             `Epochs` or `Chunks`, whose order it follows, whatever that one's size and remainder.
+            If a lazy `concat` has as many datasets, their sizes have to be these.
         weights: Each part's share of the examples, or of the steps. They need not sum to 1.
         batch_size: The size over all devices and hosts.
         shuffle: With a `batch_size`, shuffle each batch's slots. Otherwise the parts come in a
@@ -214,19 +215,49 @@ def steps_of_parts(mixture: Mixture, step: int) -> list[int]:
     return mixture._apportionment.draws_before(step)
 
 
-def warn_of_reordered_parts(sampler: Sampler, concat_sizes: tuple[int, ...]) -> None:
-    """Warn if a mixture lists the sizes of the datasets in a lazy `concat` in another order."""
+def check_parts(mixture: Mixture, leaves: Sequence[Source]) -> None:
+    """Refuse a mixture that has as many parts as a lazy `concat`, but of other sizes.
+
+    Leaves may have been joined in different ways. It is enough to agree with one of them.
+    """
+    concats = [joined for leaf in leaves for joined in concats_in(leaf)]
+    own_sizes = _without_zeros(mixture._part_sizes)
+    for joined in concats:
+        if _without_zeros(joined.sizes) == own_sizes:
+            _check_inner_mixtures(mixture, joined)
+            return
+
+    for sizes in mixture._part_sizes, _innermost_sizes(mixture):
+        in_mixture = _without_zeros(sizes)
+        for joined in concats:
+            in_concat = _without_zeros(joined.sizes)
+            if len(in_concat) in (len(sizes), len(in_mixture)) and in_concat != in_mixture:
+                raise ValueError(
+                    f"The Mixture has sizes {list(sizes)}, but the data is a concat of {in_concat} "
+                    "rows, so the weights would fall on other datasets. List the sizes and weights "
+                    "of those datasets, in the order of the concat. If other parts are meant, cut "
+                    f"the data into them: concat(split(None, data, {list(sizes)}))."
+                )
+
+
+def _check_inner_mixtures(mixture: Mixture, joined: Joined) -> None:
+    if isinstance(mixture._parts, _MixedBatches):
+        for sampler, part in zip(mixture._parts.samplers, joined.parts, strict=False):
+            if isinstance(sampler, Mixture):
+                check_parts(sampler, [part])
+
+
+def _innermost_sizes(sampler: Sampler) -> tuple[int, ...]:
+    """Return the sizes of a mixture's parts, with those of a mixture inside it in its place."""
     if not isinstance(sampler, Mixture):
-        return
-    in_mixture = [size for size in sampler._part_sizes if size > 0]
-    in_concat = [size for size in concat_sizes if size > 0]
-    if in_mixture != in_concat and sorted(in_mixture) == sorted(in_concat):
-        warnings.warn(
-            f"The Mixture has sizes {in_mixture}, but the data is a concat of {in_concat} rows, so "
-            "the weights fall on other datasets. List sizes and weights in the order of the "
-            "concat.",
-            stacklevel=4,
-        )
+        return (sampler.num_examples,)
+    if isinstance(sampler._parts, _MixedExamples):
+        return sampler._part_sizes
+    return sum(map(_innermost_sizes, sampler._parts.samplers), ())
+
+
+def _without_zeros(sizes: Sequence[int]) -> list[int]:
+    return [size for size in sizes if size > 0]
 
 
 @jax.tree_util.register_dataclass

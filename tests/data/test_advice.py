@@ -1,6 +1,10 @@
 """Doing what a message about `around`, `pack` or `split` says gives the right rows."""
 
+import operator
+import weakref
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -21,14 +25,14 @@ def pairs(steps, groups):
 def test_flags_in_place_of_episodes(dtype):
     done, is_first = ((STEPS["t"] % 4 == at).astype(dtype) for at in (3, 0))
     for flags in done, is_first:
-        with pytest.warns(UserWarning, match=r"np.cumsum\(done\) - done.*np.cumsum\(is_first"):
+        with pytest.raises(ValueError, match=r"np.cumsum\(done\) - done.*np.cumsum\(is_first"):
             pairs(STEPS, flags)
     assert pairs(STEPS, np.cumsum(done) - done) == pairs(STEPS, np.cumsum(is_first)) == PAIRS
 
 
 def test_steps_that_split_has_shuffled():
     part, _ = jb.split(KEY, STEPS, [160, 80], groups=EPISODE)
-    with pytest.warns(UserWarning, match="sort=True"):
+    with pytest.raises(ValueError, match="sort=True"):
         jb.around(part, {"t": 1}, groups=part["episode"], edges="repeat")
     with pytest.raises(TypeError, match="sort.*True or False"):
         jb.split(KEY, STEPS, [160, 80], groups=EPISODE, sort="t")
@@ -40,10 +44,26 @@ def test_steps_that_split_has_shuffled():
 
 def test_interleaved_episodes():
     steps = jb.subset(STEPS, STEPS["t"].reshape(60, 4).T.ravel())
-    with pytest.warns(UserWarning, match='kind="stable"'):
+    with pytest.raises(ValueError, match='kind="stable"'):
         jb.around(steps, {"t": 1}, groups=steps["episode"], edges="repeat")
     steps = jb.subset(steps, np.argsort(steps["episode"], kind="stable"))
     assert pairs(steps, steps["episode"]) == PAIRS
+
+
+@pytest.mark.parametrize("episodes", [[8] * 5, [500, 500], [900, 100]])
+def test_a_few_shuffled_episodes(episodes):
+    episode = np.repeat(np.arange(len(episodes)), episodes)
+    part, _ = jb.split(KEY, {"t": np.arange(len(episode)), "episode": episode}, [0.8, 0.2])
+    with pytest.raises(ValueError, match="shuffled.*sort=True"):
+        pairs(part, part["episode"])
+
+
+def test_many_single_steps_whose_labels_recur():
+    groups = STEPS["t"] % 4 == 3
+    with pytest.raises(ValueError, match=r"np.cumsum\(np.r_\[0, groups\[1:\] != groups\[:-1\]\]\)"):
+        pairs(STEPS, groups)
+    numbered = np.cumsum(np.r_[0, groups[1:] != groups[:-1]])
+    assert pairs(STEPS, numbered) == [x for x in PAIRS if x[0] % 4 < 2]
 
 
 def test_labels_may_recur_and_episodes_may_be_single_steps():
@@ -63,17 +83,25 @@ def test_lengths_or_several_columns_in_place_of_labels():
 
 def test_a_lazy_result_is_indexed_by_rows_alone():
     lazy = jb.around(STEPS, {"t": [0, 1]})["t"]
-    with pytest.raises(TypeError, match=r"x\[3\]\[1\]"):
-        lazy[:, 0]
+    for index in np.s_[:, 0], np.s_[3, 1], np.s_[[3, 4], [0, 1]], np.s_[..., 0], (), True:
+        with pytest.raises(TypeError, match=r"x\[3\]\[1\]"):
+            lazy[index]
     assert lazy[:100][:, 0].tolist() == list(range(100))
-    with pytest.warns(UserWarning, match=r"x\[3\]\[1\]"):
-        assert lazy[3, 1].tolist() == lazy[[3, 1]].tolist()
+    assert (lazy[3][1], lazy[[3, 1]].tolist()) == (4, [[3, 4], [1, 2]])
+    assert lazy[np.nonzero([0, 1, 1])].tolist() == [[1, 2], [2, 3]]
 
 
 def test_a_lazy_column_is_read_before_it_is_compared(tmp_path):
     labels = jb.precompute(lambda i: i % 3, range(6), tmp_path)
-    with pytest.warns(UserWarning, match=r"x\[:\] == value"):
-        assert np.sum(labels == 1) == 0
+    values = [0, 1, 2] * 2
+    for other in 1, 1.0, 1j, True, "a", b"a", np.int8(1), values, jnp.int32(1), jb.concat([labels]):
+        for compare in operator.eq, operator.ne:
+            with pytest.raises(TypeError, match=r"x\[:\] == value"):
+                compare(labels, other)
+    with pytest.raises(TypeError, match="lazy"):
+        operator.ne(labels, labels)  # It is a way to look for NaN.
+    assert (labels == np.array(values)).tolist() == [True] * 6
+    assert labels in [None, labels] and labels in weakref.WeakSet([labels])
     assert jb.subset(np.arange(6), labels[:] == 1).tolist() == [1, 4]
 
 

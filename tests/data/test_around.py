@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxbatch as jb
 from tests.feed.test_caching import Store, times_read
-from tests.helpers import KEY, assert_same, compilations, device, memmap, stack
+from tests.helpers import KEY, assert_same, compilations, device, stack
 from tests.servers import serving
 from tests.sources import cases
 
@@ -205,9 +205,9 @@ def test_series_that_are_chunks_are_read_once(edges, cache_room):
     assert times_read(store) <= 1.1  # two lanes may share a chunk
 
 
-def test_split_warns_of_the_overlap_and_its_advice_keeps_the_parts_apart():
+def test_split_refuses_the_overlap_and_its_advice_keeps_the_parts_apart():
     steps, episode = {"x": np.arange(60), "next": np.arange(60)}, np.arange(60) // 6
-    with pytest.warns(UserWarning, match="overlap.*around"):
+    with pytest.raises(ValueError, match="overlap.*around"):
         jb.split(KEY, jb.around(steps, {"next": 1}, groups=episode), [0.5, 0.5])
     steps["episode"], is_odd = episode, episode % 2 > 0
     for parts in (
@@ -216,14 +216,6 @@ def test_split_warns_of_the_overlap_and_its_advice_keeps_the_parts_apart():
     ):
         a, b = (jb.around(part, {"next": 1}, groups=part["episode"]) for part in parts)
         assert (a["next"][:] == a["x"][:] + 1).all() and not np.isin(a["next"][:], b["x"][:]).any()
-
-
-def test_a_gap_in_a_view_warns_unless_a_series_begins_there(tmp_path):
-    days = np.flatnonzero(np.arange(30) // 10 != 1)
-    data = {"x": jb.subset(memmap(tmp_path, np.arange(30)), days)}
-    with pytest.warns(UserWarning, match=r"row 10\b.*groups="):
-        jb.around(data, {"x": [0, 1]})
-    assert (np.diff(jb.around(data, {"x": [0, 1]}, groups=days // 10)["x"][:]) == 1).all()
 
 
 @pytest.mark.parametrize(

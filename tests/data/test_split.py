@@ -94,7 +94,12 @@ def test_a_group_stays_in_one_part(groups, data, key):
     labels = np.random.default_rng(0).permutation(np.repeat(range(len(groups)), groups))
     n = len(labels)
     sizes = np.diff([0, *sorted(data.draw(st.lists(st.integers(0, n), max_size=3))), n]).tolist()
-    parts = jb.split(key, np.arange(n), sizes, groups=labels)
+    try:
+        parts = jb.split(key, np.arange(n), sizes, groups=labels)
+    except ValueError as error:
+        assert "empty" in str(error) and min(set(sizes) - {0}) < max(groups)
+        return
+    assert all(len(part) for part, size in zip(parts, sizes, strict=True) if size)
     assert sorted(np.concatenate(parts)) == list(range(n))
     assert sum(len(set(labels[part])) for part in parts) == len(groups)
     assert all(
@@ -183,7 +188,7 @@ def test_sorted_parts_under_jit():
 
 def test_whole_episodes_that_are_sorted_keep_their_steps_in_order():
     steps = {"t": np.arange(60), "next": np.arange(60), "episode": np.arange(60) // 6}
-    with pytest.warns(UserWarning, match="overlap.*groups=.*sort=True"):
+    with pytest.raises(ValueError, match="overlap.*groups=.*sort=True"):
         jb.split(KEY, jb.around(steps, {"next": 1}, groups=steps["episode"]), [0.8, 0.2])
     for part in jb.split(KEY, steps, [0.8, 0.2], groups=steps["episode"], sort=True):
         pairs = jb.around(part, {"next": 1}, groups=part["episode"])
@@ -191,10 +196,15 @@ def test_whole_episodes_that_are_sorted_keep_their_steps_in_order():
         assert (pairs["next"][:] == pairs["t"][:] + 1).all()
 
 
-def test_overlapping_windows_are_noticed_inside_records():
-    records = jb.Records({"x": jb.Windows(np.arange(20), 4, stride=1)})
-    with pytest.warns(UserWarning, match="overlap"):
-        jb.split(KEY, records, [0.5, 0.5])
+@pytest.mark.parametrize("key", [KEY, None])
+@pytest.mark.parametrize("n", [1000, 40])  # With 40, a hundredth is less than a row.
+def test_groups_that_would_leave_a_part_empty_are_refused(key, n):
+    rows, groups = np.arange(n), np.arange(n) % 4
+    with pytest.raises(ValueError, match="groups.*part 1.*empty.*subset"):
+        jb.split(key, rows, [0.98, 0.01, 0.01], groups=groups)
+    parts = jb.split(key, rows, [0.5, 0.25, 0, 0.25], groups=groups)
+    assert list(map(len, parts)) == [n // 2, n // 4, 0, n // 4]
+    assert len(jb.subset(rows, np.isin(groups, [3]))) == n // 4
 
 
 def test_classes_that_strand_a_later_part_still_get_their_shares():

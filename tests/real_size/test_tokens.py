@@ -28,9 +28,9 @@ def with_peak(function):
         tracemalloc.stop()
 
 
-def test_three_billion_tokens_split_as_the_warning_about_windows_advises(tmp_path):
+def test_three_billion_tokens_split_as_the_error_about_windows_advises(tmp_path):
     tokens = sparse_tokens(tmp_path / "0.bin", 3 * 10**9, [2_699_999_992, 2_700_000_008])
-    with pytest.warns(UserWarning, match="overlap.*key=None"):
+    with pytest.raises(ValueError, match="overlap.*key=None"):
         jb.split(KEY, jb.Windows(tokens, 8, 4), [0.9, 0.1])
     (train, test), peak = with_peak(lambda: jb.split(None, tokens, [0.9, 0.1]))
     assert (len(train), len(test), peak < 2**20) == (2_700_000_000, 300_000_000, True)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxbatch as jb
 from tests import reference
 from tests.drivers.test_state import STORED
-from tests.helpers import KEY, memmap
+from tests.helpers import KEY
 from tests.reference import real_rows
 from tests.samplers.cases import SAMPLERS, N
 
@@ -180,14 +180,6 @@ def test_a_refusal_says_how_to_change_weights_or_what_starting_afresh_costs():
     second.set_state(first.get_state())
     seen += np.concatenate(list(second.stream(40))).tolist()
     assert len(set(seen)) == len(seen) == 1280
-
-
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: jb.Ragged(x, np.arange(len(x) + 1))])
-def test_sizes_in_another_order_than_the_concat_are_warned_of(wrap, tmp_path):
-    data = jb.concat([wrap(memmap(tmp_path, np.arange(n), str(n))) for n in (5, 9)])
-    jb.Loader(KEY, data, jb.Mixture([5, 9], [1, 1], 2))
-    with pytest.warns(UserWarning, match=r"\[9, 5\].*concat of \[5, 9\]"):
-        jb.Loader(KEY, data, jb.Mixture([9, 5], [1, 1], 2))
 
 
 def test_a_ramp_may_last_a_fraction_of_an_epoch():

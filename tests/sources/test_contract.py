@@ -24,11 +24,8 @@ from tests.helpers import KEY, run_python
 from tests.sources import cases
 from tests.sources.cases import CHUNKED, MAPPED, SOURCES, STORED, VIEWS, ids_of, table
 
-# netCDF4 is built against an older NumPy, and says so when it is imported. Splitting what `around`
-# gives always warns.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:numpy.ndarray size changed", "ignore:.*windows that overlap"
-)
+# netCDF4 is built against an older NumPy, and says so when it is imported.
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
 every_view = pytest.mark.parametrize("view", VIEWS)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 

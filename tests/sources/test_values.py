@@ -90,7 +90,7 @@ def test_mapping_over_a_tree_cannot_move_the_rows_of_a_source(place):
         for data in ragged, view, series:
             with pytest.raises(ValueError, match="tree.map.*transform="):
                 jb.take(jax.tree.map(change, data), [3])
-    with pytest.warns(UserWarning, match="offsets.*changed"):
+    with pytest.raises(ValueError, match="offsets.*changed"):
         jb.take(jax.tree.map(lambda x: x + (x == 3).astype(x.dtype), ragged), [3])
 
     expected = jb.take(ragged, [3])
@@ -246,10 +246,10 @@ def test_a_lazy_column_serves_wherever_an_array_does(tmp_path):
         for load in np.asarray, jnp.asarray:
             assert_same(loaded(jax.tree.map(load, lazy)), plain)
 
-        with pytest.warns(UserWarning, match=r"lazy.*x\[:\] == value"):
-            chosen = lazy == 1
+        with pytest.raises(TypeError, match=r"lazy.*x\[:\] == value"):
+            jb.subset(lazy, lazy == 1)
         with pytest.raises(ValueError, match=r"np.asarray\(column\) == 1"):
-            jb.subset(lazy, chosen)
+            jb.subset(lazy, False)
         assert_same(lazy[:] == plain[0], plain == plain[0])
         assert_same(jb.subset(lazy, np.asarray(lazy) > 9)[:], plain[plain > 9])
 
@@ -295,11 +295,25 @@ def test_an_integer_beside_a_float_is_never_rounded(way):
         first([2**53 + 1, 0.5])
 
 
-def test_an_integer_fill_that_is_rounded_warns():
+def test_an_integer_fill_that_is_rounded_is_refused():
     padded = jb.Masked(np.zeros(1, np.float32), np.array([False]))
-    with pytest.warns(UserWarning, match="20000001.*float32.*20000000"):
+    with pytest.raises(ValueError, match="20000001.*float32.*20000000"):
         padded.filled(20_000_001)
     assert padded.filled(20_000_001.0) == padded.filled(20_000_000) == 20_000_000
+    with pytest.raises(ValueError, match="1e-50.*float32"):
+        padded.filled(1e-50)
+    sequences = jb.Ragged(np.zeros(1, np.float32), [0, 1])
+    with pytest.raises(ValueError, match="fill.*20000001"):
+        jb.pack(sequences, 2, fill=20_000_001)
+
+
+def test_the_offsets_of_a_ragged_cannot_be_written_to():
+    offsets = np.array([0, 1, 3])
+    ragged = jb.Ragged(np.arange(3), offsets)
+    offsets[1] = 2
+    with pytest.raises(ValueError, match="read-only"):
+        ragged.offsets[1] = 2
+    assert ragged[1].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
@@ -309,12 +323,31 @@ def test_a_masked_is_never_stacked_with_its_mask(place, convert):
         convert(jb.Masked(place([50.0, 0.0]), place([True, False])))
 
 
-def test_variables_that_begin_with_different_dimensions_warn_and_the_advice_works():
+def test_variables_that_begin_with_different_dimensions_are_refused_and_the_advice_works():
     grid = np.arange(9).reshape(3, 3)
     variables = {"a": (("time", "site"), grid), "b": (("site", "time"), grid.T)}
     dataset = pytest.importorskip("xarray").Dataset(variables)
-    for wrap in dict, jb.Records, lambda d: {name: jb.Windows(x, 2) for name, x in d.items()}:
-        with pytest.warns(UserWarning, match=r"\['b'\].*'site'.*transpose\('time', ...\)"):
+
+    def each(change):
+        return lambda data: {name: change(leaf) for name, leaf in data.items()}
+
+    changes = jb.Records, lambda x: jb.Windows(x, 2), lambda x: jb.subset(x, [2, 0])
+    for wrap in dict, jb.Records, *map(each, changes):
+        with pytest.raises(ValueError, match=r"\['b'\].*'site'.*transpose\('time', ...\)"):
             jb.take(wrap(dataset), [0])
         batch = jb.take(wrap(dataset.transpose("time", ...)), [0])
         assert_same(batch["a"], batch["b"])
+
+
+def test_variables_of_other_dimensions_may_be_paired_on_purpose():
+    xarray = pytest.importorskip("xarray")
+    by_time, by_site = (xarray.DataArray(np.arange(4), dims=name) for name in ("time", "site"))
+    with pytest.raises(ValueError, match=r"rename\(\{'site': 'time'\}\)"):
+        jb.take((by_time, by_site), [3])
+    for data, expected in [
+        ((by_time, by_site.rename({"site": "time"})), 1),
+        ((by_time, xarray.DataArray(np.arange(4))), 1),
+        ((by_time, jb.subset(by_site, [0, 0, 2, 2])), 0),
+        ((jb.Windows(by_time, 2), by_site[:2]), 1),
+    ]:
+        assert jb.take(data, [1])[1].tolist() == [expected]

@@ -73,12 +73,12 @@ def test_series_without_a_window_and_crossing_one_array_are_refused():
         jb.Windows(TOKENS, 4, cross=True)
 
 
-def test_splitting_overlapping_windows_warns_and_the_advice_shares_nothing():
+def test_splitting_overlapping_windows_is_refused_and_the_advice_shares_nothing():
     for windows in (
         jb.Windows(TOKENS, 4, 1),
-        jb.concat([jb.Windows(jax.device_put(TOKENS), 4, 3)] * 2),
+        jb.concat([jb.Windows(jax.device_put(TOKENS), 4, 2)] * 2),
     ):
-        with pytest.warns(UserWarning, match=r"data\['x'\].*overlap"):
+        with pytest.raises(ValueError, match=r"data\['x'\].*overlap"):
             jb.split(KEY, {"x": windows}, [0.8, 0.2])
     jb.split(KEY, jb.Windows(TOKENS, 4), [0.8, 0.2])
     series = jb.Ragged.from_list(np.split(TOKENS, 29))
@@ -91,9 +91,26 @@ def series(*lengths):
     return jb.Ragged.from_list([np.full(n, i, np.int32) for i, n in enumerate(lengths)])
 
 
+def each(change):
+    return lambda data: {name: change(leaf) for name, leaf in data.items()}
+
+
 @pytest.mark.parametrize(
     "wrap",
-    [dict, jax.device_put, jb.Records, lambda x: {name: jb.concat([x[name]] * 2) for name in x}],
+    [
+        dict,
+        jax.device_put,
+        jb.Records,
+        each(jb.Records),
+        each(lambda x: jb.concat([x, x])),
+        each(lambda x: jb.concat([jax.device_put(x)] * 2)),
+        each(lambda x: jb.subset(x, range(6))),
+        each(lambda x: jb.subset(x, [5, 0, 3, 1, 2, 4])),
+        each(lambda x: jb.subset(jax.device_put(x), [5, 0, 3, 1, 2, 4])),
+        each(lambda x: jb.split(None, jb.concat([x, x]), [0, 12])[1]),
+        each(lambda x: jb.split(KEY, x, [1.0])[0]),
+        each(lambda x: jb.subset(jb.concat([jb.subset(x, [1, 0, 3])] * 2), range(6))),
+    ],
 )
 def test_windows_of_different_series_are_not_paired(wrap):
     a = jb.Windows(series(5, 3), 2, 1)
@@ -103,15 +120,23 @@ def test_windows_of_different_series_are_not_paired(wrap):
     assert_same(batch["a"][:, 0], batch["b"][:, 0])
 
 
-def test_windows_across_a_gap_warn_and_the_advice_works(tmp_path):
+def test_subsets_may_pair_windows_on_purpose():
+    a, b = jb.Windows(series(5, 3), 2, 1), jb.Windows(series(3, 5, 4), 2, 1)
+    matched = jb.take((jb.subset(a, [0, 1, 4, 5]), jb.subset(b, [0, 1, 2, 3])), range(4))
+    assert_same(*matched)
+    _, negatives = jb.take((jb.subset(a, [0, 1]), jb.subset(a, [4, 5])), range(2))
+    assert (negatives == 1).all()
+
+
+def test_windows_across_a_gap_are_refused_and_the_advice_works(tmp_path):
     days = memmap(tmp_path, TOKENS)
     kept = jb.subset(days, (TOKENS < 50) | (TOKENS >= 100))
     later = jb.split(None, kept, [10, 143])[1]
     for view, gap in (kept, 50), (later, 40), (jb.concat([kept]), 50):
-        with pytest.warns(UserWarning, match=rf"Ragged\(tokens, \[0, {gap}, {len(view)}\]\)"):
+        with pytest.raises(ValueError, match=rf"Ragged\(tokens, \[0, {gap}, {len(view)}\]\)"):
             jb.Windows(view, 4, 1)
         assert (np.diff(jb.Windows(jb.Ragged(view, [0, gap, len(view)]), 4, 1)[:]) == 1).all()
-    with pytest.warns(UserWarning, match="view.*gap"):
+    with pytest.raises(ValueError, match="view.*gap"):
         jb.Windows(jb.split(KEY, days, [200, 3])[0], 4)
 
     ragged = jb.Ragged(days, [0, 50, 100, 203])
@@ -130,7 +155,7 @@ def test_windows_across_a_gap_warn_and_the_advice_works(tmp_path):
 def test_joined_windows_remember_whether_they_overlap():
     tokens = jax.device_put(TOKENS)
     jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4)] * 2)), [0.5, 0.5])
-    with pytest.warns(UserWarning, match="overlap"):
+    with pytest.raises(ValueError, match="overlap"):
         jb.split(KEY, jax.device_put(jb.concat([jb.Windows(tokens, 4, 2)] * 2)), [0.5, 0.5])
 
 
