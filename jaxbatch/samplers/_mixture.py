@@ -242,7 +242,8 @@ def check_parts(mixture: Mixture, leaves: Sequence[Source]) -> None:
 
 def _check_inner_mixtures(mixture: Mixture, joined: Joined) -> None:
     if isinstance(mixture._parts, _MixedBatches):
-        for sampler, part in zip(mixture._parts.samplers, joined.parts, strict=False):
+        parts = [part for part in joined.parts if len(part)]
+        for sampler, part in zip(mixture._parts.samplers, parts, strict=False):
             if isinstance(sampler, Mixture):
                 check_parts(sampler, [part])
 
