@@ -1,219 +1,325 @@
-"""The spot check: a few rows are computed again, and held against what was stored for them."""
+"""Computes rows again, and refuses the folder if the results differ from those that it holds.
 
-import contextlib
+The *spot check* does that for a few calls of `f`, the witnesses. The full check does it for whole
+pieces. Both go through `Checker.compare`. Integers and text have to be equal. Floats get room for
+the rounding of another device, which `_Scale` measures for each column.
+"""
+
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core.arrays import offsets_of
-from jaxbatch._precompute import piece
-from jaxbatch._precompute.gather import Column
-from jaxbatch._precompute.inputs import Given, Inputs, Reading
-from jaxbatch._precompute.piece import Witness
-from jaxbatch._precompute.results import results
-from jaxbatch._precompute.schema import Schema
-from jaxbatch._precompute.values import (
-    Value,
-    as_value,
-    columns_of,
-    field_named,
-    names_in,
-    outline,
-    records_in,
-    rows_named,
-    take_apart,
-    values_of,
-)
-from jaxbatch._reading.source import Source
-from jaxbatch._sources.ragged import Ragged
+from jaxbatch._core.arrays import locate, offsets_of
+from jaxbatch._precompute.inputs import Given, Inputs
+from jaxbatch._precompute.results import Block, Column, Results
+from jaxbatch._precompute.schema import Seen, field_named, names_in, outline, rows_named
+from jaxbatch._precompute.storage import Span, Stored
 from jaxbatch._sources.texts import ENCODING
 
-Item = TypeVar("Item")
-Stored: TypeAlias = Iterator[list[tuple[np.ndarray, tuple[int, ...]]]]
-"""For each stored record, the `flat` and the `sizes` of each value."""
+MOST_WITNESSES = 24
+_FEWEST_WITNESSES = 3
+_CALLS_FOR_A_WITNESS = 200
+_MOST_CHUNK_BYTES = 2**30  # A spot check decodes no more, unless the fewest witnesses need it.
 
-FEWEST, MOST = 3, 24
-_ONE_IN = 200
-_CHUNK_BYTES = 2**30  # of chunks that a check may decode, for more than the fewest witnesses
-_ROUNDING = 2e-3  # a GPU multiplies float32 with ten bits of precision by default
-
-
-def witnesses_of(rows: range, unit: int, counts: list[int]) -> list[Witness]:
-    """A few of a piece's rows or batches, given how many records each one gave.
-
-    Beside its ends, they are some that were kept and one that was dropped. They lie at scrambled
-    places, so that a change to every second row is not missed every time.
-    """
-    firsts, kept = offsets_of(counts).tolist(), np.array(counts) > 0
-    chosen = {0, len(counts) - 1}
-    for salt, among in enumerate(map(np.flatnonzero, (kept, kept, kept, ~kept))):
-        if len(among):
-            chosen.add(int(among[zlib.crc32(f"{rows.start} {salt}".encode()) % len(among)]))
-    spans = {i: rows[i * unit : (i + 1) * unit] for i in sorted(chosen)}
-    return [Witness(x.start, x.stop, firsts[i], counts[i]) for i, x in spans.items()]
+_ROOM = 2e-3  # A GPU multiplies float32 with ten bits of precision by default.
+_ROOM_IN_FLOAT64 = 1e-12
+_MOST_SPREADS = 16
+_SAMPLED_PLACES = 16
+_SAMPLED_VALUES = 2**16  # This many are read at each place, or else one record.
 
 
-def few_of(witnesses: Sequence[Witness], count: int) -> list[Witness]:
-    """The first, the last, about `count` that were kept and a few that were dropped, in order."""
-    kept = [x for x in witnesses if x.records]
-    dropped = [x for x in witnesses if not x.records]
-    ends = *witnesses[:1], *witnesses[-1:]
-    return sorted({*ends, *_spread(kept, count), *_spread(dropped, count // 4)})
-
-
-def how_many(inputs: Inputs, rows: int) -> int:
-    """The number of witnesses for results of so many input rows."""
-    count = min(rows // (inputs.batch_size or 1) // _ONE_IN, MOST)
-    if inputs.chunks:
-        count = min(count, _CHUNK_BYTES // (inputs.chunks.chunk_bytes + 1))
-    return max(count, FEWEST)
-
-
-def _spread(items: Sequence[Item], count: int) -> list[Item]:
-    return [items[i] for i in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int)]
-
-
-def stale(folder: Path, difference: str) -> ValueError:
+def stale(folder: Path, difference: str, changes: Sequence[str] = ()) -> ValueError:
+    """Return the refusal. `changes` names the parts of `f` or of the data that have changed."""
+    cause = "If nothing has changed, f is not deterministic: seed its randomness from the record."
+    if changes:
+        cause = f"What has changed since they were made: {listed(changes)}."
     return ValueError(
-        f"The results in {folder} are stale: {difference}. Pass a new folder, or delete this one. "
-        "To use finished results as they are, call jaxbatch.datasets.load_precomputed. If nothing "
-        "has changed, f is not deterministic: seed its randomness from the record."
+        f"The results in {folder} are stale: {difference}. {cause} Pass a new folder, or delete "
+        "this one. To use finished results as they are, call jaxbatch.datasets.load_precomputed."
     )
+
+
+def listed(changes: Sequence[str], most: int = 5) -> str:
+    text = "; ".join(changes[:most])
+    if len(changes) > most:
+        text += f"; and {len(changes) - most} more"
+    return text
 
 
 def check_settings(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> None:
     for name, now in given.items():
-        if (was := stored[name]) == now:
+        was = stored[name]
+        if was == now:
             continue
         if name == "input_rows":
             raise stale(folder, f"they were made from {was} rows, and the data has {now} rows")
         raise stale(folder, f"they were made with {name}={was}, and this call has {name}={now}")
 
 
-def check_results(
-    folder: Path,
-    f: Callable[[Any], Any] | None,
-    inputs: Inputs,
-    witnesses: Iterable[tuple[Witness, Schema, Stored]],
-) -> None:
-    """Raise unless `f` gives for each witness what was stored."""
-    floats = _Floats()
-    with contextlib.closing(Reading(inputs)) as reading:
-        for witness, schema, stored in witnesses:
-            rows, count = range(witness.start, witness.stop), 0
-            fresh = _records(results(f, reading.given(rows)), inputs.are_batches)
-            for record, own in fresh:
-                old, count = next(stored, None), count + 1
-                if old is not None and (difference := _compare(record, own, schema, old, floats)):
-                    raise stale(folder, f"for {rows_named(own)}, {difference}")
-            if count != witness.records:
-                raise stale(
-                    folder,
-                    f"for {rows_named(rows)}, the number of records that f gives is now {count}, "
-                    f"but was {witness.records}",
-                )
-    if difference := floats.difference():
-        raise stale(folder, difference)
+def witnesses_of(results: Results) -> list[Span]:
+    """Choose a piece's witnesses: its ends, some calls that gave records and one that gave none.
+
+    They lie at scrambled places, so that a change to every second row is not missed every time.
+    """
+    counts = results.counts
+    is_kept = np.array(counts) > 0
+    chosen = {0, len(counts) - 1}
+    for salt, is_candidate in enumerate([is_kept, is_kept, is_kept, ~is_kept]):
+        candidates = np.flatnonzero(is_candidate)
+        if len(candidates):
+            scrambled = zlib.crc32(f"{results.rows_of_call(0).start} {salt}".encode())
+            chosen.add(int(candidates[scrambled % len(candidates)]))
+    firsts = offsets_of(counts)
+    witnesses = []
+    for call in sorted(chosen):
+        rows = results.rows_of_call(call)
+        witnesses.append(Span(rows.start, rows.stop, int(firsts[call]), counts[call]))
+    return witnesses
 
 
-def _records(given: Iterable[Given], are_batches: bool) -> Iterator[tuple[Any, range]]:
-    for rows, result in given:
-        if are_batches:
-            yield from records_in(*columns_of(result, rows)[:2], rows)
-        else:
-            yield result, rows
+def few_of(witnesses: list[Span], count: int) -> list[Span]:
+    """Return the first, the last, about `count` that gave records and a few that gave none."""
+    kept = [witness for witness in witnesses if witness.records]
+    dropped = [witness for witness in witnesses if not witness.records]
+    chosen = {*witnesses[:1], *witnesses[-1:]}
+    for some, wanted in (kept, count), (dropped, count // 4):
+        for i in np.linspace(0, len(some) - 1, min(wanted, len(some)), dtype=int):
+            chosen.add(some[i])
+    return sorted(chosen)
 
 
-def _compare(
-    record: Any, rows: range, schema: Schema, stored: Any, floats: "_Floats"
-) -> str | None:
-    fields: list[Any] = []
-    if (structure := take_apart(record, fields)) != schema.structure:
-        return f"f now gives {outline(structure)}, but gave {outline(schema.structure)}"
-    names, values = map(field_named, names_in(structure)), values_of(structure, fields, rows)
-    for name, seen, new, (flat, sizes) in zip(names, schema.seen, values, stored, strict=True):
-        if new.form.kind != "empty" and new.form not in seen.forms:
-            return f"{name} is now {new.form}, but was {seen.common(name)}"
-        if new.form.kind in ("str", "bytes"):
-            if (new.sizes, new.flat.tobytes()) != (sizes, flat.tobytes()):
-                return f"{name} is now {_text(new.flat)}, but was {_text(flat)}"
-        elif len(new.flat) != len(sizes or flat):
-            return f"{name} now has length {len(new.flat)}, but had {len(sizes or flat)}"
-        elif not flat.size:
-            continue
-        elif jnp.issubdtype(new.form.dtype, jnp.inexact):
-            floats.add(name, rows, new, flat)
-        elif (differs := new.flat != flat).any():
-            return f"{name} now holds {new.flat[differs][0]} in place of {flat[differs][0]}"
+class Checker:
+    """Compares what `f` gives now with what is `stored`. Worker processes get a copy of it."""
+
+    def __init__(
+        self,
+        folder: Path,
+        f: Callable[[Any], Any] | None,
+        inputs: Inputs,
+        stored: Stored,
+        changes: Sequence[str] = (),
+    ) -> None:
+        self.stored = stored
+        self.changes = changes
+        self._folder = folder
+        self._f = f
+        self._inputs = inputs
+        self._scales: dict[int, _Scale] = {}
+
+    def spot_check(self, witnesses: list[Span], rows: int) -> None:
+        """Compare a few of the witnesses, which stand for so many input rows."""
+        calls = rows // (self._inputs.batch_size or 1)
+        count = min(calls // _CALLS_FOR_A_WITNESS, MOST_WITNESSES)
+        if self._inputs.chunks:
+            count = min(count, _MOST_CHUNK_BYTES // (self._inputs.chunks.chunk_bytes + 1))
+        with self._inputs.reading() as read:
+            for witness in few_of(witnesses, max(count, _FEWEST_WITNESSES)):
+                self.compare(witness, read(witness.rows))
+
+    def compare(self, span: Span, given: Given) -> None:
+        """Raise unless `f` gives the stored records for a span. `given` has its input rows."""
+        results = Results(self._f, self._inputs, span.rows)
+        done = 0
+        for block in results.blocks(given):
+            count = min(block.records, span.records - done)
+            if count:
+                first = span.first + done
+                difference = self._first_difference(block, range(first, first + count))
+                if difference:
+                    rows = _rows_of_record(results, done + difference.record)
+                    raise self._stale(rows, difference.text)
+            done += block.records
+        if done != span.records:
+            text = f"the number of records that f gives is now {done}, but was {span.records}"
+            raise self._stale(span.rows, text)
+
+    def _stale(self, rows: range, difference: str) -> ValueError:
+        return stale(self._folder, f"for {rows_named(rows)}, {difference}", self.changes)
+
+    def _first_difference(self, block: Block, records: range) -> "_Difference | None":
+        """Compare the first records of a block with the stored `records`."""
+        now = block.schema()
+        was = self.stored.schema
+        if now.structure != was.structure:
+            text = f"f now gives {outline(now.structure)}, but gave {outline(was.structure)}"
+            return _Difference(0, text)
+        names = [field_named(name) for name in names_in(was.structure)]
+        for name, new_seen, old_seen in zip(names, now.seen, was.seen, strict=True):
+            in_type = _difference_in_type(new_seen, old_seen)
+            if in_type:
+                return _Difference(0, f"{name} {in_type}")
+
+        differences = []
+        pairs = zip(block.columns(), self.stored.read(records), strict=True)
+        for field, (new, old) in enumerate(pairs):
+            found = self._difference_in_column(field, new, old)
+            if found:
+                differences.append(_Difference(found.record, f"{names[field]} {found.text}"))
+        return min(differences, key=lambda difference: difference.record, default=None)
+
+    def _difference_in_column(self, field: int, new: Column, old: Column) -> "_Difference | None":
+        """`new` may have more records than `old`, and those are not looked at."""
+        record = _first_true(new.lengths[: len(old.lengths)] != old.lengths)
+        if record is not None:
+            text = f"now has length {new.lengths[record]}, but had {old.lengths[record]}"
+            return _Difference(record, text)
+        if len(old.sizes):
+            return _difference_in_texts(new, old)
+        if not old.values.size:
+            return None
+
+        was = old.values.ravel()
+        now = new.values.ravel()[: len(was)]
+        differs = now != was
+        if differs.any() and jnp.issubdtype(now.dtype, jnp.inexact):
+            differs = self._scale(field).is_beyond_rounding(now, was)
+        at = _first_true(differs)
+        if at is None:
+            return None
+        entry = at // old.values[0].size
+        return _Difference(_record_of(old, entry), f"now holds {now[at]!s} in place of {was[at]!s}")
+
+    def _scale(self, field: int) -> "_Scale":
+        if field not in self._scales:
+            self._scales[field] = _Scale(self.stored, field)
+        return self._scales[field]
+
+
+class _Difference(NamedTuple):
+    record: int
+    """Its position among the records that were compared."""
+    text: str
+
+
+def _difference_in_type(now: Seen, was: Seen) -> str | None:
+    stored = max(was.forms, key=lambda form: form.kind != "empty")
+    for form in now.forms:
+        fits = form in was.forms or (form.kind == "empty" and stored.is_sequence)
+        if not fits:
+            return f"is now {form}, but was {stored}"
     return None
 
 
-def _text(flat: np.ndarray) -> str:
-    return repr(flat[:60].tobytes().decode(ENCODING[0], "replace") + "..." * (len(flat) > 60))
+def _difference_in_texts(new: Column, old: Column) -> _Difference | None:
+    entry = _first_true(new.sizes[: len(old.sizes)] != old.sizes)
+    if entry is None:
+        at = _first_true(new.values[: len(old.values)] != old.values)
+        if at is None:
+            return None
+        entry = int(locate(offsets_of(old.sizes), np.array(at)))
+    text = f"is now {_shown_text(new, entry)}, but was {_shown_text(old, entry)}"
+    return _Difference(_record_of(old, entry), text)
 
 
-class _Floats:
-    """Floats may differ by a small share of themselves, or of what is usual for their field.
+def _shown_text(column: Column, entry: int) -> str:
+    start, stop = offsets_of(column.sizes)[entry : entry + 2]
+    text = column.values[start:stop][:60].tobytes().decode(ENCODING[0], "replace")
+    if stop - start > 60:
+        text += "..."
+    return repr(text)
 
-    The second matters for a value that is near zero only because larger terms cancel.
+
+def _first_true(flags: np.ndarray) -> int | None:
+    if not flags.any():
+        return None
+    return int(flags.argmax())
+
+
+def _record_of(column: Column, entry: int) -> int:
+    if not len(column.lengths):
+        return entry
+    return int(locate(offsets_of(column.lengths), np.array(entry)))
+
+
+def _rows_of_record(results: Results, record: int) -> range:
+    """Return the input row that gave a record, or the batch if that is all that is known."""
+    firsts = offsets_of(results.counts)
+    call = int(locate(firsts, np.array(record)))
+    rows = results.rows_of_call(call)
+    if results.counts[call] != len(rows):
+        return rows
+    within = record - int(firsts[call])
+    return rows[within : within + 1]
+
+
+class _Scale:
+    """How far each column of a field of floats may move by rounding, from a sample of its values.
+
+    A field's columns lie along its last axis. A value may move by a small share of its size, or of
+    the usual size in its column. The second matters for a value that is near zero only because
+    larger terms cancel. But in a column with a large offset, as times have, a share of the size
+    could hide a real change. So the size counts for no more than `_MOST_SPREADS` deviations.
     """
 
-    def __init__(self) -> None:
-        self._usual: dict[str, list[float]] = {}
-        self._worst: dict[str, tuple[float, str]] = {}
+    def __init__(self, stored: Stored, field: int) -> None:
+        seen = stored.schema.seen[field]
+        floats = [form for form in seen.forms if jnp.issubdtype(form.dtype, jnp.inexact)]
+        floats = [form for form in floats if form.kind != "empty"]
+        precision = max(float(jnp.finfo(form.dtype).eps) for form in floats)
+        self._least_room = 4 * precision
+        self._room = max(_ROOM, self._least_room)
+        if precision < _ROOM_IN_FLOAT64:
+            self._room = _ROOM_IN_FLOAT64
 
-    def add(self, name: str, rows: range, new: Value, stored: np.ndarray) -> None:
-        room = max(_ROUNDING, 4 * float(jnp.finfo(new.form.dtype).eps))
-        wide = complex if stored.dtype.kind == "c" else float
-        now, was = new.flat.astype(wide).ravel(), stored.astype(wide).ravel()
-        if len(sizes := abs(was[np.isfinite(was) & (was != 0)])):
-            self._usual.setdefault(name, []).append(
-                float(np.median(sizes[:: len(sizes) // 64 + 1]))
-            )
-        if not (differs := ~np.isclose(now, was, room, 0, equal_nan=True)).any():
-            return
-        now, was = now[differs], was[differs]
+        self._width = 1
+        if floats[0].shape:
+            self._width = floats[0].shape[-1]
+        elif seen.shortest == seen.longest:
+            self._width = seen.longest
+        sample = _widened(_sample(stored, field)).reshape(-1, self._width)
         with np.errstate(all="ignore"):
-            errors = np.nan_to_num(abs(now - was) / room, nan=np.inf)
-        if errors[at := errors.argmax()] > self._worst.get(name, (0, ""))[0]:
-            change = f"{name} now holds {now[at]:.6g} in place of {was[at]:.6g}"
-            self._worst[name] = errors[at], f"for {rows_named(rows)}, {change}"
+            self._measure(np.ma.masked_invalid(sample))
 
-    def difference(self) -> str | None:
-        usual = {name: np.median(sizes) for name, sizes in self._usual.items()}
-        return next(
-            (x for name, (error, x) in self._worst.items() if error > usual.get(name, 0)), None
-        )
-
-
-def stored_in_piece(path: Path, witness: Witness) -> Stored:
-    wanted = range(witness.first, witness.first + witness.records)
-    for held, columns in piece.read_blocks(path, wanted.start) if wanted else ():
-        rows = range(max(held.start, wanted.start), min(held.stop, wanted.stop))
-        within = range(rows.start - held.start, rows.stop - held.start)
-        yield from map(list, zip(*(_values_in(x, within) for x in columns), strict=True))
-        if held.stop >= wanted.stop:
+    def _measure(self, sample: np.ma.MaskedArray) -> None:
+        self._usual_size = np.zeros(self._width)
+        self._center = np.zeros(self._width)
+        self._spread = np.full(self._width, np.inf)
+        if not len(sample):
             return
+        usual_size = np.ma.median(np.ma.masked_equal(abs(sample), 0), axis=0)
+        if usual_size.count():
+            # A column of zeros has no size of its own, and takes that of the smallest other one.
+            self._usual_size = usual_size.filled(usual_size.min())
+        # A few values, or equal ones, do not tell how much a column varies.
+        varies = (sample != sample.max(axis=0)).any(axis=0).filled(False)
+        is_known = varies & (sample.count(axis=0) >= 8)
+        self._center = sample.mean(axis=0).filled(0)
+        self._spread = np.where(is_known, sample.std(axis=0).filled(np.inf), np.inf)
+
+    def is_beyond_rounding(self, now: np.ndarray, was: np.ndarray) -> np.ndarray:
+        """Return which of some flat values have really changed."""
+        now = _widened(now).reshape(-1, self._width)
+        was = _widened(was).reshape(-1, self._width)
+        with np.errstate(all="ignore"):
+            size = np.maximum(abs(was), self._usual_size)
+            spread = np.maximum(abs(was - self._center), self._spread)
+            room = self._room * np.minimum(size, _MOST_SPREADS * spread)
+            room = np.maximum(room, self._least_room * abs(was))
+            is_close = np.isfinite(was) & (abs(now - was) <= room)
+        is_same = (now == was) | (np.isnan(now) & np.isnan(was))
+        return ~(is_close | is_same).ravel()
 
 
-def _values_in(column: Column, rows: range) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
-    values, lengths, sizes = column
-    offsets, text_offsets = offsets_of(lengths), offsets_of(sizes)
-    for row in rows:
-        start, stop = offsets[row : row + 2] if len(lengths) else (row, row + 1)
-        first, last = text_offsets[[start, stop]] if len(sizes) else (start, stop)
-        yield values[first:last], tuple(sizes[start:stop].tolist())
+def _sample(stored: Stored, field: int) -> np.ndarray:
+    """Return the flat values of one field, from records all over what is stored."""
+    total = stored.edges[-1]
+    values_in_record = 0
+    for seen in stored.schema.seen:
+        values_in_record += seen.longest * max(int(np.prod(form.shape)) for form in seen.forms)
+    at_once = min(max(_SAMPLED_VALUES // max(values_in_record, 1), 1), 64)
+    values = []
+    step = max(total // _SAMPLED_PLACES, at_once)
+    for start in range(0, total, step):
+        records = range(start, min(start + at_once, total))
+        values.append(_widened(stored.read(records)[field].values.ravel()))
+    return np.concatenate(values)
 
 
-def stored_in_result(leaves: Sequence[Source], witness: Witness) -> Stored:
-    def value(leaf: Source, row: int) -> Any:
-        if isinstance(leaf, Ragged):  # whose own indexing would pad the row first
-            return leaf.store[slice(*leaf.offsets[row : row + 2].tolist())]
-        return leaf[row : row + 1][0]
-
-    for row in range(witness.first, witness.first + witness.records):
-        yield [as_value(value(leaf, row))[1:] for leaf in leaves]
+def _widened(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "c":
+        return values.astype(np.complex128)
+    return values.astype(np.float64)

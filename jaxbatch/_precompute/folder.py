@@ -1,15 +1,20 @@
-"""A folder that is being filled, perhaps by several callers at once.
+"""The folder that is being filled, perhaps by several callers at once.
 
-Nobody waits for anybody, and there are no locks. Whatever counts is written in the caller's own
-folder, and then published by renaming. A rename onto a folder that holds something fails, so the
-first to publish a thing wins, and it never changes afterwards.
+Nobody waits for anybody, and there are no locks. A caller writes a file once, in its own folder,
+and then *publishes* it. The first to publish a name wins, and that file never changes afterwards.
 
-    unfinished/callers/<caller>/   What one caller has under way. Its workers stop once it is gone.
-    unfinished/claims/<name>       Who has begun what. These are only hints, to share out the work.
-    unfinished/pieces/             It appears together with the plan and the first piece.
-    unfinished/joining/            The manifest to be. It appears when all the pieces are there.
-    part-00000/                    Pieces that have been joined, and are then deleted.
-    manifest.json                  It appears last.
+    unfinished/callers/<caller>/       The drafts of one caller and its workers
+    unfinished/pieces/plan.json        The settings, and where the pieces begin
+    unfinished/pieces/<number>/piece   A finished piece. To make its folder is to claim the piece.
+    unfinished/joining/manifest.json   It appears when all the pieces are there.
+    part-00000/                        Pieces that have been joined, and are then deleted
+    manifest.json                      It appears last.
+
+A claim is only a hint that shares out the work, since its owner may have died.
+
+Two rules let this work on shared file systems. Only files are renamed, since a mounted bucket can
+neither rename a folder nor link a file. And a name is looked for by listing its folder, since NFS
+goes on saying for a while that a name is missing once it has been.
 """
 
 import contextlib
@@ -18,52 +23,96 @@ import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxbatch._precompute.piece import FILE
 from jaxbatch.datasets._files import describe_folder
 from jaxbatch.datasets._precomputed import MANIFEST, UNFINISHED, damaged, read_versioned
 
 _PLAN = "plan.json"
-_OURS = {"callers", "claims", "pieces", "joining"}
-_LEFT_OVER = f".{UNFINISHED}-"
+_PIECE = "piece"
+_RUNNING = "running"
+_IN_UNFINISHED = {"callers", "pieces", "joining", "claims"}  # Only version 1 wrote the last.
 
-
-class Overtaken(Exception):
-    """The work in hand is not needed any more."""
+_PAUSES = [0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16, 32]
+"""The seconds before each new attempt. Together they outlast the minute for which NFS caches."""
 
 
 class Folder:
     """The folder, as one caller and its workers use it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.caller = path, uuid.uuid4().hex
-        self._work = path / UNFINISHED
-        self.own = self._work / "callers" / self.caller
-        self._claims, self._pieces = self._work / "claims", self._work / "pieces"
-        self._joining = self._work / "joining"
+        self.path = path
+        self.caller = uuid.uuid4().hex
+        self._unfinished = path / UNFINISHED
+        self.own = self._unfinished / "callers" / self.caller
+        self._pieces = self._unfinished / "pieces"
+        self._joining = self._unfinished / "joining"
+        self._known_pieces: set[int] = set()
+
+    # How far the work is
 
     def is_finished(self) -> bool:
-        return (self.path / MANIFEST).exists()
+        return MANIFEST in names_in_folder(self.path)
 
     def is_computed(self) -> bool:
-        """Whether all the pieces have been made. From then on, they may be deleted."""
-        return self._joining.exists() or self.is_finished()
+        """Return whether all the pieces have been made. From then on, they may be deleted."""
+        return MANIFEST in names_in_folder(self._joining) or self.is_finished()
 
-    def needs_no_worker(self) -> bool:
-        """Whether this caller's workers should stop: the pieces are made, or it has left."""
-        return self.is_computed() or not self.own.exists()
+    def has_left(self) -> bool:
+        """Return whether the caller has stopped. That is how an executor's workers learn of it."""
+        return not (self.own / _RUNNING).exists()
+
+    def refuse_others_files(self) -> None:
+        """Raise if an unfinished folder holds anything that `precompute` did not write."""
+        found = _visible(names_in_folder(self.path))
+        within = set()
+        if UNFINISHED in found:
+            within = _visible(names_in_folder(self._unfinished))
+        if found <= {UNFINISHED} and within <= _IN_UNFINISHED:
+            return
+        if _PLAN in names_in_folder(self._pieces) or self.is_computed():
+            return
+        parts = {name for name in found if re.fullmatch(r"part-\d{5}", name)}
+        if parts and parts == found:
+            raise damaged(self.path, f"{MANIFEST} is missing")
+        raise FileExistsError(
+            f"precompute needs a folder of its own, but did not write what is in {self.path}. Pass "
+            f"a new or an empty one. {describe_folder(self.path)}"
+        )
+
+    def has_begun(self) -> bool:
+        return UNFINISHED in names_in_folder(self.path)
+
+    # One caller's stay
+
+    def retrying(self, attempt: Callable[[], None]) -> None:
+        """Call `attempt` again whenever it misses a file of this folder.
+
+        Usually another caller has got further and deleted that file, which the next attempt sees.
+        """
+        for pause in _PAUSES:
+            try:
+                return attempt()
+            except OSError as error:
+                if not self._has_vanished(error):
+                    raise
+                missing = error
+            self._known_pieces = set()
+            time.sleep(pause)
+        raise damaged(self.path, f"{missing.filename or 'a file'} is missing") from missing
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        self._refuse_others_files()
+        """Surround all that a caller writes to an unfinished folder."""
         try:
-            with self.unless(self.is_finished):
-                self.own.mkdir(parents=True)
-                self._claims.mkdir(exist_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
+            for path in self._unfinished, self._pieces, self._joining, self.own.parent, self.own:
+                claim(path)
+            (self.own / _RUNNING).touch()
             yield
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -71,146 +120,169 @@ class Folder:
                     f"The finished pieces in {self.path} are kept. Make room there, and call "
                     "precompute again."
                 )
-            for claim in self._claims.glob("*"):  # so that the next call goes in order again
-                claim.unlink(missing_ok=True)
+            self._release_claims()
             raise
         finally:
-            self._remove(self.own)
-
-    @contextlib.contextmanager
-    def unless(self, is_done: Callable[[], bool]) -> Iterator[None]:
-        """Around work whose files may vanish, because another caller got further."""
-        try:
-            yield
-        except (Overtaken, OSError):
-            if not is_done():
-                raise
-
-    def _refuse_others_files(self) -> None:
-        def names(folder: Path) -> set[str]:
-            with contextlib.suppress(FileNotFoundError):
-                return {x for x in os.listdir(folder) if x[0] != "." and x != "lost+found"}
-            return set()
-
-        found, within = names(self.path), names(self._work)
-        is_ours = found <= {UNFINISHED} and within <= _OURS
-        if is_ours or (self._pieces / _PLAN).exists() or self.is_computed():
-            return
-        if all(re.fullmatch(r"part-\d{5}", x) and (self.path / x).is_dir() for x in found):
-            raise damaged(self.path, f"{MANIFEST} is missing")
-        raise FileExistsError(
-            f"precompute needs a folder of its own, but did not write what is in {self.path}. Pass "
-            f"a new or an empty one. {describe_folder(self.path)}"
-        )
-
-    def claim(self, name: str, *, shared: bool = True) -> bool:
-        """Whether nobody had claimed `name`: of all workers, or else of this caller's."""
-        try:
-            ((self._claims if shared else self.own) / name).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
-
-    def draft(self) -> Path:
-        """A new folder, in which to write something that is to be published."""
-        (draft := self.own / uuid.uuid4().hex).mkdir()
-        return draft
-
-    def publish(self, draft: Path, name: Path) -> bool:
-        """Whether it was the first. If not, the draft stays where it is."""
-        _sync(draft)
-        try:
-            draft.rename(name)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-            return False
-        return True
-
-    def piece(self, number: int) -> Path:
-        return self._pieces / str(number)
-
-    def has_piece(self, number: int) -> bool:
-        return (self.piece(number) / FILE).exists()
-
-    def pieces(self) -> set[int]:
-        with contextlib.suppress(FileNotFoundError):
-            return {int(name) for name in os.listdir(self._pieces) if name.isdigit()}
-        return set()
-
-    def plan(self) -> dict[str, Any] | None:
-        """What the first piece was made under, once there is one."""
-        if not self._pieces.exists():
-            return None
-        return read_versioned(self._pieces / _PLAN, self.path)
-
-    def found(self, plan: dict[str, Any], number: int, draft: Path) -> bool:
-        """Publish the very first piece, unless there is one.
-
-        It appears in one step with the plan. So whoever comes second always has results to hold
-        their own function against, before they add any.
-        """
-        if self._pieces.exists():
-            return False
-        pieces = self.draft()
-        _write_json(pieces / _PLAN, plan)
-        _sync(draft)
-        draft.rename(pieces / str(number))
-        if not (is_first := self.publish(pieces, self._pieces)):
-            (pieces / str(number)).rename(draft)
-        return is_first
-
-    def close(self, manifest: dict[str, Any]) -> bool:
-        """Say that all the pieces are there. Gives whether this caller was the first to."""
-        _write_json((draft := self.draft()) / MANIFEST, manifest)
-        return self.publish(draft, self._joining)
-
-    def manifest_to_be(self) -> dict[str, Any]:
-        return read_versioned(self._joining / MANIFEST, self.path)
-
-    def drop_joined(self, pieces: range) -> None:
-        _sync(self.path)  # the part has to outlast a power cut before its pieces go
-        for number in pieces:
-            shutil.rmtree(self.piece(number), ignore_errors=True)
-
-    def finish(self, manifest: dict[str, Any]) -> None:
-        _write_json((draft := self.draft()) / MANIFEST, manifest)
-        (draft / MANIFEST).replace(self.path / MANIFEST)  # any other caller's is the same
-        _sync(self.path)
+            with contextlib.suppress(OSError):
+                (self.own / _RUNNING).unlink()
+            shutil.rmtree(self.own, ignore_errors=True)
 
     def tidy(self) -> None:
         """Remove all that is unfinished, also what a caller that was killed has left."""
         with contextlib.suppress(OSError):
-            if set(os.listdir(self._work)) <= _OURS:
-                self._remove(self._work)
-        for path in self.path.glob(_LEFT_OVER + "[0-9a-f]" * 32):
-            shutil.rmtree(path, ignore_errors=True)
+            for name in names_in_folder(self.path):
+                if re.fullmatch(rf"\.{UNFINISHED}-[0-9a-f]{{32}}", name):  # Version 1 left these.
+                    shutil.rmtree(self.path / name)
+            for _ in range(3):  # A late worker may add a file while the others are deleted.
+                if not self.has_begun() or not names_in_folder(self._unfinished) <= _IN_UNFINISHED:
+                    return
+                self.drop_pieces(self._claimed())  # No piece may outlast the plan.
+                shutil.rmtree(self._unfinished, ignore_errors=True)
 
-    def _remove(self, path: Path) -> None:
-        """It is moved away first, so that nobody can publish from it or into it any more."""
+    # Pieces
+
+    def piece(self, number: int) -> Path:
+        return self._pieces / str(number) / _PIECE
+
+    def claim_piece(self, number: int) -> bool:
+        return claim(self.piece(number).parent)
+
+    def has_piece(self, number: int) -> bool:
+        return _PIECE in names_in_folder(self.piece(number).parent)
+
+    def pieces(self) -> set[int]:
+        """Return the numbers of the finished pieces."""
+        claimed = self._claimed()
+        new = set(filter(self.has_piece, claimed - self._known_pieces))
+        self._known_pieces = (self._known_pieces & claimed) | new
+        return self._known_pieces
+
+    def drop_pieces(self, numbers: range | set[int]) -> None:
+        for number in numbers:
+            shutil.rmtree(self.piece(number).parent, ignore_errors=True)
+
+    def publish_plan(self, plan: dict[str, Any], number: int, draft: Path) -> None:
+        """Publish the plan unless there is one, together with the draft of piece `number`.
+
+        Whoever reads the plan first moves that draft into place. So a caller who comes second
+        always has results to compare its own function with, before it adds any.
+        """
+        first_piece = [number, self.caller, draft.name]
+        self.publish_json(plan | {"first_piece": first_piece}, self._pieces / _PLAN)
+
+    def plan(self) -> dict[str, Any] | None:
+        if _PLAN not in names_in_folder(self._pieces):
+            return None
+        plan = read_versioned(self._pieces / _PLAN, self.path)
+        if "first_piece" in plan:
+            number, caller, name = plan["first_piece"]
+            draft = self.own.with_name(caller) / Path(name).name
+            if not self.has_piece(int(number)):
+                with contextlib.suppress(FileNotFoundError):  # Another has just moved it.
+                    draft.replace(self.piece(int(number)))
+        return plan
+
+    def end_computing(self, manifest: dict[str, Any]) -> None:
+        self.publish_json(manifest, self._joining / MANIFEST)
+
+    def manifest_to_be(self) -> dict[str, Any]:
+        return read_versioned(self._joining / MANIFEST, self.path)
+
+    # Publishing
+
+    def new_draft(self) -> Path:
+        return self.own / uuid.uuid4().hex
+
+    def publish_json(self, content: Any, target: Path) -> None:
+        while target.name not in names_in_folder(target.parent):
+            draft = self.new_draft()
+            write_json(draft, content)
+            publish(draft, target)
+
+    def _claimed(self) -> set[int]:
+        return {int(name) for name in names_in_folder(self._pieces) if name.isdigit()}
+
+    def _release_claims(self) -> None:
+        """Remove the empty folders of pieces, so that the next call goes in order again."""
         with contextlib.suppress(OSError):
-            path = path.rename(self.path / f"{_LEFT_OVER}{uuid.uuid4().hex}")
-        shutil.rmtree(path, ignore_errors=True)
+            for number in self._claimed() - self.pieces():
+                self.piece(number).parent.rmdir()
+
+    def _has_vanished(self, error: OSError) -> bool:
+        if error.errno == errno.ESTALE:  # NFS says so of an open file that another host deleted.
+            return error.__cause__ is None  # With a cause, it is an error of `f` or of the input.
+        is_ours = str(error.filename).startswith(f"{self.path}{os.sep}")
+        return isinstance(error, FileNotFoundError) and is_ours
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Give a draft the name `target`, unless a file has that name. The draft is used up either way.
+
+    A rename would replace an existing file, so a look for the name beforehand is not enough. Each
+    contender therefore moves its draft next to the target, and deletes the others' drafts there.
+    Only then does it look and rename. Of two contenders, one has lost its draft by then, or sees
+    the other's file. Both may have lost their drafts, so callers go on until the target is there.
+    """
+    folder = target.parent
+    claim(folder)
+    prefix = f".{target.name}."
+    candidate = folder / f"{prefix}{draft.name}"
+    draft.replace(candidate)
+    try:
+        for name in names_in_folder(folder):
+            if name.startswith(prefix) and name != candidate.name:
+                (folder / name).unlink(missing_ok=True)
+        if target.name not in names_in_folder(folder):
+            with contextlib.suppress(FileNotFoundError):
+                candidate.replace(target)
+    finally:
+        candidate.unlink(missing_ok=True)
+
+
+def missing_error(path: Path) -> FileNotFoundError:
+    """Return the error for which `Folder.retrying` makes another attempt."""
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+
+
+def claim(path: Path) -> bool:
+    """Make a folder, and return whether it is new. Even on a bucket, only one caller succeeds."""
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def names_in_folder(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except FileNotFoundError:
+        return set()
 
 
 @contextlib.contextmanager
-def writing(path: Path, mode: str = "wb") -> Iterator[IO[bytes]]:
-    """A file whose contents are on the disk afterwards, and so outlast a machine that is lost."""
-    with open(path, mode) as file:
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Give a new file. Its contents are on the disk afterwards, and so outlast a power cut."""
+    with open(path, "wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
 
 
-def _write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any) -> None:
     with writing(path) as file:
         file.write(json.dumps(content).encode() + b"\n")
 
 
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can do it for a folder
+def sync(folder: Path) -> None:
+    """Have the names in a folder outlast a power cut, on the file systems that can."""
+    with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _visible(names: set[str]) -> set[str]:
+    return {name for name in names if not name.startswith(".") and name != "lost+found"}

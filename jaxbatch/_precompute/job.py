@@ -1,200 +1,210 @@
-"""What a worker does: it claims pieces, computes them and publishes them."""
+"""What a worker does: it goes through stretches of pieces, and computes or checks each piece."""
 
+import bisect
 import contextlib
 import enum
 import functools
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-from jaxbatch._precompute import check, piece
-from jaxbatch._precompute.cuts import piece_edges
-from jaxbatch._precompute.folder import Folder, Overtaken, writing
-from jaxbatch._precompute.gather import Gatherer
-from jaxbatch._precompute.inputs import Given, Inputs, Reading
-from jaxbatch._precompute.results import results
+from jaxbatch._precompute import check, storage
+from jaxbatch._precompute.folder import Folder, publish, writing
+from jaxbatch._precompute.inputs import Given, Inputs
+from jaxbatch._precompute.results import Results
 from jaxbatch._precompute.schema import Schema
 from jaxbatch._running import settings as jax_settings
 from jaxbatch._running.threads import check_stopped
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming
 
-_BLOCK_BYTES = 2**23
-_INTERVAL = 0.05  # seconds between a worker's looks at the folder
+Stretches: TypeAlias = Iterable[Sequence[int]]
+ShowProgress: TypeAlias = Callable[[], None]
+
+_INTERVAL = 0.05  # A worker looks up from its piece at most once in so many seconds.
 
 
-class Manner(enum.Enum):
-    """How a worker treats a piece that another has claimed. That other may be dead."""
+class Task(enum.Enum):
+    """What to do with each piece. The last three differ for one that another caller has claimed.
 
-    LEAVE_ITS_STRETCH = enum.auto()
-    LEAVE_THE_PIECE = enum.auto()
-    DO_IT_TOO = enum.auto()
+    A caller takes those three in turn. So callers share the work, and none waits for a dead one.
+    """
+
+    CHECK = enum.auto()
+    COMPUTE_UNCLAIMED_STRETCHES = enum.auto()
+    COMPUTE_UNCLAIMED_PIECES = enum.auto()
+    COMPUTE_ALL = enum.auto()
 
 
-class Round(NamedTuple):
-    """One pass of a caller's workers over the pieces that are missing."""
-
-    number: int
-    manner: Manner
-    stretches: Sequence[Sequence[int]]
+class _NotNeeded(Exception):
+    """Ends the work on a piece that nobody needs any more."""
 
 
 class Job:
-    """One call of `precompute`. Each worker gets it once, and threads share it."""
+    """One call of `precompute`. Each worker process gets a copy, and threads share it."""
 
     def __init__(
         self, f: Callable[[Any], Any] | None, inputs: Inputs, folder: Folder, ragged: list[str]
     ) -> None:
-        self.f, self.inputs, self.folder, self.ragged = f, inputs, folder, ragged
+        self.f = f
+        self.inputs = inputs
+        self.folder = folder
+        self.ragged = ragged
         self.settings = {
             "input_rows": inputs.size,
             "batch_size": inputs.batch_size,
             "ragged": ragged,
         }
-        self.reports = False
-        """Whether workers note in the folder how far they are."""
+        self.checker: check.Checker | None = None
+        """What `Task.CHECK` compares with."""
+        self.rows_done: dict[int, int] = {}
+        """How far the work on each piece is, as far as this process knows."""
         self._jax_settings = jax_settings.of_this_thread()
         del self._jax_settings["jax_default_device"]  # A device cannot be pickled.
-        self._schema = Schema()  # as far as this worker knows it, so that errors come early
-        self._checked: set[int] | None = None  # the pieces held against `f`, once there is a plan
+        self._schema = Schema()  # It has all that this worker knows, so that errors come early.
+        self._has_plan = False
+        self._spot_checked: set[int] = set()
 
     @functools.cached_property
     def edges(self) -> list[int]:
-        """Those of the folder's plan take their place, if it has one."""
-        return piece_edges(self.inputs)
-
-    def named_parts(self) -> list[tuple[str, Any]]:
-        return [("f", self.f), *zip(self.inputs.names, self.inputs.sources, strict=True)]
+        """The first row of each piece. The edges in the folder take their place, if it has any."""
+        return self.inputs.piece_edges()
 
     def rows(self, number: int) -> range:
         return range(self.edges[number], self.edges[number + 1])
 
-    def examine(self, *, has_begun: bool) -> list[piece.Summary]:
-        """Check the pieces that others have made since the last look, and raise if they differ.
+    def named_parts(self) -> list[tuple[str, Any]]:
+        """Return the user's objects, so that `pickled` can name one that cannot be sent."""
+        return [("f", self.f), *zip(self.inputs.names, self.inputs.sources, strict=True)]
 
-        It gives the summaries of all the pieces that are there, in order.
+    # The pieces of others
+
+    def saved_pieces(self, *, has_begun: bool) -> dict[int, storage.Summary]:
+        """Return the summaries of the pieces in the folder. Raise if their settings are not ours.
+
+        Until this job `has_begun` a piece of its own, it can follow the folder's edges.
         """
         folder = self.folder
-        if (plan := folder.plan()) is None:
-            return []
+        plan = folder.plan()
+        if plan is None:
+            return {}
         with blaming(folder.path, "Its plan"):
-            settings, edges = {name: plan[name] for name in self.settings}, plan["edges"]
+            settings = {name: plan[name] for name in self.settings}
+            edges = plan["edges"]
         check.check_settings(folder.path, settings, self.settings)
         if has_begun and edges != self.edges:
             raise ValueError(
                 f"Another program is filling {folder.path} from data that is stored in other "
                 "chunks. Call precompute again, which then follows its pieces."
             )
-        self.edges, checked = edges, self._checked or set()
-        summaries = {i: piece.read_summary(folder.piece(i)) for i in sorted(folder.pieces())}
-        new = {i: summary for i, summary in summaries.items() if i not in checked}
-        others = {x: i for i in new if new[i].caller != folder.caller for x in new[i].witnesses}
-        count = check.how_many(self.inputs, sum(len(self.rows(i)) for i in set(others.values())))
-        witnesses = (
-            (x, new[others[x]].schema, check.stored_in_piece(folder.piece(others[x]), x))
-            for x in check.few_of(list(others), count)
-        )
-        check.check_results(folder.path, self.f, self.inputs, witnesses)
-        for summary in new.values():
-            self._schema = self._schema.beside(summary.schema)
-        self._checked = checked | set(new)
-        return list(summaries.values())
+        self.edges = edges
+        return {number: storage.read_summary(folder.piece(number)) for number in folder.pieces()}
 
-    def work(self, this: Round, look: Callable[[], None] | None = None) -> None:
+    def spot_check_pieces(
+        self, summaries: dict[int, storage.Summary], changes: Sequence[str] = ()
+    ) -> check.Checker:
+        """Spot-check the pieces that other callers have added. Return the checker that did it."""
+        stored = storage.stored_in_pieces(self.folder, summaries, self.edges)
+        new = summaries.keys() - self._spot_checked
+        new = {number for number in new if summaries[number].caller != self.folder.caller}
+        witnesses = [x for x in stored.witnesses if bisect.bisect(self.edges, x.start) - 1 in new]
+        rows = sum(len(self.rows(number)) for number in new)
+        checker = check.Checker(self.folder.path, self.f, self.inputs, stored, changes)
+        checker.spot_check(witnesses, rows)
+        self._spot_checked = self._spot_checked | summaries.keys()
+        self._schema = self._schema.merged(stored.schema)
+        self._has_plan = self._has_plan or bool(summaries)
+        return checker
+
+    # A worker's loop
+
+    def work(self, task: Task, stretches: Stretches, show: ShowProgress | None = None) -> None:
         with taking_turns():  # This may be a thread of the user's executor.
-            for number, inputs in self.claimed(this):
-                self.compute(number, inputs, look)
+            for number, given in self.pieces_to_do(task, stretches):
+                self.do_piece(task, number, given, show)
 
-    def claimed(self, this: Round) -> Iterator[tuple[int, Iterator[Given]]]:
-        """Each piece that this worker is to compute, and its inputs, which are not yet read."""
-        folder = self.folder
-        with contextlib.closing(Reading(self.inputs)) as reading:
-            for stretch in this.stretches:
-                if not folder.claim(f"round-{this.number}-{stretch[0]}", shared=False):
-                    continue
+    def pieces_to_do(self, task: Task, stretches: Stretches) -> Iterator[tuple[int, Given]]:
+        """Yield the number of each piece that falls to this worker, and its unread inputs."""
+        with self.inputs.reading() as read:
+            for stretch in stretches:
                 for number in stretch:
-                    self._stop_if_not_needed()
-                    if folder.has_piece(number):
+                    if not self.is_needed(task):
+                        return
+                    if task is Task.CHECK or self.folder.claim_piece(number):
+                        yield number, read(self.rows(number))
+                    elif self.folder.has_piece(number):
                         continue
-                    if folder.claim(str(number)) or this.manner is Manner.DO_IT_TOO:
-                        yield number, reading.given(self.rows(number))
-                    elif this.manner is Manner.LEAVE_ITS_STRETCH:
+                    elif task is Task.COMPUTE_ALL:
+                        yield number, read(self.rows(number))
+                    elif task is Task.COMPUTE_UNCLAIMED_STRETCHES:
                         break
 
-    def compute(
-        self, number: int, inputs: Iterable[Given], look: Callable[[], None] | None = None
+    def do_piece(
+        self, task: Task, number: int, given: Iterable[Any], show: ShowProgress | None = None
     ) -> None:
-        """Make one piece, unless another worker is quicker. `look` is called now and then."""
-        draft = self.folder.draft()
-        try:
-            with jax_settings.applied(self._jax_settings):
-                with writing(draft / piece.FILE) as file:
-                    watched = self._watched(number, inputs, look)
-                    self._write(number, watched, piece.PieceWriter(file))
-                self._publish(number, draft)
-        except Overtaken:
-            self._stop_if_not_needed()
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        if look:
-            look()
-
-    def _write(self, number: int, inputs: Iterable[Given], writer: piece.PieceWriter) -> None:
-        whole, unit, gatherer = self.rows(number), self.inputs.batch_size or 1, Gatherer()
-        counts = [0] * len(whole[::unit])  # of the records that each row or batch gives
-
-        def save() -> None:
-            known = self._schema.beside(schema := gatherer.schema())
-            known.fields(self.ragged)  # which raises if the types do not go together
-            self._schema = known
-            writer.add(schema, gatherer.columns(), gatherer.count)
-
-        for rows, result in results(self.f, inputs):
-            at = (rows.start - whole.start) // unit
-            if not self.inputs.are_batches:
-                gatherer.add_record(result, rows)
-                counts[at] += 1
-            elif self.inputs.batch_size:
-                counts[at] += gatherer.add_batch(result, rows)
+        watched = self._watched(task, number, given, show)
+        with jax_settings.applied(self._jax_settings), contextlib.suppress(_NotNeeded):
+            if task is Task.CHECK:
+                assert self.checker
+                self.checker.compare(self.checker.stored.spans[number], watched)
             else:
-                counts[at : at + len(rows)] = [1] * gatherer.add_batch(result, rows)
-            if gatherer.nbytes >= _BLOCK_BYTES:
-                save()
-                gatherer = Gatherer()
-        if gatherer.count:
-            save()
-        writer.end(self.folder.caller, check.witnesses_of(whole, unit, counts))
+                self._compute(number, watched)
+            self.rows_done[number] = len(self.rows(number))
+        if show:
+            show()
 
-    def _publish(self, number: int, draft: Path) -> None:
-        self._stop_if_not_needed()
-        if self._checked is None:
-            plan = {"format": FORMAT, "version": VERSION, **self.settings, "edges": self.edges}
-            if self.folder.found(plan, number, draft):
-                self._checked = set()
-                return
-            self.examine(has_begun=True)
-        self.folder.publish(draft, self.folder.piece(number))
+    def is_needed(self, task: Task) -> bool:
+        check_stopped()
+        if task is Task.CHECK:
+            return True
+        return not self.folder.has_left() and not self.folder.is_computed()
 
     def _watched(
-        self, number: int, inputs: Iterable[Given], look: Callable[[], None] | None
-    ) -> Iterator[Given]:
-        folder, due = self.folder, time.monotonic() + _INTERVAL
-        for given in inputs:
-            yield given
-            if time.monotonic() > due:
-                self._stop_if_not_needed()
-                if folder.has_piece(number):
-                    raise Overtaken
-                if self.reports:
-                    done = given[0].start - self.edges[number]
-                    (folder.own / f"progress-{number}").write_text(str(done))
-                if look:
-                    look()
-                due = time.monotonic() + _INTERVAL
+        self, task: Task, number: int, given: Iterable[Any], show: ShowProgress | None
+    ) -> Given:
+        """Pass on a piece's inputs. Now and then, note the progress and see whether to go on."""
+        due = time.monotonic() + _INTERVAL
+        for rows, argument in given:
+            yield rows, argument
+            now = time.monotonic()
+            if now < due:
+                continue
+            if not self.is_needed(task):
+                raise _NotNeeded
+            if task is not Task.CHECK and self.folder.has_piece(number):
+                raise _NotNeeded
+            self.rows_done[number] = rows.start - self.edges[number]
+            # On a bucket each look is a request, so the looks keep to a small share of the time.
+            due = now + max(_INTERVAL, 20 * (time.monotonic() - now))
+            if show:
+                show()
 
-    def _stop_if_not_needed(self) -> None:
-        check_stopped()
-        if self.folder.needs_no_worker():
-            raise Overtaken
+    def _compute(self, number: int, given: Given) -> None:
+        draft = self.folder.new_draft()
+        results = Results(self.f, self.inputs, self.rows(number))
+        try:
+            with writing(draft) as file:
+                writer = storage.PieceWriter(file)
+                for block in results.blocks(given):
+                    schema = block.schema()
+                    known = self._schema.merged(schema)
+                    known.fields(self.ragged)  # It raises if the types do not go together.
+                    self._schema = known
+                    writer.add(block, schema)
+                writer.end(self.folder.caller, check.witnesses_of(results))
+            self._publish(number, draft)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _publish(self, number: int, draft: Path) -> None:
+        if not self.is_needed(Task.COMPUTE_ALL):
+            raise _NotNeeded
+        if not self._has_plan:
+            # Another caller may have begun since ours looked. If its function is plainly another,
+            # this adds nothing to its pieces, and so that caller can still finish.
+            plan = {"format": FORMAT, "version": VERSION, **self.settings, "edges": self.edges}
+            self.folder.publish_plan(plan, number, draft)
+            self.spot_check_pieces(self.saved_pieces(has_begun=True))
+        if not self.folder.has_piece(number):
+            publish(draft, self.folder.piece(number))

@@ -1,4 +1,4 @@
-"""One pass over a dataset, whose results are kept on disk."""
+"""`precompute`, and the outline of one call: check what is there, compute the rest, and join it."""
 
 import contextlib
 import itertools
@@ -10,20 +10,13 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.progress import bar_class
 from jaxbatch._files.paths import PathLike, local_folder
-from jaxbatch._precompute import check
-from jaxbatch._precompute.crew import hired
-from jaxbatch._precompute.cuts import stretches
-from jaxbatch._precompute.folder import Folder, Overtaken
+from jaxbatch._precompute import check, storage
+from jaxbatch._precompute.folder import Folder, missing_error
 from jaxbatch._precompute.inputs import Inputs
-from jaxbatch._precompute.job import Job, Manner, Round
-from jaxbatch._precompute.join import join, manifest_of
-from jaxbatch._precompute.piece import Witness
-from jaxbatch._precompute.progress import Progress
-from jaxbatch._precompute.schema import Schema
+from jaxbatch._precompute.job import Job, Task
+from jaxbatch._precompute.workers import Workers
 from jaxbatch._running.turns import taking_turns
-from jaxbatch.datasets._precomputed import assemble, blaming, open_fields, read_manifest
-
-_FEWEST_TASKS = 8
+from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming, open_result, read_manifest
 
 
 @taking_turns()
@@ -69,68 +62,132 @@ def precompute(
     """
     if f is not None:
         checks.function("f", f, "record" if batch_size is None else "batch")
-    batch_size = None if batch_size is None else checks.integer("batch_size", batch_size)
+    if batch_size is not None:
+        batch_size = checks.integer("batch_size", batch_size)
     count = checks.workers(workers, processes)
     if executor is not None:
         _check_executor(executor, workers, processes)
     if progress:
-        bar_class()
-    place = Folder(local_folder("folder", folder))
-    job = Job(f, Inputs(data, batch_size, is_copy=f is None), place, _names(ragged))
+        bar_class()  # It raises now if the extra is missing.
+    path = local_folder("folder", folder)
+    inputs = Inputs(data, batch_size, is_copy=f is None)
+    job = Job(f, inputs, Folder(path), _ragged_names(ragged))
+    pool = Workers(job, count, processes, executor, progress)
 
-    is_checked = False
-    if not place.is_finished():
-        with place.entered():
-            with place.unless(place.is_computed):
-                is_checked = _compute(job, count, processes, executor, progress)
-            with place.unless(place.is_finished):
-                join(place)
-    manifest = read_manifest(place.path)
-    place.tidy()
-    with blaming(place.path):
-        leaves = open_fields(place.path, manifest)
-        result = assemble(manifest["structure"], iter(leaves))
-        settings = {name: manifest["made_with"][name] for name in job.settings}
-        schema = Schema.from_json(manifest["check"]["schema"])
-        witnesses = [Witness(*x) for x in manifest["check"]["witnesses"]]
-    if not is_checked:
-        check.check_settings(place.path, settings, job.settings)
-        few = check.few_of(witnesses, check.how_many(job.inputs, job.inputs.size))
-        stored = ((x, schema, check.stored_in_result(leaves, x)) for x in few)
-        check.check_results(place.path, f, job.inputs, stored)
+    with contextlib.closing(inputs), contextlib.closing(pool):
+        call = _Call(job, pool)
+        job.folder.retrying(call.fill_folder)
+        manifest = read_manifest(path)
+        result = open_result(path, manifest)
+        call.check_result(manifest)
+    job.folder.tidy()
     return result
 
 
-def _compute(
-    job: Job, workers: int, processes: bool, executor: Executor | None, progress: bool
-) -> bool:
-    """See that all the pieces are made. Gives whether this caller has checked the others' ones."""
-    folder = job.folder
-    if folder.is_computed():
-        return False
-    job.examine(has_begun=False)
-    job.reports = progress
-    runs = stretches(job.inputs, job.edges, 1 if executor is None else _FEWEST_TASKS)
-    with contextlib.ExitStack() as stack:
-        look = stack.enter_context(contextlib.closing(Progress(job))).look if progress else None
-        crew = stack.enter_context(hired(job, workers, processes, executor, look))
-        for number, manner in enumerate(
-            itertools.chain(Manner, itertools.repeat(Manner.DO_IT_TOO))
-        ):
-            done = folder.pieces()
-            missing = [some for run in runs if (some := [i for i in run if i not in done])]
-            if not missing or folder.is_computed():
-                break
-            crew(Round(number, manner, missing))
-        if len(summaries := job.examine(has_begun=True)) != len(job.edges) - 1:
-            raise Overtaken  # another caller has begun to join the pieces, which deletes them
-        if (manifest := manifest_of(job, summaries)) is None:
+class _Call:
+    """What the caller's own thread does. Other callers may overtake it at any point."""
+
+    def __init__(self, job: Job, workers: Workers) -> None:
+        self._job = job
+        self._folder = job.folder
+        self._workers = workers
+        self._has_checked_all = False
+
+    def fill_folder(self) -> None:
+        folder = self._folder
+        if folder.is_finished():
+            return
+        folder.refuse_others_files()
+        if folder.has_begun() and not folder.is_computed():
+            self._check_pieces(has_begun=False)  # Nothing is written until they have passed.
+        with folder.entered():
+            if not folder.is_computed():
+                self._compute_pieces()
+                self._end_computing()
+            if not folder.is_finished():
+                storage.join(folder)
+
+    def check_result(self, manifest: dict[str, Any]) -> None:
+        """Raise unless the finished folder holds what `f` gives."""
+        if self._has_checked_all:
+            return
+        job = self._job
+        path = self._folder.path
+        with blaming(path):
+            settings = {name: manifest["made_with"][name] for name in job.settings}
+            stored = storage.stored_in_parts(path, manifest)
+        check.check_settings(path, settings, job.settings)
+        checker = check.Checker(path, job.f, job.inputs, stored)
+        checker.spot_check(stored.witnesses, job.inputs.size)
+
+    def _check_pieces(self, *, has_begun: bool) -> dict[int, storage.Summary]:
+        """Raise unless the pieces of other callers hold what `f` gives. Return all the pieces."""
+        summaries = self._job.saved_pieces(has_begun=has_begun)
+        self._job.spot_check_pieces(summaries)
+        return summaries
+
+    def _compute_pieces(self) -> None:
+        folder = self._folder
+        tasks = itertools.chain(
+            [Task.COMPUTE_UNCLAIMED_STRETCHES, Task.COMPUTE_UNCLAIMED_PIECES],
+            itertools.repeat(Task.COMPUTE_ALL),
+        )
+        with self._workers.showing("precompute"):
+            for task in tasks:
+                missing = set(range(len(self._job.edges) - 1)) - folder.pieces()
+                if not missing or folder.is_computed():
+                    return
+                if folder.has_left():  # Its own folder was deleted, and then no worker would work.
+                    raise missing_error(folder.own)
+                self._workers.run(task, missing)
+
+    def _end_computing(self) -> None:
+        """Check the pieces that others have added meanwhile, and say how all are to be joined."""
+        folder = self._folder
+        if folder.is_computed():
+            return
+        summaries = self._check_pieces(has_begun=True)
+        if folder.is_computed():
+            return  # Joining deletes pieces, so those that were checked may not have been all.
+        for number in range(len(self._job.edges) - 1):
+            if number not in summaries:
+                raise missing_error(folder.piece(number))
+        if not any(summary.records for summary in summaries.values()):
             folder.tidy()
             raise ValueError(
-                f"f dropped every row of the {job.inputs.size:,}, so there is no dataset. Check "
-                "that it returns its record."
+                f"f dropped every row of the {self._job.inputs.size:,}, so there is no dataset. "
+                "Check that it returns its record."
             )
-        return folder.close(manifest)
+        folder.end_computing(self._manifest(summaries))
+        self._has_checked_all = True
+
+    def _manifest(self, summaries: dict[int, storage.Summary]) -> dict[str, Any]:
+        job = self._job
+        stored = storage.stored_in_pieces(self._folder, summaries, job.edges)
+        try:
+            fields = stored.schema.fields(job.ragged)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Both are saved in {self._folder.path}: then pass a new folder."
+            ) from None
+        part_edges = storage.part_edges([summaries[number] for number in sorted(summaries)])
+        parts = []
+        for start, stop in itertools.pairwise(part_edges):
+            parts.append(stored.edges[stop] - stored.edges[start])
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "rows": sum(parts),
+            "parts": parts,
+            "structure": stored.schema.structure,
+            "fields": [field.to_json() for field in fields],
+            "made_with": job.settings,
+            "check": {
+                "schema": stored.schema.to_json(),
+                "witnesses": check.few_of(stored.witnesses, check.MOST_WITNESSES),
+            },
+            "pieces": part_edges,  # Joining takes this out.
+        }
 
 
 def _check_executor(executor: Executor, workers: int | None, processes: bool) -> None:
@@ -143,10 +200,11 @@ def _check_executor(executor: Executor, workers: int | None, processes: bool) ->
         raise ValueError("An executor has workers of its own. Leave out workers= and processes=.")
 
 
-def _names(ragged: Iterable[str]) -> list[str]:
-    names = (
-        [ragged] if isinstance(ragged, str) or not isinstance(ragged, Iterable) else list(ragged)
-    )
+def _ragged_names(ragged: Iterable[str]) -> list[str]:
+    if isinstance(ragged, str) or not isinstance(ragged, Iterable):
+        names = [ragged]
+    else:
+        names = list(ragged)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f'ragged must be the names of fields, such as ["tokens"]; got {ragged!r}.')
     return sorted(set(names))

@@ -1,25 +1,99 @@
-"""The types that `f` has given so far, and the one in which each field is stored.
+"""The structure of `f`'s records, the types of their fields, and how each field is stored.
 
 A field's type follows from the set of forms that its values had. So it does not depend on the order
-in which the pieces were made, or on who made them.
+in which the pieces were made, or on who made them. Each form keeps the first input rows that gave
+it, so that an error can name them.
 """
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxbatch._precompute.values import (
-    BYTE,
-    Form,
-    Structure,
-    field_named,
-    names_in,
-    outline,
-    rows_named,
-)
-from jaxbatch.datasets._precomputed import Field, is_numpys_own
+from jaxbatch.datasets._precomputed import Field, assemble, is_numpys_own
+
+Structure: TypeAlias = Any
+"""`None` for a value, and `(kind, keys, structures)` for a dict or a tuple. JSON can hold it."""
+
+BYTE = np.dtype(np.uint8)
+_USUAL_VALUES = {int, float, bool, str, bytes, list, np.ndarray}
+
+
+def take_apart(record: Any, values: list[Any]) -> Structure:
+    """Return the structure of a record, and add its values to `values` in the order of its keys."""
+    # The first test is much quicker than the second.
+    if type(record) in _USUAL_VALUES or not isinstance(record, Mapping | tuple):
+        values.append(record)
+        return None
+    if isinstance(record, tuple):
+        children = tuple([take_apart(item, values) for item in record])
+        names = getattr(record, "_fields", ())
+        if names:
+            return type(record).__name__, names, children
+        return "tuple", (), children
+    keys = tuple(sorted(record, key=_sortable))
+    return "dict", keys, tuple([take_apart(record[key], values) for key in keys])
+
+
+def names_in(structure: Structure, path: tuple[str, ...] = ()) -> list[str]:
+    """Return the name of each field, such as `"a/b"`."""
+    if structure is None:
+        return ["/".join(path)]
+    _, keys, children = structure
+    names = []
+    for key, child in zip(keys or range(len(children)), children, strict=True):
+        names += names_in(child, (*path, str(key)))
+    return names
+
+
+def require_structure(wanted: Structure, first: range, got: Structure, rows: range) -> None:
+    if got != wanted:
+        raise ValueError(
+            f"For {rows_named(rows)}, f gave {outline(got)}, but for {rows_named(first)} it gave "
+            f"{outline(wanted)}. Give every record the same fields."
+        )
+
+
+def outline(structure: Structure) -> str:
+    """Return a structure as messages show it."""
+    return repr(assemble(structure, itertools.repeat(...))).replace("Ellipsis", "...")
+
+
+def rows_named(rows: range) -> str:
+    if len(rows) == 1:
+        return f"row {rows.start}"
+    return f"rows {rows.start} to {rows.stop - 1}"
+
+
+def field_named(name: str) -> str:
+    if name:
+        return f"the field {name!r}"
+    return "the record"
+
+
+class Form(NamedTuple):
+    """The type of a value, apart from its length."""
+
+    kind: str
+    """`"number"`, `"str"`, `"bytes"`, or `"empty"` for a sequence that could be of any."""
+    is_sequence: bool
+    dtype: np.dtype = BYTE
+    shape: tuple[int, ...] = ()
+    """The axes after the first."""
+
+    def __str__(self) -> str:
+        if self.kind == "empty":
+            return "an empty list"
+        if self.kind == "number" and self.is_sequence:
+            axes = ", ".join(["n", *map(str, self.shape)])
+            return f"{self.dtype}[{axes}]"
+        if self.kind == "number":
+            return f"one {self.dtype}"
+        if self.is_sequence:
+            return f"a list of {self.kind}"
+        return self.kind
 
 
 class Seen(NamedTuple):
@@ -29,18 +103,27 @@ class Seen(NamedTuple):
     """Each form, with the first input rows that gave it."""
     shortest: int
     longest: int
-    rounded: range | None = None
+    rounded: range | None
     """The first input rows with an integer that would be rounded if the field were of floats."""
 
-    def beside(self, later: "Seen") -> "Seen":
-        forms = self.forms | {k: rows for k, rows in later.forms.items() if k not in self.forms}
-        shortest, longest = min(self.shortest, later.shortest), max(self.longest, later.longest)
+    def merged(self, later: "Seen") -> "Seen":
+        forms = dict(self.forms)
+        for form, rows in later.forms.items():
+            forms.setdefault(form, rows)
+        shortest = min(self.shortest, later.shortest)
+        longest = max(self.longest, later.longest)
         return Seen(forms, shortest, longest, self.rounded or later.rounded)
 
-    def common(self, name: str) -> Form:
-        """The form that holds them all. Empty sequences have a say only if there is no other."""
+    def common_form(self, name: str) -> Form:
+        """Return the form that holds all the values, or raise if there is none.
+
+        Empty sequences have a say only if the field has no other values.
+        """
         filled = [form for form in self.forms if form.kind != "empty"]
-        first = filled[0] if filled else max(self.forms, key=lambda form: len(form.shape))
+        if filled:
+            first = filled[0]
+        else:
+            first = max(self.forms, key=lambda form: len(form.shape))
         for form in self.forms:
             is_alike = form.kind == "empty" or (form.kind, form.shape) == (first.kind, first.shape)
             if not is_alike or form.is_sequence != first.is_sequence:
@@ -48,6 +131,7 @@ class Seen(NamedTuple):
                 raise self._conflict(name, first, form, fix)
         if not filled:
             return first._replace(kind="number")
+
         if len(filled) > 1 and not all(is_numpys_own(form.dtype) for form in filled):
             raise self._conflict(name, first, filled[-1], "Give it one dtype")
         dtype = np.result_type(*(form.dtype for form in filled))
@@ -67,73 +151,96 @@ class Seen(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
+    """What some records have held. The default stands for no record at all."""
+
     structure: Structure = None
     rows: range | None = None
-    """The first input rows that gave a record; `None` while there has been none."""
+    """The first input rows that gave a record."""
     seen: tuple[Seen, ...] = ()
 
-    def beside(self, later: "Schema") -> "Schema":
-        if self.rows is None or later.rows is None:
-            return self if later.rows is None else later
+    def merged(self, later: "Schema") -> "Schema":
+        if later.rows is None:
+            return self
+        if self.rows is None:
+            return later
         require_structure(self.structure, self.rows, later.structure, later.rows)
-        seen = tuple(a.beside(b) for a, b in zip(self.seen, later.seen, strict=True))
-        return dataclasses.replace(self, seen=seen)
+        seen = tuple(own.merged(other) for own, other in zip(self.seen, later.seen, strict=True))
+        return Schema(self.structure, self.rows, seen)
 
     def fields(self, ragged: Collection[str]) -> list[Field]:
-        """How each field is stored. It raises if the forms of one do not go together."""
+        """Return how each field is stored. Raise if the forms of one do not go together."""
         if self.rows is None:
             return []
-        names, fields = names_in(self.structure), []
-        if unknown := sorted(set(ragged) - set(names)):
-            fix = ' A record that is one value has no name, so pass ragged=[""].' * (names == [""])
-            raise ValueError(
-                f"ragged names {unknown}, but the fields of f's records are {names}.{fix}"
-            )
+        names = names_in(self.structure)
+        _check_ragged_names(ragged, names)
+        fields = []
         for name, seen in zip(names, self.seen, strict=True):
-            kind, is_sequence, dtype, shape = form = seen.common(name)
-            if name in ragged and not (kind == "number" and is_sequence):
+            form = seen.common_form(name)
+            if name in ragged and not (form.kind == "number" and form.is_sequence):
                 raise ValueError(
                     f"ragged names {name!r}, but for {rows_named(self.rows)} that is {form}. Name "
                     "only sequences of numbers."
                 )
-            if kind != "number":
-                fields.append(Field(name, "list of " * is_sequence + kind, BYTE, ()))
+            if form.kind != "number" and form.is_sequence:
+                fields.append(Field(name, f"list of {form.kind}", BYTE, ()))
+            elif form.kind != "number":
+                fields.append(Field(name, form.kind, BYTE, ()))
+            elif not form.is_sequence:
+                fields.append(Field(name, "array", form.dtype, ()))
             elif name in ragged or seen.shortest != seen.longest:
-                fields.append(Field(name, "ragged", dtype, shape))
+                fields.append(Field(name, "ragged", form.dtype, form.shape))
             else:
-                fields.append(Field(name, "array", dtype, (seen.longest,) * is_sequence + shape))
+                fields.append(Field(name, "array", form.dtype, (seen.longest, *form.shape)))
         return fields
 
     def to_json(self) -> Any:
-        return self.rows and _plain([self.structure, self.rows, self.seen])
+        if self.rows is None:
+            return None
+        return _as_lists([self.structure, self.rows, self.seen])
 
     @classmethod
     def from_json(cls, stored: Any) -> "Schema":
-        def seen(forms: Any, shortest: int, longest: int, rounded: Any) -> Seen:
-            found = {Form(x[0], x[1], np.dtype(x[2]), x[3]): range(*rows) for x, rows in forms}
-            return Seen(found, shortest, longest, rounded and range(*rounded))
-
         if stored is None:
             return cls()
-        structure, rows, fields = _frozen(stored)
-        return cls(structure, range(*rows), tuple(seen(*field) for field in fields))
+        structure, first_rows, fields = _as_tuples(stored)
+        seen = []
+        for stored_forms, shortest, longest, rounded in fields:
+            forms = {}
+            for (kind, is_sequence, dtype, shape), rows in stored_forms:
+                forms[Form(kind, is_sequence, np.dtype(dtype), shape)] = range(*rows)
+            seen.append(Seen(forms, shortest, longest, rounded and range(*rounded)))
+        return cls(structure, range(*first_rows), tuple(seen))
 
 
-def require_structure(wanted: Structure, first: range, got: Structure, rows: range) -> None:
-    if got != wanted:
-        raise ValueError(
-            f"For {rows_named(rows)}, f gave {outline(got)}, but for {rows_named(first)} it gave "
-            f"{outline(wanted)}. Give every record the same fields."
-        )
+def _sortable(key: Any) -> tuple[bool, Any]:
+    if not isinstance(key, str | int):
+        raise TypeError(f"f gave a dict with the key {key!r}. Keys must be strings or Python ints.")
+    return isinstance(key, str), key
 
 
-def _plain(value: Any) -> Any:
+def _check_ragged_names(ragged: Collection[str], names: list[str]) -> None:
+    unknown = sorted(set(ragged) - set(names))
+    if not unknown:
+        return
+    message = f"ragged names {unknown}, but the fields of f's records are {names}."
+    if names == [""]:
+        message += ' A record that is one value has no name, so pass ragged=[""].'
+    raise ValueError(message)
+
+
+def _as_lists(value: Any) -> Any:
     if isinstance(value, range):
         return [value.start, value.stop]
-    if isinstance(value, list | tuple | dict):
-        return list(map(_plain, value.items() if isinstance(value, dict) else value))
-    return value.name if isinstance(value, np.dtype) else value
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return [_as_lists(item) for item in value]
+    return value
 
 
-def _frozen(stored: Any) -> Any:
-    return tuple(map(_frozen, stored)) if isinstance(stored, list) else stored
+def _as_tuples(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return tuple(_as_tuples(item) for item in stored)
+    return stored

@@ -1,4 +1,4 @@
-"""The folder that `precompute` writes. `docs/limits.md` describes its format."""
+"""Opens a folder that `precompute` has finished. `docs/limits.md` describes the format."""
 
 import collections
 import contextlib
@@ -27,9 +27,20 @@ from jaxbatch._sources.view import end_to_end
 from jaxbatch.datasets._files import describe_folder
 from jaxbatch.datasets._npy import read_header
 
-FORMAT, VERSION = "jaxbatch.precompute", 1
-MANIFEST, UNFINISHED = "manifest.json", "unfinished"
+FORMAT = "jaxbatch.precompute"
+VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"
 OFFSET = np.dtype(np.int64)
+
+_ARRAYS = {
+    "array": ["values"],
+    "ragged": ["offsets", "values"],
+    "str": ["text_offsets", "values"],
+    "bytes": ["text_offsets", "values"],
+    "list of str": ["offsets", "text_offsets", "values"],
+    "list of bytes": ["offsets", "text_offsets", "values"],
+}
 
 
 def load_precomputed(folder: PathLike) -> PyTree:
@@ -39,9 +50,7 @@ def load_precomputed(folder: PathLike) -> PyTree:
     The values stay on disk; only the lengths of sequences are read.
     """
     folder = local_folder("folder", folder)
-    manifest = read_manifest(folder)
-    with blaming(folder):
-        return assemble(manifest["structure"], iter(open_fields(folder, manifest)))
+    return open_result(folder, read_manifest(folder))
 
 
 class Field(NamedTuple):
@@ -57,14 +66,14 @@ class Field(NamedTuple):
     @property
     def stored_dtype(self) -> np.dtype:
         """A `.npy` file cannot name types like bfloat16, so it gets their bits."""
-        return self.dtype if is_numpys_own(self.dtype) else np.dtype(f"u{self.dtype.itemsize}")
+        if is_numpys_own(self.dtype):
+            return self.dtype
+        return np.dtype(f"u{self.dtype.itemsize}")
 
     @property
     def arrays(self) -> list[str]:
         """The arrays that hold it. Each one before the values has offsets into the next."""
-        has_sequences = self.kind == "ragged" or self.kind.startswith("list")
-        is_text = self.kind.endswith(("str", "bytes"))
-        return ["offsets"] * has_sequences + ["text_offsets"] * is_text + ["values"]
+        return _ARRAYS[self.kind]
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"dtype": self.dtype.name}
@@ -72,8 +81,7 @@ class Field(NamedTuple):
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Field":
         name, kind, dtype, shape = (stored[key] for key in cls._fields)
-        kinds = "array", "ragged", "str", "bytes", "list of str", "list of bytes"
-        if kind not in kinds or not dtypes.is_numeric(np.dtype(dtype)):
+        if kind not in _ARRAYS or not dtypes.is_numeric(np.dtype(dtype)):
             raise ValueError(f"{MANIFEST} has the unknown field {stored}")
         return cls(name, kind, np.dtype(dtype), tuple(shape))
 
@@ -110,13 +118,14 @@ def read_versioned(path: Path, folder: Path) -> dict[str, Any]:
         stored = json.loads(content)
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise BadFile(f"{path} is damaged, or was not written by precompute. Pass another folder.")
-    if (version := stored.get("version")) != VERSION:
-        if isinstance(version, int) and version > VERSION:
-            raise BadFile(
-                f"{folder} has format version {version}, which is newer than the {VERSION} that "
-                "this jaxbatch reads. Upgrade jaxbatch."
-            )
+    version = stored.get("version")
+    if not isinstance(version, int) or version < 1:
         raise damaged(folder, f"{path.name} has the version {version!r}")
+    if version > VERSION:
+        raise BadFile(
+            f"{folder} has format version {version}, which is newer than the {VERSION} that this "
+            "jaxbatch reads. Upgrade jaxbatch."
+        )
     return stored
 
 
@@ -134,64 +143,78 @@ def blaming(folder: Path, file: Path | str = MANIFEST) -> Iterator[None]:
     except FileNotFoundError as error:
         raise damaged(folder, f"{error.filename} is missing") from error
     except (LookupError, TypeError, AttributeError, StopIteration, ValueError) as error:
-        is_plain = type(error) in (ValueError, BadFile)
-        cause = str(error).split(". ")[0] if is_plain else f"{file} is not valid ({error!r})"
+        cause = f"{file} is not valid ({error!r})"
+        if type(error) in (ValueError, BadFile):  # It is one of ours, and begins with its cause.
+            cause = str(error).split(". ")[0]
         raise damaged(folder, cause) from error
 
 
-def open_fields(folder: Path, manifest: dict[str, Any]) -> list[Source]:
-    parts, leaves = manifest["parts"], list[Source]()
-    if len(jax.tree.leaves(assemble(manifest["structure"], itertools.count()))) != len(
-        manifest["fields"]
-    ):
-        raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
-    if sum(parts) != manifest["rows"]:
-        raise ValueError(f"the parts in {MANIFEST} do not have its {manifest['rows']:,} rows")
-    for number, field in enumerate(map(Field.from_json, manifest["fields"])):
-        opened = [_open(folder / part_name(i), number, field, n) for i, n in enumerate(parts)]
-        if field.kind == "ragged":
-            offsets = offsets_of(np.concatenate([np.diff(x["offsets"][:]) for x in opened]))
-            leaves.append(Ragged(end_to_end([x["values"] for x in opened]), offsets))
-        else:
-            leaves.append(end_to_end([_rows(field, arrays) for arrays in opened]))
-    return leaves
+def open_result(folder: Path, manifest: dict[str, Any]) -> PyTree:
+    """Return the dataset that a manifest describes, after checking it against the files."""
+    with blaming(folder):
+        structure = manifest["structure"]
+        fields = [Field.from_json(field) for field in manifest["fields"]]
+        if len(jax.tree.leaves(assemble(structure, itertools.count()))) != len(fields):
+            raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
+        if sum(manifest["parts"]) != manifest["rows"]:
+            raise ValueError(f"the parts in {MANIFEST} do not have its {manifest['rows']:,} rows")
+        leaves = []
+        for number, field in enumerate(fields):
+            parts = []
+            for part, rows in enumerate(manifest["parts"]):
+                parts.append(open_arrays(folder / part_name(part), number, field, rows))
+            leaves.append(_leaf(field, parts))
+        return assemble(structure, iter(leaves))
 
 
-def _open(part: Path, number: int, field: Field, rows: int) -> dict[str, Source]:
-    """A field's arrays in one part. Each is held against the length that the one before implies."""
-    arrays = dict[str, Source]()
-    for name in field.arrays:
-        file, is_values = LocalFile(str(part / file_name(number, name))), name == "values"
-        shape, dtype, offset, is_fortran = read_header(file)
-        if is_fortran:
-            raise ValueError(f"{file.name} was saved again, in Fortran order")
-        wanted = ((rows, *field.shape), field.stored_dtype) if is_values else ((rows + 1,), OFFSET)
-        if (shape, dtype) != wanted:
-            raise ValueError(
-                f"{file.name} holds {dtype}{list(shape)} in place of {wanted[1]}{list(wanted[0])}"
-            )
-        dtype = field.dtype if is_values else OFFSET
-        is_empty = 0 in shape
-        array = (
-            Dense(np.empty(shape, dtype)) if is_empty else MappedArray(file, offset, shape, dtype)
-        )
-        if not is_values:
-            first, rows = array[np.array([0, rows])].tolist()
-            if first:
-                raise ValueError(f"the offsets in {file.name} do not begin at 0")
-        arrays[name] = array
+def open_arrays(part: Path, number: int, field: Field, rows: int) -> dict[str, Source]:
+    """Return a field's arrays in one part. The last offset in each is the length of the next."""
+    arrays = {}
+    length = rows
+    for name in field.arrays[:-1]:
+        path = part / file_name(number, name)
+        offsets = _open_npy(path, (length + 1,), OFFSET, OFFSET)
+        first, length = offsets[np.array([0, length])].tolist()
+        if first:
+            raise ValueError(f"the offsets in {path} do not begin at 0")
+        arrays[name] = offsets
+    path = part / file_name(number, "values")
+    arrays["values"] = _open_npy(path, (length, *field.shape), field.stored_dtype, field.dtype)
     return arrays
 
 
-def _rows(field: Field, arrays: dict[str, Source]) -> Source:
+def _open_npy(path: Path, shape: tuple[int, ...], stored: np.dtype, dtype: np.dtype) -> Source:
+    """Return a file's values as `dtype`. Its header has to name `shape` and the `stored` dtype."""
+    file = LocalFile(str(path))
+    found_shape, found_dtype, offset, is_fortran = read_header(file)
+    if is_fortran:
+        raise ValueError(f"{path} was saved again, in Fortran order")
+    if found_shape != shape or found_dtype != stored:
+        raise ValueError(
+            f"{path} holds {found_dtype}{list(found_shape)} in place of {stored}{list(shape)}"
+        )
+    if 0 in shape:
+        return Dense(np.empty(shape, dtype))
+    return MappedArray(file, offset, shape, dtype)
+
+
+def _leaf(field: Field, parts: list[dict[str, Source]]) -> Source:
     if field.kind == "array":
-        return arrays["values"]
-    texts = Texts(arrays["values"], arrays["text_offsets"], field.kind.removeprefix("list of "))
-    return Texts(texts, arrays["offsets"], "list") if "offsets" in arrays else texts
+        return end_to_end([arrays["values"] for arrays in parts])
+    if field.kind == "ragged":
+        lengths = np.concatenate([np.diff(arrays["offsets"][:]) for arrays in parts])
+        return Ragged(end_to_end([arrays["values"] for arrays in parts]), offsets_of(lengths))
+    texts = []
+    for arrays in parts:
+        rows = Texts(arrays["values"], arrays["text_offsets"], field.kind.removeprefix("list of "))
+        if "offsets" in arrays:
+            rows = Texts(rows, arrays["offsets"], "list")
+        texts.append(rows)
+    return end_to_end(texts)
 
 
 def assemble(structure: Any, leaves: Iterator[Any]) -> PyTree:
-    """A record or a dataset. In `structure`, a leaf is `None` and a node `(kind, keys, nodes)`."""
+    """Return a record or a dataset. In `structure`, `None` stands for the next of the `leaves`."""
     if structure is None:
         return next(leaves)
     kind, keys, nodes = structure
@@ -200,10 +223,12 @@ def assemble(structure: Any, leaves: Iterator[Any]) -> PyTree:
         return dict(zip(keys, children, strict=True))
     if kind == "tuple":
         return tuple(children)
-    return (Masked if kind == "Masked" else _named_tuple(kind, tuple(keys)))(*children)
+    if kind == "Masked":
+        return Masked(*children)
+    return _named_tuple(kind, tuple(keys))(*children)
 
 
 @functools.cache
 def _named_tuple(name: str, fields: Sequence[str]) -> Any:
-    """A stand-in for the user's class, which only a pickle could bring back."""
+    """Return a stand-in for the user's class, which only a pickle could bring back."""
     return collections.namedtuple(name, fields)

@@ -12,11 +12,11 @@ import sys
 from pathlib import Path
 
 import jaxbatch as jb
-from jaxbatch._precompute import join
+from jaxbatch._precompute import storage
 from tests.precompute.reference import expected, files_of, rows_of
 
 ROWS = range(1, 5)
-join.PART_BYTES = 50
+storage.PART_BYTES = 50
 event, root = sys.argv[1], Path(sys.argv[2])
 countdown, calls, others = None, [], []
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._precompute import cuts, inputs
+from jaxbatch._precompute import inputs
 from tests.feed.test_caching import Store, times_read
 from tests.helpers import KEY
 from tests.precompute.reference import rows_of
@@ -144,7 +144,7 @@ def test_a_row_group_is_fetched_once_for_all_its_columns(tmp_path):
 @pytest.mark.parametrize("n", [1, 999, 10**8])
 def test_pieces_are_small_and_hold_whole_batches(n, chunk, batch_size):
     data = Store(n, max(chunk, n // 10**6))
-    edges = np.array(cuts.piece_edges(inputs.Inputs(data, batch_size, False)))
+    edges = np.array(inputs.Inputs(data, batch_size, False).piece_edges())
     assert (edges[0], edges[-1], (edges[:-1] % (batch_size or 1)).any()) == (0, n, False)
     assert 0 < np.diff(edges).min() <= np.diff(edges).max() <= max(16_384, batch_size or 0)
 

@@ -7,7 +7,6 @@ import re
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 
 import chex
 import jax
@@ -92,10 +91,10 @@ def test_an_executor_that_cannot_see_the_folder(tmp_path):
 
 @pytest.mark.parametrize("listing_seconds", [0, 0.5])
 def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path, monkeypatch):
-    def slow_glob(folder, pattern):
-        if pattern.startswith("task-"):
+    def slow_listdir(folder):
+        if "round-" in str(folder):
             time.sleep(listing_seconds)  # Tasks end meanwhile, and others begin in their place.
-        return glob(folder, pattern)
+        return listdir(folder)
 
     class Counting(ThreadPoolExecutor):
         def submit(self, *job):
@@ -108,8 +107,8 @@ def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path,
             time.sleep(0.02)
         return row
 
-    glob = Path.glob
-    monkeypatch.setattr(Path, "glob", slow_glob)
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", slow_listdir)
     submitted, seen = [], set()
     with Counting(6) as executor:
         jb.precompute(f, range(20_000), tmp_path, executor=executor)
