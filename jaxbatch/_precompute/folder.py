@@ -4,11 +4,13 @@ Nobody waits for anybody, and there are no locks. A caller writes a file once, i
 and then *publishes* it. The first to publish a name wins, and that file never changes afterwards.
 
     unfinished/callers/<caller>/       The drafts of one caller and its workers
+    unfinished/fingerprints/           Notes that say which pieces agree with which fingerprints
     unfinished/pieces/plan.json        The settings, and where the pieces begin
     unfinished/pieces/<number>/piece   A finished piece. To make its folder is to claim the piece.
     unfinished/joining/manifest.json   It appears when all the pieces are there.
     part-00000/                        Pieces that have been joined, and are then deleted
     manifest.json                      It appears last.
+    fingerprints/                      Notes of other fingerprints that gave the same results
 
 A claim is only a hint that shares out the work, since its owner may have died.
 
@@ -35,7 +37,8 @@ from jaxbatch.datasets._precomputed import MANIFEST, UNFINISHED, damaged, read_v
 _PLAN = "plan.json"
 _PIECE = "piece"
 _RUNNING = "running"
-_IN_UNFINISHED = {"callers", "pieces", "joining", "claims"}  # Only version 1 wrote the last.
+_NOTES = "fingerprints"
+_IN_UNFINISHED = {"callers", "pieces", "joining", _NOTES, "claims"}  # The last is of version 1.
 
 _PAUSES = [0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16, 32]
 """The seconds before each new attempt. Together they outlast the minute for which NFS caches."""
@@ -51,6 +54,8 @@ class Folder:
         self.own = self._unfinished / "callers" / self.caller
         self._pieces = self._unfinished / "pieces"
         self._joining = self._unfinished / "joining"
+        self.notes_on_pieces = self._unfinished / _NOTES
+        self.notes_on_result = path / _NOTES
         self._known_pieces: set[int] = set()
 
     # How far the work is
@@ -77,15 +82,12 @@ class Folder:
         if _PLAN in names_in_folder(self._pieces) or self.is_computed():
             return
         parts = {name for name in found if re.fullmatch(r"part-\d{5}", name)}
-        if parts and parts == found:
+        if parts and found - parts <= {_NOTES}:
             raise damaged(self.path, f"{MANIFEST} is missing")
         raise FileExistsError(
             f"precompute needs a folder of its own, but did not write what is in {self.path}. Pass "
             f"a new or an empty one. {describe_folder(self.path)}"
         )
-
-    def has_begun(self) -> bool:
-        return UNFINISHED in names_in_folder(self.path)
 
     # One caller's stay
 
@@ -109,7 +111,8 @@ class Folder:
     def entered(self) -> Iterator[None]:
         """Surround all that a caller writes to an unfinished folder."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                self.path.mkdir(parents=True)
             for path in self._unfinished, self._pieces, self._joining, self.own.parent, self.own:
                 claim(path)
             (self.own / _RUNNING).touch()
@@ -129,12 +132,12 @@ class Folder:
 
     def tidy(self) -> None:
         """Remove all that is unfinished, also what a caller that was killed has left."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # It ends when there is no such folder to list.
             for name in names_in_folder(self.path):
                 if re.fullmatch(rf"\.{UNFINISHED}-[0-9a-f]{{32}}", name):  # Version 1 left these.
                     shutil.rmtree(self.path / name)
             for _ in range(3):  # A late worker may add a file while the others are deleted.
-                if not self.has_begun() or not names_in_folder(self._unfinished) <= _IN_UNFINISHED:
+                if not set(os.listdir(self._unfinished)) <= _IN_UNFINISHED:
                     return
                 self.drop_pieces(self._claimed())  # No piece may outlast the plan.
                 shutil.rmtree(self._unfinished, ignore_errors=True)
@@ -229,10 +232,10 @@ def publish(draft: Path, target: Path) -> None:
     candidate = folder / f"{prefix}{draft.name}"
     draft.replace(candidate)
     try:
-        for name in names_in_folder(folder):
+        for name in os.listdir(folder):
             if name.startswith(prefix) and name != candidate.name:
                 (folder / name).unlink(missing_ok=True)
-        if target.name not in names_in_folder(folder):
+        if target.name not in os.listdir(folder):
             with contextlib.suppress(FileNotFoundError):
                 candidate.replace(target)
     finally:

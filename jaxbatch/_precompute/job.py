@@ -63,7 +63,7 @@ class Job:
         self._jax_settings = jax_settings.of_this_thread()
         del self._jax_settings["jax_default_device"]  # A device cannot be pickled.
         self._schema = Schema()  # It has all that this worker knows, so that errors come early.
-        self._has_plan = False
+        self._has_seen_pieces = False
         self._spot_checked: set[int] = set()
 
     @functools.cached_property
@@ -112,9 +112,9 @@ class Job:
         rows = sum(len(self.rows(number)) for number in new)
         checker = check.Checker(self.folder.path, self.f, self.inputs, stored, changes)
         checker.spot_check(witnesses, rows)
-        self._spot_checked = self._spot_checked | summaries.keys()
+        self._spot_checked = set(summaries)
         self._schema = self._schema.merged(stored.schema)
-        self._has_plan = self._has_plan or bool(summaries)
+        self._has_seen_pieces = bool(summaries)
         return checker
 
     # A worker's loop
@@ -200,7 +200,7 @@ class Job:
     def _publish(self, number: int, draft: Path) -> None:
         if not self.is_needed(Task.COMPUTE_ALL):
             raise _NotNeeded
-        if not self._has_plan:
+        if not self._has_seen_pieces:
             # Another caller may have begun since ours looked. If its function is plainly another,
             # this adds nothing to its pieces, and so that caller can still finish.
             plan = {"format": FORMAT, "version": VERSION, **self.settings, "edges": self.edges}

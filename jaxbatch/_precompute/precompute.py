@@ -1,8 +1,12 @@
 """`precompute`, and the outline of one call: check what is there, compute the rest, and join it."""
 
 import contextlib
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable
+import json
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,12 +15,15 @@ from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.progress import bar_class
 from jaxbatch._files.paths import PathLike, local_folder
 from jaxbatch._precompute import check, storage
+from jaxbatch._precompute.fingerprints import Fingerprints, read_notes, write_note
 from jaxbatch._precompute.folder import Folder, missing_error
 from jaxbatch._precompute.inputs import Inputs
 from jaxbatch._precompute.job import Job, Task
 from jaxbatch._precompute.workers import Workers
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming, open_result, read_manifest
+
+_logger = logging.getLogger("jaxbatch")
 
 
 @taking_turns()
@@ -36,13 +43,15 @@ def precompute(
 
     A run that was stopped goes on from the pieces that it saved. Several programs may call this on
     one folder at once: they share the work, and each gets the whole result. Where the folder holds
-    results, a few rows are computed again, and it raises if they differ.
+    results, a few rows are computed again. If `f` or `data` has changed, all of them are. It raises
+    if one differs.
 
     Args:
         f: `f(record)` returns a record; or `None`, to drop it; or yields any number of records. A
             record is a value, or nested dicts and tuples of values. A value is a number, a string,
             bytes, or a list or an array of those. `f` has to be deterministic. `None` copies.
-        data: Any dataset, or a list of strings, numbers or records. Sequences are not padded.
+        data: Any dataset. A list is always a list of records, and columns are a dict or a tuple.
+            Sequences are not padded.
         folder: A path that is new, empty, or was filled by an earlier call.
         batch_size: With it, `f` gets that many rows as `sharding="host"` gives them, and fewer at
             the end. It returns columns of any one length, as arrays or as lists.
@@ -91,6 +100,9 @@ class _Call:
         self._job = job
         self._folder = job.folder
         self._workers = workers
+        self._fingerprints = Fingerprints(job.f, job.inputs)
+        self._checked: dict[str, str] = {}
+        """The other callers' pieces that have passed the full check, each with its caller."""
         self._has_checked_all = False
 
     def fill_folder(self) -> None:
@@ -98,33 +110,124 @@ class _Call:
         if folder.is_finished():
             return
         folder.refuse_others_files()
-        if folder.has_begun() and not folder.is_computed():
+        if not folder.is_computed():
             self._check_pieces(has_begun=False)  # Nothing is written until they have passed.
         with folder.entered():
             if not folder.is_computed():
-                self._compute_pieces()
-                self._end_computing()
+                with self._noting_fingerprints():
+                    self._compute_pieces()
+                    self._end_computing()
             if not folder.is_finished():
                 storage.join(folder)
 
     def check_result(self, manifest: dict[str, Any]) -> None:
         """Raise unless the finished folder holds what `f` gives."""
-        if self._has_checked_all:
-            return
         job = self._job
         path = self._folder.path
         with blaming(path):
             settings = {name: manifest["made_with"][name] for name in job.settings}
             stored = storage.stored_in_parts(path, manifest)
+            changes = self._changes_since_result(manifest)
         check.check_settings(path, settings, job.settings)
-        checker = check.Checker(path, job.f, job.inputs, stored)
-        checker.spot_check(stored.witnesses, job.inputs.size)
+        if not self._has_checked_all:
+            checker = check.Checker(path, job.f, job.inputs, stored, changes)
+            checker.spot_check(stored.witnesses, job.inputs.size)
+            if changes:
+                job.edges = [span.start for span in stored.spans.values()] + [job.inputs.size]
+                self._check_fully(checker, stored.spans.keys())
+        if changes:
+            self._note_on_result(manifest, changes)
+
+    def _changes_since_result(self, manifest: dict[str, Any]) -> list[str]:
+        if manifest["version"] == 1:
+            return []  # It has no fingerprints, and gets only the spot check.
+        known = [manifest["fingerprints"]]
+        digest = _digest(manifest)
+        for note in read_notes(self._folder.notes_on_result):
+            if note.get("manifest") == digest:
+                known.append(note["fingerprints"])
+        return self._fingerprints.changes_since(known)
+
+    def _note_on_result(self, manifest: dict[str, Any], changes: list[str]) -> None:
+        fingerprints = self._fingerprints.after_calls()
+        try:
+            write_note(self._folder.notes_on_result, fingerprints, manifest=_digest(manifest))
+        except OSError as error:
+            warnings.warn(
+                f"The results in {self._folder.path} are still right, but that cannot be noted "
+                f"there ({error}). So every call will compute all the rows again, because of a "
+                f"change in {check.listed(changes)}. To open the folder with no check, call "
+                "jaxbatch.datasets.load_precomputed.",
+                stacklevel=5,
+            )
 
     def _check_pieces(self, *, has_begun: bool) -> dict[int, storage.Summary]:
         """Raise unless the pieces of other callers hold what `f` gives. Return all the pieces."""
         summaries = self._job.saved_pieces(has_begun=has_begun)
-        self._job.spot_check_pieces(summaries)
+        doubted, changes = self._doubted_pieces(summaries)
+        checker = self._job.spot_check_pieces(summaries, changes)
+        if doubted:
+            self._check_fully(checker, doubted)
+            self._checked |= {str(number): summaries[number].caller for number in doubted}
         return summaries
+
+    def _doubted_pieces(self, summaries: dict[int, storage.Summary]) -> tuple[set[int], list[str]]:
+        """Return the pieces that are not known to agree with our fingerprints, and what differs."""
+        trusted_callers = {self._folder.caller}
+        checked = set(self._checked.items())
+        notes = read_notes(self._folder.notes_on_pieces)
+        for note in notes:
+            if not self._fingerprints.changes_since([note["fingerprints"]]):
+                trusted_callers.add(note["caller"])
+                checked |= note["checked"].items()
+        plan = self._folder.plan()
+        if plan and plan["version"] == 1:
+            # The callers of version 1 took no fingerprints, so their pieces get the spot check.
+            callers = {summary.caller for summary in summaries.values()}
+            trusted_callers |= callers - {note["caller"] for note in notes}
+
+        doubted = set()
+        for number, summary in summaries.items():
+            is_checked = (str(number), summary.caller) in checked
+            if not is_checked and summary.caller not in trusted_callers:
+                doubted.add(number)
+        if not doubted:
+            return doubted, []
+        makers = {summaries[number].caller for number in doubted}
+        theirs = [note["fingerprints"] for note in notes if note["caller"] in makers]
+        return doubted, self._fingerprints.changes_since(theirs)
+
+    def _check_fully(self, checker: check.Checker, numbers: Collection[int]) -> None:
+        job = self._job
+        _logger.warning(
+            "precompute is computing %s rows again, to compare them with those in %s, because of a "
+            "change in %s.",
+            f"{sum(len(job.rows(number)) for number in numbers):,}",
+            self._folder.path,
+            check.listed(checker.changes),
+        )
+        job.checker = checker
+        try:
+            with self._workers.showing(f"checking {check.listed(checker.changes, 1)}", numbers):
+                self._workers.run(Task.CHECK, numbers)
+        finally:
+            job.checker = None
+
+    @contextlib.contextmanager
+    def _noting_fingerprints(self) -> Iterator[None]:
+        """Note our fingerprints before the first piece, since the program may be killed.
+
+        After an error they are noted again, now that it is known what `f` itself changes.
+        """
+        notes = self._folder.notes_on_pieces
+        about = {"caller": self._folder.caller, "checked": self._checked}
+        write_note(notes, self._fingerprints.before_calls(), **about)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                write_note(notes, self._fingerprints.after_calls(), **about)
+            raise
 
     def _compute_pieces(self) -> None:
         folder = self._folder
@@ -185,9 +288,16 @@ class _Call:
             "check": {
                 "schema": stored.schema.to_json(),
                 "witnesses": check.few_of(stored.witnesses, check.MOST_WITNESSES),
+                "pieces": list(stored.spans.values()),
             },
+            "fingerprints": self._fingerprints.after_calls(),
             "pieces": part_edges,  # Joining takes this out.
         }
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    """Return what a note names its results by, in case others are copied over them."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
 def _check_executor(executor: Executor, workers: int | None, processes: bool) -> None:

@@ -28,7 +28,7 @@ from jaxbatch.datasets._files import describe_folder
 from jaxbatch.datasets._npy import read_header
 
 FORMAT = "jaxbatch.precompute"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 OFFSET = np.dtype(np.int64)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jaxbatch as jb
 from jaxbatch._precompute import storage
-from tests.precompute.reference import expected, files_of, rows_of
+from tests.precompute.reference import expected, results_in, rows_of
 
 ROWS = range(1, 5)
 storage.PART_BYTES = 50
@@ -29,8 +29,26 @@ def other(row):
     return ([-row] * row for _ in range(row % 3))
 
 
+def count(row):
+    """It logs through a generator, so that the log is no part of the fingerprint of `f`."""
+    counter.send(row)
+
+
+def counting():
+    while True:
+        calls.append((yield))
+
+
+counter = counting()
+next(counter)
+
+
 def run(f):
-    return rows_of(jb.precompute(lambda row: calls.append(row) or f(row), ROWS, folder))
+    def counted(row):
+        count(row)
+        return f(row)
+
+    return rows_of(jb.precompute(counted, ROWS, folder))
 
 
 def attempt(f):
@@ -64,7 +82,7 @@ def interrupted(point):
             assert status in (0, -signal.SIGKILL)
             return status != 0
         countdown = point
-        jb.precompute(varied, ROWS, folder)
+        run(varied)
         os._exit(0)
     countdown = point
     try:
@@ -78,7 +96,7 @@ def interrupted(point):
 EVENTS = {"open", "os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.listdir", "os.scandir"}
 folder = root / "undisturbed"
 run(varied)
-undisturbed = files_of(folder)
+undisturbed = results_in(folder)
 assert sum("part-" in name and "/0.values" in name for name in undisturbed) > 1
 sys.addaudithook(hook)
 for point in itertools.count():
@@ -98,5 +116,5 @@ for point in itertools.count():
     calls.clear()
     assert attempt(varied) == "result"
     assert all(calls.count(ROWS[int(piece)]) <= 1 for piece in saved)  # and that was the check
-    assert files_of(folder) == undisturbed, point
+    assert results_in(folder) == undisturbed, point
 print(point)

@@ -1,5 +1,6 @@
 """What a result holds, as plain Python."""
 
+import json
 from collections.abc import Sized
 
 import jax
@@ -25,6 +26,14 @@ def rows_of(result):
 
 def files_of(folder):
     return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+def results_in(folder):
+    """The files of a finished folder, apart from the fingerprints of what made them."""
+    files = files_of(folder)
+    files["manifest.json"] = json.loads(files["manifest.json"])
+    del files["manifest.json"]["fingerprints"]
+    return {name: content for name, content in files.items() if "fingerprints" not in name}
 
 
 def varied(row):

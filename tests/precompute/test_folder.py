@@ -10,7 +10,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import run_python
-from tests.precompute.reference import expected, files_of, rows_of, varied
+from tests.precompute.reference import expected, files_of, results_in, rows_of, varied
 
 load = jb.datasets.load_precomputed
 N = 2000
@@ -89,20 +89,35 @@ def test_stale_results_are_refused_and_left_alone(change, folder):
     assert files_of(folder) == before
 
 
-def test_a_second_call_computes_a_few_rows_from_first_to_last(finished):
-    calls, before = [], files_of(finished)
-    result = jb.precompute(lambda row: calls.append(row) or base(row), range(N), finished)
-    assert (calls[0], calls[-1], len(calls) < N / 100) == (0, N - 1, True)
-    assert (rows_of(result), files_of(finished)) == (rows_of(load(finished)), before)
+def test_a_second_call_computes_a_few_rows_from_first_to_last(tmp_path):
+    def f(row):
+        calls.append(row)
+        return base(row)
 
-
-def test_an_exception_loses_only_its_piece(unfinished, made):
-    with pytest.raises(ValueError, match=r" unfinished\b.*precompute.*again"):
-        load(unfinished)
     calls = []
-    jb.precompute(lambda row: calls.append(row) or base(row), range(N), unfinished)
-    assert 100 <= len(calls) < 100 + N // 32 + 20
-    assert files_of(unfinished) == files_of(made / "finished")
+    jb.precompute(f, range(N), tmp_path)
+    calls.clear()
+    before = files_of(tmp_path)
+    result = jb.precompute(f, range(N), tmp_path)
+    assert (calls[0], calls[-1], len(calls) < N / 100) == (0, N - 1, True)
+    assert (rows_of(result), files_of(tmp_path)) == (rows_of(load(tmp_path)), before)
+
+
+def test_an_exception_loses_only_its_piece(made, tmp_path):
+    def f(row):
+        calls.append(row)
+        if row == 1900 and calls.count(row) == 1:
+            raise OSError("The network is down")
+        return base(row)
+
+    calls = []
+    with pytest.raises(OSError, match="row 1900"):
+        jb.precompute(f, range(N), tmp_path)
+    with pytest.raises(ValueError, match=r" unfinished\b.*precompute.*again"):
+        load(tmp_path)
+    jb.precompute(f, range(N), tmp_path)
+    assert N < len(calls) < N + N // 32 + 20
+    assert results_in(tmp_path) == results_in(made / "finished")
 
 
 def test_a_rare_kept_row_is_among_those_checked(tmp_path):
@@ -145,7 +160,7 @@ def replace(name, change):
 
 IDS, OFFSETS = "part-00000/0.values.npy", "part-00000/0.offsets.npy"
 DAMAGE = {
-    "newer": (edit(version=2), "version 2.*[Uu]pgrade"),
+    "newer": (edit(version=3), "version 3.*[Uu]pgrade"),
     "no version": (edit(version=None), "manifest.json.*version None"),
     "cut manifest": (cut("manifest.json"), "manifest.json.*valid"),
     "no fields": (edit(fields=[]), r"\bdamaged\b.*structure"),
@@ -188,13 +203,13 @@ def test_a_damaged_piece_is_named_and_can_be_made_again(at, unfinished, made):
     for name in re.findall(rf"{re.escape(str(unfinished))}/\S*\w", str(caught.value)):
         shutil.rmtree(name, ignore_errors=True)
     jb.precompute(base, range(N), unfinished)
-    assert files_of(unfinished) == files_of(made / "finished")
+    assert results_in(unfinished) == results_in(made / "finished")
 
 
 def test_unfinished_work_of_a_newer_version_is_refused(unfinished):
     path = unfinished / "unfinished/pieces/plan.json"
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ValueError, match="version 2"):
+    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(ValueError, match="version 3"):
         jb.precompute(base, range(N), unfinished)
 
 

@@ -58,6 +58,18 @@ def test_records_come_as_their_dataset_holds_them(tmp_path):
     assert [int(value) if is_real else None for value, is_real in got] == [2, None, 1]
 
 
+def test_a_list_is_always_a_list_of_records(tmp_path):
+    records = [{"x": np.float32([i, i, i])} for i in range(1000)]
+    assert jb.precompute(None, records, tmp_path / "a")["x"].shape == (1000, 3)
+    assert jb.precompute(None, records, tmp_path / "b", batch_size=64)["x"].shape == (1000, 3)
+    x, y = np.arange(3), np.ones(3, int)
+    assert rows_of(jb.precompute(None, [x, y], tmp_path / "c")) == [[0, 1, 2], [1, 1, 1]]
+    assert rows_of(jb.precompute(None, (x, y), tmp_path / "d")) == [(0, 1), (1, 1), (2, 1)]
+    assert rows_of(jb.precompute(None, {"a": [x, y[:1]]}, tmp_path / "e"))[1] == {"a": [1]}
+    with pytest.raises(ValueError, match="empty"):
+        jb.precompute(None, [], tmp_path / "f")
+
+
 def test_none_copies(tmp_path):
     data = {"x": table(range(5000)), "m": jb.Masked(np.arange(5000.0), np.arange(5000) % 2 > 0)}
     for _ in range(2):

@@ -16,7 +16,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.feed.test_caching import Store
-from tests.precompute.reference import expected, files_of, rows_of, varied
+from tests.precompute.reference import expected, results_in, rows_of, varied
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_any_workers_write_the_same_files_and_report_errors(workers, tmp_path):
         fails_at = None
         chex.assert_type(jb.precompute(f, range(300), tmp_path / "one")["third"], np.float64)
         jb.precompute(f, range(300), tmp_path / "many", **workers)
-    assert files_of(tmp_path / "many") == files_of(tmp_path / "one")
+    assert results_in(tmp_path / "many") == results_in(tmp_path / "one")
 
 
 @pytest.mark.parametrize("data", [range(64), Store(64, 64)], ids=["rows", "one chunk"])

@@ -1,4 +1,8 @@
-"""What made `precomputed-1`, a folder of format version 1. That folder is never written again."""
+"""What made the folders of format version 1. They are never written again.
+
+`precomputed-1` is finished. `precomputed-1-unfinished` was stopped by an error at row 8, and
+`precomputed-1-joining` was killed after the first of its parts was written.
+"""
 
 import jax.numpy as jnp
 import numpy as np
