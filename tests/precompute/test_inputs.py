@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._precompute import cuts, inputs
+from jaxbatch._precompute import inputs
 from tests.feed.test_caching import Store, times_read
 from tests.helpers import KEY
 from tests.precompute.reference import rows_of
@@ -56,6 +56,18 @@ def test_records_come_as_their_dataset_holds_them(tmp_path):
     with pytest.warns(UserWarning, match="masked"):
         got = seen(jb.Records([1, 0, 2], map=lambda _, x: 2 // x, errors="mask"))
     assert [int(value) if is_real else None for value, is_real in got] == [2, None, 1]
+
+
+def test_a_list_is_always_a_list_of_records(tmp_path):
+    records = [{"x": np.float32([i, i, i])} for i in range(1000)]
+    assert jb.precompute(None, records, tmp_path / "a")["x"].shape == (1000, 3)
+    assert jb.precompute(None, records, tmp_path / "b", batch_size=64)["x"].shape == (1000, 3)
+    x, y = np.arange(3), np.ones(3, int)
+    assert rows_of(jb.precompute(None, [x, y], tmp_path / "c")) == [[0, 1, 2], [1, 1, 1]]
+    assert rows_of(jb.precompute(None, (x, y), tmp_path / "d")) == [(0, 1), (1, 1), (2, 1)]
+    assert rows_of(jb.precompute(None, {"a": [x, y[:1]]}, tmp_path / "e"))[1] == {"a": [1]}
+    with pytest.raises(ValueError, match="empty"):
+        jb.precompute(None, [], tmp_path / "f")
 
 
 def test_none_copies(tmp_path):
@@ -144,7 +156,7 @@ def test_a_row_group_is_fetched_once_for_all_its_columns(tmp_path):
 @pytest.mark.parametrize("n", [1, 999, 10**8])
 def test_pieces_are_small_and_hold_whole_batches(n, chunk, batch_size):
     data = Store(n, max(chunk, n // 10**6))
-    edges = np.array(cuts.piece_edges(inputs.Inputs(data, batch_size, False)))
+    edges = np.array(inputs.Inputs(data, batch_size, False).piece_edges())
     assert (edges[0], edges[-1], (edges[:-1] % (batch_size or 1)).any()) == (0, n, False)
     assert 0 < np.diff(edges).min() <= np.diff(edges).max() <= max(16_384, batch_size or 0)
 

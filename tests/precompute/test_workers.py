@@ -7,7 +7,6 @@ import re
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 
 import chex
 import jax
@@ -17,7 +16,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.feed.test_caching import Store
-from tests.precompute.reference import expected, files_of, rows_of, varied
+from tests.precompute.reference import expected, results_in, rows_of, varied
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def test_any_workers_write_the_same_files_and_report_errors(workers, tmp_path):
         fails_at = None
         chex.assert_type(jb.precompute(f, range(300), tmp_path / "one")["third"], np.float64)
         jb.precompute(f, range(300), tmp_path / "many", **workers)
-    assert files_of(tmp_path / "many") == files_of(tmp_path / "one")
+    assert results_in(tmp_path / "many") == results_in(tmp_path / "one")
 
 
 @pytest.mark.parametrize("data", [range(64), Store(64, 64)], ids=["rows", "one chunk"])
@@ -92,10 +91,10 @@ def test_an_executor_that_cannot_see_the_folder(tmp_path):
 
 @pytest.mark.parametrize("listing_seconds", [0, 0.5])
 def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path, monkeypatch):
-    def slow_glob(folder, pattern):
-        if pattern.startswith("task-"):
+    def slow_listdir(folder):
+        if "round-" in str(folder):
             time.sleep(listing_seconds)  # Tasks end meanwhile, and others begin in their place.
-        return glob(folder, pattern)
+        return listdir(folder)
 
     class Counting(ThreadPoolExecutor):
         def submit(self, *job):
@@ -108,8 +107,8 @@ def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path,
             time.sleep(0.02)
         return row
 
-    glob = Path.glob
-    monkeypatch.setattr(Path, "glob", slow_glob)
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", slow_listdir)
     submitted, seen = [], set()
     with Counting(6) as executor:
         jb.precompute(f, range(20_000), tmp_path, executor=executor)
