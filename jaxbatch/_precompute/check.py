@@ -2,7 +2,7 @@
 
 The *spot check* does that for a few calls of `f`, the witnesses. The full check does it for whole
 pieces. Both go through `Checker.compare`. Integers and text have to be equal. Floats get room for
-the rounding of another device, which `_Scale` measures for each column.
+the rounding of another device, which `rounding.py` measures for each column.
 """
 
 import zlib
@@ -15,21 +15,17 @@ import numpy as np
 
 from jaxbatch._core.arrays import locate, offsets_of
 from jaxbatch._precompute.inputs import Given, Inputs
+from jaxbatch._precompute.pieces import Span
 from jaxbatch._precompute.results import Block, Column, Results
+from jaxbatch._precompute.rounding import Scale
 from jaxbatch._precompute.schema import Seen, field_named, names_in, outline, rows_named
-from jaxbatch._precompute.storage import Span, Stored
+from jaxbatch._precompute.stored import Stored
 from jaxbatch._sources.texts import ENCODING
 
 MOST_WITNESSES = 24
 _FEWEST_WITNESSES = 3
 _CALLS_FOR_A_WITNESS = 200
 _MOST_CHUNK_BYTES = 2**30  # A spot check decodes no more, unless the fewest witnesses need it.
-
-_ROOM = 2e-3  # A GPU multiplies float32 with ten bits of precision by default.
-_ROOM_IN_FLOAT64 = 1e-12
-_MOST_SPREADS = 16
-_SAMPLED_PLACES = 16
-_SAMPLED_VALUES = 2**16  # This many are read at each place, or else one record.
 
 
 def stale(folder: Path, difference: str, changes: Sequence[str] = ()) -> ValueError:
@@ -108,7 +104,7 @@ class Checker:
         self._folder = folder
         self._f = f
         self._inputs = inputs
-        self._scales: dict[int, _Scale] = {}
+        self._scales: dict[int, Scale] = {}
 
     def spot_check(self, witnesses: list[Span], rows: int) -> None:
         """Compare a few of the witnesses, which stand for so many input rows."""
@@ -183,9 +179,9 @@ class Checker:
         entry = at // old.values[0].size
         return _Difference(_record_of(old, entry), f"now holds {now[at]!s} in place of {was[at]!s}")
 
-    def _scale(self, field: int) -> "_Scale":
+    def _scale(self, field: int) -> Scale:
         if field not in self._scales:
-            self._scales[field] = _Scale(self.stored, field)
+            self._scales[field] = Scale(self.stored, field)
         return self._scales[field]
 
 
@@ -244,82 +240,3 @@ def _rows_of_record(results: Results, record: int) -> range:
         return rows
     within = record - int(firsts[call])
     return rows[within : within + 1]
-
-
-class _Scale:
-    """How far each column of a field of floats may move by rounding, from a sample of its values.
-
-    A field's columns lie along its last axis. A value may move by a small share of its size, or of
-    the usual size in its column. The second matters for a value that is near zero only because
-    larger terms cancel. But in a column with a large offset, as times have, a share of the size
-    could hide a real change. So the size counts for no more than `_MOST_SPREADS` deviations.
-    """
-
-    def __init__(self, stored: Stored, field: int) -> None:
-        seen = stored.schema.seen[field]
-        floats = [form for form in seen.forms if jnp.issubdtype(form.dtype, jnp.inexact)]
-        floats = [form for form in floats if form.kind != "empty"]
-        precision = max(float(jnp.finfo(form.dtype).eps) for form in floats)
-        self._least_room = 4 * precision
-        self._room = max(_ROOM, self._least_room)
-        if precision < _ROOM_IN_FLOAT64:
-            self._room = _ROOM_IN_FLOAT64
-
-        self._width = 1
-        if floats[0].shape:
-            self._width = floats[0].shape[-1]
-        elif seen.shortest == seen.longest:
-            self._width = seen.longest
-        sample = _widened(_sample(stored, field)).reshape(-1, self._width)
-        with np.errstate(all="ignore"):
-            self._measure(np.ma.masked_invalid(sample))
-
-    def _measure(self, sample: np.ma.MaskedArray) -> None:
-        self._usual_size = np.zeros(self._width)
-        self._center = np.zeros(self._width)
-        self._spread = np.full(self._width, np.inf)
-        if not len(sample):
-            return
-        usual_size = np.ma.median(np.ma.masked_equal(abs(sample), 0), axis=0)
-        if usual_size.count():
-            # A column of zeros has no size of its own, and takes that of the smallest other one.
-            self._usual_size = usual_size.filled(usual_size.min())
-        # A few values, or equal ones, do not tell how much a column varies.
-        varies = (sample != sample.max(axis=0)).any(axis=0).filled(False)
-        is_known = varies & (sample.count(axis=0) >= 8)
-        self._center = sample.mean(axis=0).filled(0)
-        self._spread = np.where(is_known, sample.std(axis=0).filled(np.inf), np.inf)
-
-    def is_beyond_rounding(self, now: np.ndarray, was: np.ndarray) -> np.ndarray:
-        """Return which of some flat values have really changed."""
-        now = _widened(now).reshape(-1, self._width)
-        was = _widened(was).reshape(-1, self._width)
-        with np.errstate(all="ignore"):
-            size = np.maximum(abs(was), self._usual_size)
-            spread = np.maximum(abs(was - self._center), self._spread)
-            room = self._room * np.minimum(size, _MOST_SPREADS * spread)
-            room = np.maximum(room, self._least_room * abs(was))
-            is_close = np.isfinite(was) & (abs(now - was) <= room)
-        is_same = (now == was) | (np.isnan(now) & np.isnan(was))
-        return ~(is_close | is_same).ravel()
-
-
-def _sample(stored: Stored, field: int) -> np.ndarray:
-    """Return the flat values of one field, from records all over what is stored."""
-    total = stored.edges[-1]
-    values_in_record = 0
-    for seen in stored.schema.seen:
-        values_in_record += seen.longest * max(int(np.prod(form.shape)) for form in seen.forms)
-    at_once = min(max(_SAMPLED_VALUES // max(values_in_record, 1), 1), 64)
-    values = []
-    step = max(total // _SAMPLED_PLACES, at_once)
-    for start in range(0, total, step):
-        records = range(start, min(start + at_once, total))
-        values.append(_widened(stored.read(records)[field].values.ravel()))
-    return np.concatenate(values)
-
-
-def _widened(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "c":
-        return values.astype(np.complex128)
-    return values.astype(np.float64)

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jaxbatch._precompute import check, storage
+from jaxbatch._precompute import check
 from jaxbatch._precompute.folder import Folder, publish, writing
 from jaxbatch._precompute.inputs import Given, Inputs
+from jaxbatch._precompute.pieces import PieceWriter, Summary, read_summary
 from jaxbatch._precompute.results import Results
 from jaxbatch._precompute.schema import Schema
+from jaxbatch._precompute.stored import stored_in_pieces
 from jaxbatch._running import settings as jax_settings
 from jaxbatch._running.threads import check_stopped
 from jaxbatch._running.turns import taking_turns
@@ -80,7 +82,7 @@ class Job:
 
     # The pieces of others
 
-    def saved_pieces(self, *, has_begun: bool) -> dict[int, storage.Summary]:
+    def saved_pieces(self, *, has_begun: bool) -> dict[int, Summary]:
         """Return the summaries of the pieces in the folder. Raise if their settings are not ours.
 
         Until this job `has_begun` a piece of its own, it can follow the folder's edges.
@@ -99,13 +101,13 @@ class Job:
                 "chunks. Call precompute again, which then follows its pieces."
             )
         self.edges = edges
-        return {number: storage.read_summary(folder.piece(number)) for number in folder.pieces()}
+        return {number: read_summary(folder.piece(number)) for number in folder.pieces()}
 
     def spot_check_pieces(
-        self, summaries: dict[int, storage.Summary], changes: Sequence[str] = ()
+        self, summaries: dict[int, Summary], changes: Sequence[str] = ()
     ) -> check.Checker:
         """Spot-check the pieces that other callers have added. Return the checker that did it."""
-        stored = storage.stored_in_pieces(self.folder, summaries, self.edges)
+        stored = stored_in_pieces(self.folder, summaries, self.edges)
         new = summaries.keys() - self._spot_checked
         new = {number for number in new if summaries[number].caller != self.folder.caller}
         witnesses = [x for x in stored.witnesses if bisect.bisect(self.edges, x.start) - 1 in new]
@@ -185,7 +187,7 @@ class Job:
         results = Results(self.f, self.inputs, self.rows(number))
         try:
             with writing(draft) as file:
-                writer = storage.PieceWriter(file)
+                writer = PieceWriter(file)
                 for block in results.blocks(given):
                     schema = block.schema()
                     known = self._schema.merged(schema)

@@ -14,11 +14,13 @@ from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._drivers.progress import bar_class
 from jaxbatch._files.paths import PathLike, local_folder
-from jaxbatch._precompute import check, storage
+from jaxbatch._precompute import check, joining
 from jaxbatch._precompute.fingerprints import Fingerprints, read_notes, write_note
 from jaxbatch._precompute.folder import Folder, missing_error
 from jaxbatch._precompute.inputs import Inputs
 from jaxbatch._precompute.job import Job, Task
+from jaxbatch._precompute.pieces import Summary
+from jaxbatch._precompute.stored import stored_in_parts, stored_in_pieces
 from jaxbatch._precompute.workers import Workers
 from jaxbatch._running.turns import taking_turns
 from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming, open_result, read_manifest
@@ -118,7 +120,7 @@ class _Call:
                     self._compute_pieces()
                     self._end_computing()
             if not folder.is_finished():
-                storage.join(folder)
+                joining.join(folder)
 
     def check_result(self, manifest: dict[str, Any]) -> None:
         """Raise unless the finished folder holds what `f` gives."""
@@ -126,7 +128,7 @@ class _Call:
         path = self._folder.path
         with blaming(path):
             settings = {name: manifest["made_with"][name] for name in job.settings}
-            stored = storage.stored_in_parts(path, manifest)
+            stored = stored_in_parts(path, manifest)
             changes = self._changes_since_result(manifest)
         check.check_settings(path, settings, job.settings)
         if not self._has_checked_all:
@@ -161,7 +163,7 @@ class _Call:
                 stacklevel=5,
             )
 
-    def _check_pieces(self, *, has_begun: bool) -> dict[int, storage.Summary]:
+    def _check_pieces(self, *, has_begun: bool) -> dict[int, Summary]:
         """Raise unless the pieces of other callers hold what `f` gives. Return all the pieces."""
         summaries = self._job.saved_pieces(has_begun=has_begun)
         doubted, changes = self._doubted_pieces(summaries)
@@ -171,7 +173,7 @@ class _Call:
             self._checked |= {str(number): summaries[number].caller for number in doubted}
         return summaries
 
-    def _doubted_pieces(self, summaries: dict[int, storage.Summary]) -> tuple[set[int], list[str]]:
+    def _doubted_pieces(self, summaries: dict[int, Summary]) -> tuple[set[int], list[str]]:
         """Return the pieces that are not known to agree with our fingerprints, and what differs."""
         trusted_callers = {self._folder.caller}
         checked = set(self._checked.items())
@@ -264,16 +266,16 @@ class _Call:
         folder.end_computing(self._manifest(summaries))
         self._has_checked_all = True
 
-    def _manifest(self, summaries: dict[int, storage.Summary]) -> dict[str, Any]:
+    def _manifest(self, summaries: dict[int, Summary]) -> dict[str, Any]:
         job = self._job
-        stored = storage.stored_in_pieces(self._folder, summaries, job.edges)
+        stored = stored_in_pieces(self._folder, summaries, job.edges)
         try:
             fields = stored.schema.fields(job.ragged)
         except ValueError as error:
             raise ValueError(
                 f"{error} Both are saved in {self._folder.path}: then pass a new folder."
             ) from None
-        part_edges = storage.part_edges([summaries[number] for number in sorted(summaries)])
+        part_edges = joining.part_edges([summaries[number] for number in sorted(summaries)])
         parts = []
         for start, stop in itertools.pairwise(part_edges):
             parts.append(stored.edges[stop] - stored.edges[start])

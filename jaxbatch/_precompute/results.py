@@ -1,12 +1,9 @@
 """Calls `f` on some input rows, and gathers what it gives into blocks of columns.
 
-A loader's `stack` cannot do this. Here the lengths of a field may differ without notice, its dtype
-is known only once the last piece is made, and strings become bytes. So each value becomes a flat
-array and a `Form`, and a column is those arrays end to end. A block holds a few megabytes.
+`values.py` makes a flat array of each value, and a column is those arrays end to end. A block holds
+a few megabytes.
 """
 
-import array
-import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +12,6 @@ import numpy as np
 from jaxbatch._core import dtypes
 from jaxbatch._precompute.inputs import Given, Inputs
 from jaxbatch._precompute.schema import (
-    BYTE,
     Form,
     Schema,
     Seen,
@@ -26,16 +22,13 @@ from jaxbatch._precompute.schema import (
     rows_named,
     take_apart,
 )
+from jaxbatch._precompute.values import Unfit, Value, as_value, columns_of, whole_column
 from jaxbatch._sources.records import reworded
-from jaxbatch._sources.texts import ENCODING
 
 BLOCK_BYTES = 2**23
 _OVERHEAD_BYTES = 200  # Python spends about this much on each value that is held.
 
-_INT = np.dtype(np.int64)
 _FLOAT = np.dtype(np.float64)
-_ONE_INT = Form("number", False, _INT)
-_INTS = Form("number", True, _INT)
 
 
 class Column(NamedTuple):
@@ -127,10 +120,10 @@ class Block:
 
     def add_batch(self, batch: Any, rows: range) -> int:
         """Add the records in a batch of columns, and return how many there were."""
-        structure, columns, count = _columns_of(batch, rows)
+        structure, columns, count = columns_of(batch, rows)
         if not count:
             return 0
-        whole_columns = [_whole_column(column) for column in columns]
+        whole_columns = [whole_column(column) for column in columns]
         if all(whole_columns):
             self._expect(structure, rows)
             for field, whole in zip(self._fields, whole_columns, strict=True):
@@ -172,26 +165,14 @@ class Block:
     def _add_values(self, values: Iterable[Any], rows: range) -> None:
         for field, given in zip(self._fields, values, strict=True):
             try:
-                value = _as_value(given)
-            except _Unfit as error:
+                value = as_value(given)
+            except Unfit as error:
                 cause = str(error).rstrip(". ")
                 name = field_named(field.name)
                 raise TypeError(f"For {rows_named(rows)}, {name} {cause}.") from None
             field.add(value, rows)
             self.nbytes += value.flat.nbytes + _OVERHEAD_BYTES
         self.records += 1
-
-
-class _Value(NamedTuple):
-    form: Form
-    flat: np.ndarray
-    """A copy of the numbers, with a first axis. For text, it is the bytes."""
-    sizes: tuple[int, ...] = ()
-    """The number of bytes in each text."""
-
-
-class _Unfit(Exception):
-    """A value cannot be stored. Whoever catches this knows the field and the row."""
 
 
 class _Gathered:
@@ -205,7 +186,7 @@ class _Gathered:
         self._lengths: list[int] = []
         self._sizes: list[int] = []
 
-    def add(self, value: _Value, rows: range) -> None:
+    def add(self, value: Value, rows: range) -> None:
         form, flat, sizes = value
         self._forms.setdefault(form, rows)
         self._sizes += sizes
@@ -215,7 +196,7 @@ class _Gathered:
             self._flats.append(flat)
             self._rows_of_flats.append(rows)
 
-    def add_joined(self, value: _Value, lengths: list[int], rows: range) -> None:
+    def add_joined(self, value: Value, lengths: list[int], rows: range) -> None:
         """Add the values of several records, which lie end to end and have these lengths."""
         self.add(value, rows)
         if value.form.is_sequence:
@@ -235,7 +216,9 @@ class _Gathered:
         else:
             values = np.concatenate(self._flats, dtype=form.dtype, casting="unsafe")
         values = np.ascontiguousarray(values, form.dtype)
-        return Column(values, np.array(self._lengths, _INT), np.array(self._sizes, _INT))
+        lengths = np.array(self._lengths, np.int64)
+        sizes = np.array(self._sizes, np.int64)
+        return Column(values, lengths, sizes)
 
     def _first_rounded(self) -> range | None:
         """Return the first rows with an integer that float64 cannot hold."""
@@ -250,161 +233,3 @@ class _Gathered:
             if dtypes.is_rounded(flats[i], _FLOAT):
                 return self._rows_of_flats[i]
         return None
-
-
-# One value
-
-
-def _as_value(value: Any) -> _Value:
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return _numbers(value)
-    if isinstance(value, str | bytes):
-        return _texts([value], is_sequence=False)
-    if isinstance(value, list):
-        return _sequence(value)
-    if type(value) is int:
-        return _Value(_ONE_INT, _integers([value]))
-    numbers = _as_array(value)
-    if numbers.dtype.kind in "OSUT":
-        return _as_value(numbers.tolist())
-    return _numbers(numbers)
-
-
-def _sequence(items: list[Any]) -> _Value:
-    if not items:
-        return _numbers(np.zeros(0, _INT))
-    if isinstance(items[0], str | bytes):
-        return _texts(items, is_sequence=True)
-    if type(items[0]) is int:
-        try:
-            return _Value(_INTS, _integers(items))
-        except TypeError:  # Not all of them are integers.
-            pass
-    try:
-        numbers = dtypes.to_numpy(items, "it", x64=True)
-    except (TypeError, ValueError) as error:
-        if "inhomogeneous" in str(error):
-            raise _Unfit(
-                "is a list whose entries differ in shape. Pad them, or join them and store their "
-                "lengths in another field"
-            ) from None
-        raise _Unfit(f"cannot be stored: {error}") from None
-    if numbers.dtype.kind in "OSU":
-        raise _Unfit(
-            f"is {items!r:.60}, but a list has to hold only numbers, only strings or only bytes. "
-            "Give each kind of value a field of its own. For several records, yield them"
-        )
-    return _numbers(numbers)
-
-
-def _integers(items: list[Any]) -> np.ndarray:
-    """This takes half the time of `np.array`, and never makes floats of large integers."""
-    try:
-        return np.frombuffer(array.array("q", items), _INT)
-    except OverflowError:
-        raise _Unfit("holds an integer beyond int64. Give it as np.uint64 or as text") from None
-
-
-def _as_array(value: Any) -> np.ndarray:
-    if value is None:
-        raise _Unfit("is None. Give a number there, in a Masked; or return None to drop the row")
-    if not hasattr(value, "__array__") and not isinstance(value, int | float | complex):
-        example = "np.asarray(image), str(path) or int(date.timestamp())"
-        if isinstance(value, Iterable):
-            example = "list(values)"
-        raise _Unfit(
-            f"is a {type(value).__name__}. Only numbers, strings, bytes, and lists or arrays of "
-            f"them can be stored, so convert it, as with {example}"
-        )
-    try:
-        return dtypes.to_numpy(value, "it", x64=True)
-    except (TypeError, ValueError) as error:
-        raise _Unfit(f"cannot be stored: {error}") from None
-
-
-def _numbers(numbers: np.ndarray, *, copy: bool | None = True) -> _Value:
-    """They are copied unless they are our own, since `f` may fill the same buffer again."""
-    if not dtypes.is_numeric(numbers.dtype):
-        message = f"has the dtype {numbers.dtype}. Convert it to numbers"
-        if numbers.dtype.kind == "M":
-            message += ', as with x.astype("datetime64[s]").astype(int)'
-        raise _Unfit(message)
-    dtype = dtypes.native(numbers.dtype)
-    shape = numbers.shape
-    kind = "empty" if shape[:1] == (0,) else "number"
-    form = Form(kind, bool(shape), dtype, shape[1:])
-    return _Value(form, np.array(numbers, dtype, copy=copy, ndmin=1))
-
-
-def _texts(texts: list[Any], *, is_sequence: bool) -> _Value:
-    kind = str if isinstance(texts[0], str) else bytes
-    odd = [text for text in texts if not isinstance(text, kind)]
-    if odd:
-        raise _Unfit(f"is a list of {kind.__name__} that holds {odd[0]!r:.40} too. Make them alike")
-    if kind is str:
-        texts = [text.encode(*ENCODING) for text in texts]
-    flat = np.frombuffer(b"".join(texts), BYTE)
-    return _Value(Form(kind.__name__, is_sequence), flat, tuple(map(len, texts)))
-
-
-# A batch
-
-
-def _columns_of(batch: Any, rows: range) -> tuple[Structure, list[Any], int]:
-    """Return a batch's structure, its columns as lists or NumPy arrays, and their length."""
-    columns: list[Any] = []
-    structure = take_apart(batch, columns)
-    names_by_length = {}
-    for i, name in enumerate(map(field_named, names_in(structure))):
-        column = _as_column(columns[i])
-        if column is None:
-            raise TypeError(
-                f"For {rows_named(rows)}, {name} is {columns[i]!r:.60}. With batch_size, f returns "
-                "columns: arrays or lists, with an entry for each row."
-            )
-        columns[i] = column
-        names_by_length[len(column)] = name
-    if len(names_by_length) > 1:
-        found = " and ".join(f"{name} has {length}" for length, name in names_by_length.items())
-        raise ValueError(f"For {rows_named(rows)}, the columns differ in length: {found} rows.")
-    # A batch with no column counts as one record, which is then refused for having no field.
-    return structure, columns, next(iter(names_by_length), 1)
-
-
-def _as_column(column: Any) -> list[Any] | np.ndarray | None:
-    if isinstance(column, list):
-        return column
-    with contextlib.suppress(_Unfit):
-        numbers = _as_array(column)
-        if numbers.ndim:
-            return numbers
-    return None
-
-
-def _whole_column(column: list[Any] | np.ndarray) -> tuple[_Value, list[int]] | None:
-    """Return a column as one value, and the length of each entry; or `None` if they are unlike.
-
-    It gives the same as `_as_value` of each entry would, and is many times quicker.
-    """
-    if isinstance(column, np.ndarray) and dtypes.is_numeric(column.dtype):
-        length, *shape = column.shape[1:] or (1,)
-        form, flat, _ = _numbers(column.reshape(len(column) * length, *shape))
-        return _Value(form._replace(is_sequence=column.ndim > 1), flat), [length] * len(column)
-
-    types = set(map(type, column))
-    if types in ({str}, {bytes}):
-        return _texts(list(column), is_sequence=False), []
-    if types in ({int}, {float}, {bool}):
-        with contextlib.suppress(_Unfit):
-            return _whole_column(_sequence(list(column)).flat)
-    if types == {list} and {type(entry[0]) for entry in column if entry} == {int}:
-        with contextlib.suppress(TypeError, OverflowError):
-            integers = array.array("q")
-            for entry in column:
-                integers.fromlist(entry)
-            return _Value(_INTS, np.frombuffer(integers, _INT)), list(map(len, column))
-    if types == {np.ndarray} and len({(x.dtype, x.ndim, x.shape[1:]) for x in column}) == 1:
-        first = column[0]
-        if first.ndim and dtypes.is_numeric(first.dtype):
-            return _numbers(np.concatenate(column), copy=None), list(map(len, column))
-    return None

@@ -12,11 +12,11 @@ import sys
 from pathlib import Path
 
 import jaxbatch as jb
-from jaxbatch._precompute import storage
+from jaxbatch._precompute import joining
 from tests.precompute.reference import expected, results_in, rows_of
 
 ROWS = range(1, 5)
-storage.PART_BYTES = 50
+joining.PART_BYTES = 50
 event, root = sys.argv[1], Path(sys.argv[2])
 countdown, calls, others = None, [], []
 

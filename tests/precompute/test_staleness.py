@@ -429,7 +429,7 @@ def test_a_change_to_one_record_of_any_kind_is_found(change, is_finished, tmp_pa
         return filter(None, records)
 
     monkeypatch.setattr("jaxbatch._precompute.results.BLOCK_BYTES", 3000)
-    monkeypatch.setattr("jaxbatch._precompute.storage.PART_BYTES", 9000)
+    monkeypatch.setattr("jaxbatch._precompute.joining.PART_BYTES", 9000)
     if is_finished:
         jb.precompute(varied, range(900), tmp_path)
     else:

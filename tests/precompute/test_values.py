@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch._precompute import results, storage
+from jaxbatch._precompute import joining, results
 from tests.helpers import KEY, assert_same
 from tests.precompute.reference import expected, files_of, rows_of, varied
 
@@ -38,7 +38,7 @@ def store(tmp_path_factory):
 def test_records_are_kept_dropped_and_multiplied_in_order(is_cut_up, tmp_path, monkeypatch):
     if is_cut_up:
         monkeypatch.setattr(results, "BLOCK_BYTES", 2000)
-        monkeypatch.setattr(storage, "PART_BYTES", 3000)
+        monkeypatch.setattr(joining, "PART_BYTES", 3000)
     result, wanted = jb.precompute(varied, range(300), tmp_path), expected(varied, range(300))
     assert (len(list(tmp_path.glob("part-*"))) > 3) == is_cut_up
     assert rows_of(result) == rows_of(jb.precompute(varied, range(300), tmp_path)) == wanted

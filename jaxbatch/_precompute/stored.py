@@ -1,0 +1,162 @@
+"""Reads stored records back as columns, from pieces or from parts, for `check.py` to compare."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch._core.arrays import offsets_of
+from jaxbatch._precompute.folder import Folder
+from jaxbatch._precompute.pieces import Span, Summary, read_block, read_end
+from jaxbatch._precompute.results import Column
+from jaxbatch._precompute.schema import Schema
+from jaxbatch.datasets._precomputed import (
+    OFFSET,
+    Field,
+    blaming,
+    open_arrays,
+    part_name,
+)
+
+_NOTHING = np.zeros(0, OFFSET)
+
+
+class Stored(NamedTuple):
+    """The records in some pieces, or in the parts of a finished folder, numbered end to end."""
+
+    schema: Schema
+    spans: dict[int, Span]
+    """What each piece gave, by its number."""
+    witnesses: list[Span]
+    edges: list[int]
+    """The first record of each piece or part, and the end."""
+    readers: list[Callable[[range], list[list[Column]]]]
+    """For each piece or part, a function that gives some of its records in one or more blocks."""
+
+    def read(self, records: range) -> list[Column]:
+        """Return a column for each field of some records, of which there is at least one."""
+        blocks = []
+        for number, within in _overlaps(self.edges, records):
+            blocks += self.readers[number](within)
+        return [_concatenated(columns) for columns in zip(*blocks, strict=True)]
+
+
+def stored_in_pieces(folder: Folder, summaries: Mapping[int, Summary], edges: list[int]) -> Stored:
+    """`edges` has the first input row of every piece, and `summaries` has the finished ones."""
+    schema = Schema()
+    spans = {}
+    witnesses = []
+    record_edges = [0]
+    readers: list[Any] = []
+    for number, summary in sorted(summaries.items()):
+        first = record_edges[-1]
+        schema = schema.merged(summary.schema)
+        spans[number] = Span(edges[number], edges[number + 1], first, summary.records)
+        witnesses += [span._replace(first=first + span.first) for span in summary.witnesses]
+        record_edges.append(first + summary.records)
+        readers.append(functools.partial(_read_from_piece, folder.piece(number)))
+    return Stored(schema, spans, witnesses, record_edges, readers)
+
+
+def stored_in_parts(folder: Path, manifest: dict[str, Any]) -> Stored:
+    check = manifest["check"]
+    fields = [Field.from_json(field) for field in manifest["fields"]]
+    readers: list[Any] = []
+    for number, records in enumerate(manifest["parts"]):
+        readers.append(_PartReader(folder / part_name(number), fields, records))
+    return Stored(
+        Schema.from_json(check["schema"]),
+        {number: Span(*span) for number, span in enumerate(check.get("pieces", []))},
+        [Span(*span) for span in check["witnesses"]],
+        offsets_of(manifest["parts"]).tolist(),
+        readers,
+    )
+
+
+def _read_from_piece(piece: Path, records: range) -> list[list[Column]]:
+    found = []
+    with open(piece, "rb") as file:
+        _, blocks = read_end(file, piece)
+        edges = offsets_of([block[0] for block in blocks]).tolist()
+        for number, within in _overlaps(edges, records):
+            block = blocks[number]
+            columns = read_block(file, piece, block, range(len(block[-1])))
+            found.append([_records_of(column, within) for column in columns])
+    return found
+
+
+def _records_of(column: Column, records: range) -> Column:
+    values, lengths, sizes = column
+    start = records.start
+    stop = records.stop
+    if len(lengths):
+        start, stop = offsets_of(lengths)[[start, stop]]
+        lengths = lengths[records.start : records.stop]
+    if len(sizes):
+        own_sizes = sizes[start:stop]
+        start, stop = offsets_of(sizes)[[start, stop]]
+        sizes = own_sizes
+    return Column(values[start:stop], lengths, sizes)
+
+
+class _PartReader:
+    """Reads records from a part. Each process opens the files for itself."""
+
+    def __init__(self, part: Path, fields: list[Field], records: int) -> None:
+        self._part = part
+        self._fields = fields
+        self._records = records
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PartReader, (self._part, self._fields, self._records)
+
+    @functools.cached_property
+    def _arrays(self) -> list[dict[str, Any]]:
+        arrays = []
+        with blaming(self._part.parent):
+            for number, field in enumerate(self._fields):
+                arrays.append(open_arrays(self._part, number, field, self._records))
+        return arrays
+
+    def __call__(self, records: range) -> list[list[Column]]:
+        columns = []
+        for field, arrays in zip(self._fields, self._arrays, strict=True):
+            start = records.start
+            stop = records.stop
+            lengths = {"offsets": _NOTHING, "text_offsets": _NOTHING}
+            for name in field.arrays[:-1]:
+                offsets = arrays[name][start : stop + 1]
+                lengths[name] = np.diff(offsets)
+                start, stop = offsets[[0, -1]].tolist()
+            values = arrays["values"][start:stop]
+            if field.kind == "array" and field.shape:  # A piece has such rows as sequences.
+                length, *shape = field.shape
+                lengths["offsets"] = np.full(len(records), length)
+                values = values.reshape(len(records) * length, *shape)
+            columns.append(Column(values, lengths["offsets"], lengths["text_offsets"]))
+        return [columns]
+
+
+def _overlaps(edges: list[int], wanted: range) -> Iterator[tuple[int, range]]:
+    """Yield each interval between `edges` that has some of `wanted`, and which of its own."""
+    first = int(np.searchsorted(edges, wanted.start, side="right")) - 1
+    for number in range(first, len(edges) - 1):
+        start, stop = edges[number : number + 2]
+        if start >= wanted.stop:
+            return
+        if stop > start:
+            yield number, range(max(wanted.start, start) - start, min(wanted.stop, stop) - start)
+
+
+def _concatenated(columns: tuple[Column, ...]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    # A block of empty sequences need not have the field's dtype or shape.
+    values = [column.values for column in columns if len(column.values)] or [columns[0].values]
+    return Column(
+        np.concatenate(values),
+        np.concatenate([column.lengths for column in columns]),
+        np.concatenate([column.sizes for column in columns]),
+    )
