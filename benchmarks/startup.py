@@ -1,4 +1,4 @@
-"""The waits before training begins: the import, the first batch, and resuming."""
+"""The waits before training begins: the import, the first batch, resuming, and a `scan` again."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ import tempfile
 
 import jax
 import numpy as np
+from flax import nnx
 
 import jaxbatch as jb
 from benchmarks import peers
@@ -34,6 +35,28 @@ def importing(name, bytecode):
     script = f"import time; t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
     env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
     return lambda: float(subprocess.check_output([sys.executable, "-c", script], env=env))
+
+
+def scanning_again(options, report):
+    """What it costs an unchanged `scan` to look at a large model that its step closes over."""
+    width = max(2, int(577 * options.scale**0.5))  # 150 layers have 300 arrays and 200 MB.
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(*(nnx.Linear(width, width, rngs=rngs) for _ in range(150)))
+    bias = model.layers[0].bias[...]
+    data = jax.device_put(np.ones(64, np.float32))
+
+    def with_model(carry, batch):
+        return carry + batch.sum() + model.layers[0].bias[0], None
+
+    def with_array(carry, batch):
+        return carry + batch.sum() + bias[0], None
+
+    def again(step):
+        return timed(lambda: jb.scan(step, 0.0, KEY, data, 8))
+
+    cost = compare({step: again(step) for step in (with_model, with_array)}, 10 * options.rounds)
+    added = 1e3 * (cost[with_model] - cost[with_array])
+    report.ratio("`scan` again: added by a model of 300 arrays", added, at_most=5, unit=" ms")
 
 
 def run(options, report):
@@ -79,6 +102,8 @@ def run(options, report):
 
     cost = compare({step: resume(step) for step in (0, 10**9)}, 10 * options.rounds)
     report.ratio("Resuming: time at step 10⁹ over step 0", cost[10**9] / cost[0], at_most=1.1)
+
+    scanning_again(options, report)
 
     with tempfile.TemporaryDirectory() as bytecode:
         imports = {name: importing(name, bytecode) for name in ("jax", "jaxbatch")}

@@ -68,9 +68,9 @@ class _Fsspec(Server):
     def _identify(self, path: str) -> Identity:
         if is_instance(self.origin, "huggingface_hub.hf_file_system", "HfFileSystem"):
             # Otherwise it would list the whole folder again.
-            return _from_info(self.origin.info(path, refresh=True, expand_info=True))
+            return identity_from_info(self.origin.info(path, refresh=True, expand_info=True))
         self.origin.invalidate_cache(path)
-        return _from_info(self.origin.info(path))
+        return identity_from_info(self.origin.info(path))
 
     def _entries(self, folder: str) -> list[Entry]:
         self.origin.invalidate_cache(folder)
@@ -115,7 +115,7 @@ class _Web(_Fsspec):
                 return FOLDER
         if info["size"] is None:
             raise BadFile(f"The server does not tell the size of {self.shown(path)}. Download it.")
-        return _from_info(info)
+        return identity_from_info(info)
 
     def _entries(self, folder: str) -> list[Entry]:
         entries, folder = {}, folder.rstrip("/") + "/"
@@ -127,7 +127,7 @@ class _Web(_Fsspec):
         return list(entries.values())
 
 
-def _from_info(info: dict[str, Any]) -> Identity:
+def identity_from_info(info: dict[str, Any]) -> Identity:
     if info["type"] == "directory":
         return FOLDER
     for field in _VERSIONS:

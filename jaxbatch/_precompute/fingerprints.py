@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance
 from jaxbatch._files.file import File, identify
-from jaxbatch._files.filesystems import _from_info
+from jaxbatch._files.filesystems import identity_from_info
 from jaxbatch._precompute.folder import claim, names_in_folder, write_json
 from jaxbatch._precompute.inputs import Inputs
 from jaxbatch._running.fingerprint import (
@@ -220,7 +220,7 @@ def _zarr_object(store: Any, path: str) -> Any:
         found = sys.modules["zarr.core.sync"].sync(listing)
     except Exception:  # Not every server can list a folder.
         return folder
-    return {name: _from_info(found[name]).stamp() for name in sorted(found)}
+    return {name: identity_from_info(found[name]).stamp() for name in sorted(found)}
 
 
 def _on_disk(path: Any) -> dict[str, str]:

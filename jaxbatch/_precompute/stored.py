@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from jaxbatch._precompute.results import Column
 from jaxbatch._precompute.schema import Schema
 from jaxbatch.datasets._precomputed import (
     OFFSET,
+    Arrays,
     Field,
-    blaming,
-    open_arrays,
-    part_name,
+    open_parts,
 )
 
 _NOTHING = np.zeros(0, OFFSET)
+
+
+Reader: TypeAlias = Callable[[int, range], list[list[Column]]]
+"""Given the number of a piece or a part and some of its records, it returns one or more blocks."""
 
 
 class Stored(NamedTuple):
@@ -32,14 +35,13 @@ class Stored(NamedTuple):
     witnesses: list[Span]
     edges: list[int]
     """The first record of each piece or part, and the end."""
-    readers: list[Callable[[range], list[list[Column]]]]
-    """For each piece or part, a function that gives some of its records in one or more blocks."""
+    reader: Reader
 
     def read(self, records: range) -> list[Column]:
         """Return a column for each field of some records, of which there is at least one."""
         blocks = []
         for number, within in _overlaps(self.edges, records):
-            blocks += self.readers[number](within)
+            blocks += self.reader(number, within)
         return [_concatenated(columns) for columns in zip(*blocks, strict=True)]
 
 
@@ -49,33 +51,32 @@ def stored_in_pieces(folder: Folder, summaries: Mapping[int, Summary], edges: li
     spans = {}
     witnesses = []
     record_edges = [0]
-    readers: list[Any] = []
+    paths = []
     for number, summary in sorted(summaries.items()):
         first = record_edges[-1]
         schema = schema.merged(summary.schema)
         spans[number] = Span(edges[number], edges[number + 1], first, summary.records)
         witnesses += [span._replace(first=first + span.first) for span in summary.witnesses]
         record_edges.append(first + summary.records)
-        readers.append(functools.partial(_read_from_piece, folder.piece(number)))
-    return Stored(schema, spans, witnesses, record_edges, readers)
+        paths.append(folder.piece(number))
+    reader = functools.partial(_read_from_piece, paths)
+    return Stored(schema, spans, witnesses, record_edges, reader)
 
 
 def stored_in_parts(folder: Path, manifest: dict[str, Any]) -> Stored:
     check = manifest["check"]
     fields = [Field.from_json(field) for field in manifest["fields"]]
-    readers: list[Any] = []
-    for number, records in enumerate(manifest["parts"]):
-        readers.append(_PartReader(folder / part_name(number), fields, records))
     return Stored(
         Schema.from_json(check["schema"]),
         {number: Span(*span) for number, span in enumerate(check.get("pieces", []))},
         [Span(*span) for span in check["witnesses"]],
         offsets_of(manifest["parts"]).tolist(),
-        readers,
+        _PartReader(folder, fields, manifest["parts"]),
     )
 
 
-def _read_from_piece(piece: Path, records: range) -> list[list[Column]]:
+def _read_from_piece(pieces: list[Path], position: int, records: range) -> list[list[Column]]:
+    piece = pieces[position]
     found = []
     with open(piece, "rb") as file:
         _, blocks = read_end(file, piece)
@@ -102,41 +103,36 @@ def _records_of(column: Column, records: range) -> Column:
 
 
 class _PartReader:
-    """Reads records from a part. Each process opens the files for itself."""
+    """Reads records from the parts. Each worker process opens the files for itself."""
 
-    def __init__(self, part: Path, fields: list[Field], records: int) -> None:
-        self._part = part
+    def __init__(self, folder: Path, fields: list[Field], sizes: list[int]) -> None:
+        self._folder = folder
         self._fields = fields
-        self._records = records
+        self._sizes = sizes
+        self._parts = open_parts(folder, fields, sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _PartReader, (self._part, self._fields, self._records)
+        return _PartReader, (self._folder, self._fields, self._sizes)
 
-    @functools.cached_property
-    def _arrays(self) -> list[dict[str, Any]]:
-        arrays = []
-        with blaming(self._part.parent):
-            for number, field in enumerate(self._fields):
-                arrays.append(open_arrays(self._part, number, field, self._records))
-        return arrays
+    def __call__(self, position: int, records: range) -> list[list[Column]]:
+        pairs = zip(self._fields, self._parts[position], strict=True)
+        return [[_column_in_part(field, arrays, records) for field, arrays in pairs]]
 
-    def __call__(self, records: range) -> list[list[Column]]:
-        columns = []
-        for field, arrays in zip(self._fields, self._arrays, strict=True):
-            start = records.start
-            stop = records.stop
-            lengths = {"offsets": _NOTHING, "text_offsets": _NOTHING}
-            for name in field.arrays[:-1]:
-                offsets = arrays[name][start : stop + 1]
-                lengths[name] = np.diff(offsets)
-                start, stop = offsets[[0, -1]].tolist()
-            values = arrays["values"][start:stop]
-            if field.kind == "array" and field.shape:  # A piece has such rows as sequences.
-                length, *shape = field.shape
-                lengths["offsets"] = np.full(len(records), length)
-                values = values.reshape(len(records) * length, *shape)
-            columns.append(Column(values, lengths["offsets"], lengths["text_offsets"]))
-        return [columns]
+
+def _column_in_part(field: Field, arrays: Arrays, records: range) -> Column:
+    start = records.start
+    stop = records.stop
+    lengths = {"offsets": _NOTHING, "text_offsets": _NOTHING}
+    for name in field.arrays[:-1]:
+        offsets = arrays[name][start : stop + 1]
+        lengths[name] = np.diff(offsets)
+        start, stop = offsets[[0, -1]].tolist()
+    values = arrays["values"][start:stop]
+    if field.kind == "array" and field.shape:  # A piece has such rows as sequences.
+        length, *shape = field.shape
+        lengths["offsets"] = np.full(len(records), length)
+        values = values.reshape(len(records) * length, *shape)
+    return Column(values, lengths["offsets"], lengths["text_offsets"])
 
 
 def _overlaps(edges: list[int], wanted: range) -> Iterator[tuple[int, range]]:

@@ -5,9 +5,11 @@ and writes their results itself, so no rows pass through the caller. The excepti
 few chunks, which the caller reads for the workers.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import pickle
 import time
 import uuid
@@ -29,6 +31,7 @@ from jaxbatch._running.threads import ThreadPool
 _INTERVAL = 0.05  # The caller looks at its workers once in so many seconds.
 _FEWEST_EXECUTOR_STRETCHES = 8
 _MOST_CHECKING_TASKS = 64  # Each task takes a copy of the job to its worker.
+_MOST_SUBMITTED_BYTES = 2**32
 
 
 class Workers:
@@ -161,21 +164,25 @@ class Workers:
     def _check_on_executor(self, executor: Executor, stretches: list[list[int]]) -> None:
         """Give each task its own stretches. A check cannot claim any, since it writes nothing."""
         count = min(len(stretches), _MOST_CHECKING_TASKS)
-        shares = {}
+        edges = [number * len(stretches) // count for number in range(count + 1)]
+        waiting = collections.deque(stretches[a:b] for a, b in itertools.pairwise(edges))
+        submitted: dict[Future[None], list[list[int]]] = {}
         try:
-            for number in range(count):
-                start = number * len(stretches) // count
-                stop = (number + 1) * len(stretches) // count
-                future = executor.submit(_check_in_worker, self._parcel, stretches[start:stop])
-                shares[future] = stretches[start:stop]
-            while shares:
-                running = self._wait(list(shares))
-                for future in shares.keys() - running:
-                    for stretch in shares.pop(future):
+            while waiting or submitted:
+                while waiting and self._has_room_for_task(len(submitted)):
+                    share = waiting.popleft()
+                    submitted[executor.submit(_check_in_worker, self._parcel, share)] = share
+                running = self._wait(list(submitted))
+                for future in submitted.keys() - running:
+                    for stretch in submitted.pop(future):
                         self._note_checked(Task.CHECK, stretch)
         finally:
-            for future in shares:
+            for future in submitted:
                 future.cancel()
+
+    def _has_room_for_task(self, submitted: int) -> bool:
+        """Dask keeps a copy of the job for each task that waits, and a job may hold a model."""
+        return submitted < 2 or submitted * self._parcel.sent_bytes < _MOST_SUBMITTED_BYTES
 
     # Waiting
 
@@ -203,6 +210,8 @@ class _Parcel:
 
     def __init__(self, job: Job | bytes) -> None:
         self._job = job
+        self.sent_bytes = 0
+        """The size of one copy, once the executor has asked for any."""
 
     @functools.cached_property
     def _pickled(self) -> bytes:
@@ -211,6 +220,7 @@ class _Parcel:
         return pickled(self._job, "executor=")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.sent_bytes = len(self._pickled)
         return _Parcel, (self._pickled,)
 
     def opened(self) -> Job:

@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxbatch._core import dtypes
 from jaxbatch._core.arrays import PyTree, offsets_of
 from jaxbatch._core.masked import Masked
 from jaxbatch._files.file import BadFile
+from jaxbatch._files.find import listed
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.paths import PathLike, local_folder
 from jaxbatch._reading.source import Source
@@ -32,6 +33,9 @@ VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 OFFSET = np.dtype(np.int64)
+
+Arrays: TypeAlias = dict[str, Source]
+"""The arrays that hold one field of one part, by their names."""
 
 _ARRAYS = {
     "array": ["values"],
@@ -158,47 +162,63 @@ def open_result(folder: Path, manifest: dict[str, Any]) -> PyTree:
             raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
         if sum(manifest["parts"]) != manifest["rows"]:
             raise ValueError(f"the parts in {MANIFEST} do not have its {manifest['rows']:,} rows")
+        parts = open_parts(folder, fields, manifest["parts"])
         leaves = []
         for number, field in enumerate(fields):
-            parts = []
-            for part, rows in enumerate(manifest["parts"]):
-                parts.append(open_arrays(folder / part_name(part), number, field, rows))
-            leaves.append(_leaf(field, parts))
+            leaves.append(_leaf(field, [part[number] for part in parts]))
         return assemble(structure, iter(leaves))
 
 
-def open_arrays(part: Path, number: int, field: Field, rows: int) -> dict[str, Source]:
+def open_parts(folder: Path, fields: list[Field], sizes: list[int]) -> list[list[Arrays]]:
+    """Return the arrays of each field, for each part. `sizes` has the rows of each part."""
+    files = {}
+    for part in range(len(sizes)):
+        for number, field in enumerate(fields):
+            for array in field.arrays:
+                path = folder / part_name(part) / file_name(number, array)
+                files[part, number, array] = LocalFile(str(path))
+    listed(list(files.values()))
+
+    parts = []
+    for part, rows in enumerate(sizes):
+        of_fields = []
+        for number, field in enumerate(fields):
+            own_files = {array: files[part, number, array] for array in field.arrays}
+            of_fields.append(_open_arrays(own_files, field, rows))
+        parts.append(of_fields)
+    return parts
+
+
+def _open_arrays(files: dict[str, LocalFile], field: Field, rows: int) -> Arrays:
     """Return a field's arrays in one part. The last offset in each is the length of the next."""
     arrays = {}
     length = rows
     for name in field.arrays[:-1]:
-        path = part / file_name(number, name)
-        offsets = _open_npy(path, (length + 1,), OFFSET, OFFSET)
+        offsets = _open_npy(files[name], (length + 1,), OFFSET, OFFSET)
         first, length = offsets[np.array([0, length])].tolist()
         if first:
-            raise ValueError(f"the offsets in {path} do not begin at 0")
+            raise ValueError(f"the offsets in {files[name].path} do not begin at 0")
         arrays[name] = offsets
-    path = part / file_name(number, "values")
-    arrays["values"] = _open_npy(path, (length, *field.shape), field.stored_dtype, field.dtype)
+    shape = (length, *field.shape)
+    arrays["values"] = _open_npy(files["values"], shape, field.stored_dtype, field.dtype)
     return arrays
 
 
-def _open_npy(path: Path, shape: tuple[int, ...], stored: np.dtype, dtype: np.dtype) -> Source:
+def _open_npy(file: LocalFile, shape: tuple[int, ...], stored: np.dtype, dtype: np.dtype) -> Source:
     """Return a file's values as `dtype`. Its header has to name `shape` and the `stored` dtype."""
-    file = LocalFile(str(path))
     found_shape, found_dtype, offset, is_fortran = read_header(file)
     if is_fortran:
-        raise ValueError(f"{path} was saved again, in Fortran order")
+        raise ValueError(f"{file.path} was saved again, in Fortran order")
     if found_shape != shape or found_dtype != stored:
         raise ValueError(
-            f"{path} holds {found_dtype}{list(found_shape)} in place of {stored}{list(shape)}"
+            f"{file.path} holds {found_dtype}{list(found_shape)} in place of {stored}{list(shape)}"
         )
     if 0 in shape:
         return Dense(np.empty(shape, dtype))
     return MappedArray(file, offset, shape, dtype)
 
 
-def _leaf(field: Field, parts: list[dict[str, Source]]) -> Source:
+def _leaf(field: Field, parts: list[Arrays]) -> Source:
     if field.kind == "array":
         return end_to_end([arrays["values"] for arrays in parts])
     if field.kind == "ragged":

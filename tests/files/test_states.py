@@ -212,3 +212,13 @@ def test_orbax_restores_either_version_into_a_fresh_state(version, handler, fold
         else:
             with pytest.raises(ValueError, match="other files"):
                 restored(files[::-1])
+
+
+def test_the_folders_of_precompute_are_known_wherever_they_lie(tmp_path):
+    short = jb.precompute(lambda row: [row], range(10), tmp_path / "short", ragged=[""])
+    long = jb.precompute(lambda row: [row, row], range(10), tmp_path / "long", ragged=[""])
+    state = saved(jb.concat([short, long]))
+    with pytest.raises(ValueError, match="other files"):
+        resumed(state, jb.concat([long, short]))
+    moved = datasets.load_precomputed((tmp_path / "short").rename(tmp_path / "moved"))
+    assert resumed(state, jb.concat([moved, long])).step == 7

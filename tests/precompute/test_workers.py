@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 import os
+import pickle
 import re
 import threading
 import time
@@ -165,3 +166,22 @@ def test_the_bar_shows_rows_rate_and_time_left_from_where_the_run_stood(workers,
     assert (rows[0], rows[-1], rows == sorted(rows)) == (1600, 3200, True)
     assert any(row % 100 for row in rows)  # from inside a piece
     assert re.search(r"\[\d\d:\d\d<\d\d:\d\d, [\d.]+row/s\]", shown)
+
+
+def test_a_check_leaves_few_copies_of_a_large_job_with_the_executor(tmp_path, monkeypatch):
+    class PicklingAtOnce(ThreadPoolExecutor):
+        def submit(self, *task):
+            futures.append(super().submit(*pickle.loads(pickle.dumps(task))))
+            unfinished.append(sum(not future.done() for future in futures))
+            return futures[-1]
+
+    def slow(row):
+        time.sleep(0.001)
+        return row
+
+    futures, unfinished, data = [], [], {"row": np.arange(320), "x": np.ones((320, 1000))}
+    monkeypatch.setattr("jaxbatch._precompute.workers._MOST_SUBMITTED_BYTES", 3 * data["x"].nbytes)
+    jb.precompute(None, data, tmp_path)
+    with PicklingAtOnce(1) as executor:
+        jb.precompute(slow, data, tmp_path, executor=executor)
+    assert (len(futures), max(unfinished)) == (32, 3)
