@@ -252,10 +252,8 @@ class _Call:
         if folder.is_computed():
             return
         summaries = self._check_pieces(has_begun=True)
-        if folder.is_computed():
-            return  # Joining deletes pieces, so those that were checked may not have been all.
         for number in range(len(self._job.edges) - 1):
-            if number not in summaries:
+            if number not in summaries:  # Another caller may be joining, which deletes pieces.
                 raise missing_error(folder.piece(number))
         if not any(summary.records for summary in summaries.values()):
             folder.tidy()

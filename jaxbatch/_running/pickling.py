@@ -58,7 +58,7 @@ def _parts_by_name(name: str, value: Any) -> dict[str, Any]:
         is_own = not parts.is_library(value.__module__)
         found = parts.function_parts(value, is_own=is_own)
     elif isinstance(value, dict | list | tuple):
-        found = parts.item_parts(value)
+        found = parts.item_parts(value) | parts.attribute_parts(value, {})
     elif isinstance(value, parts.WRAPPERS):
         found = parts.wrapper_parts(value)
     else:

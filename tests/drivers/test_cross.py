@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -101,9 +100,9 @@ def dataset(place, sharding, directory):
 
 
 def reassembled(data):
-    """The same rows, through `split`, `concat` and `subset`."""
-    with warnings.catch_warnings(action="ignore"):  # that the windows overlap
-        parts, rows = zip(*jb.split(KEY, (data, np.arange(N)), [0.3, 0.7]), strict=True)
+    """The same rows, through `subset` and `concat`. Their windows overlap, so `split` refuses."""
+    rows = jb.split(KEY, np.arange(N), [0.3, 0.7])
+    parts = [jb.subset(data, some) for some in rows]
     return jb.subset(jb.concat(parts), np.argsort(np.concatenate(rows)))
 
 

@@ -246,8 +246,9 @@ def test_chunks_of_remote_tokens_carry_through_views(view, is_mixed, place):
     )
     sampler = jb.Chunks(here, 8, lanes=2, chunk=32, remainder="wrap")
     if is_mixed:
-        parts = [jb.Chunks(n, 1, lanes=1, chunk=32) for n in (500, len(here) - 500)]
-        sampler = jb.Mixture(parts, [500, len(here) - 500], 8)
+        sizes = [512, len(here) - 512]
+        parts = [jb.Chunks(n, 1, lanes=1, chunk=32) for n in sizes]
+        sampler = jb.Mixture(parts, sizes, 8)
     place.served()
     np.testing.assert_equal(
         *(stack(jb.Loader(KEY, x, sampler, sharding="host")) for x in (there, here))

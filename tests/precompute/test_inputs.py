@@ -18,7 +18,7 @@ from tests.precompute.reference import rows_of
 from tests.servers import serving
 from tests.sources.cases import SOURCES, VIEWS, ids_of, table
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:.*overlap")
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
 
 
 @pytest.mark.parametrize("kind", SOURCES)

@@ -20,7 +20,7 @@ from tests.precompute.reference import expected, files_of, rows_of, varied
 from tests.servers import serving
 from tests.sources.cases import SOURCES, VIEWS
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:.*overlap")
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
 
 N = 2000
 LABELS = np.arange(N) % 10

@@ -4,6 +4,7 @@ import collections
 import multiprocessing
 import os
 import pickle
+import queue
 import re
 import threading
 import time
@@ -75,7 +76,7 @@ def test_a_worker_process_that_dies_is_an_error_and_the_run_goes_on(tmp_path):
 def test_what_cannot_be_sent_is_named(pool, tmp_path):
     lock = threading.Lock()
     for options in {"processes": True}, {"executor": pool}:
-        with pytest.raises(TypeError, match="'lock' in f.*pickle"):
+        with pytest.raises(TypeError, match="f > lock.*pickle"):
             jb.precompute(lambda row: lock.locked(), range(9), tmp_path, **options)
     with pytest.raises(ValueError, match="executor.*workers="):
         jb.precompute(None, range(9), tmp_path, executor=pool, workers=2)
@@ -116,21 +117,31 @@ def test_an_executor_gets_the_job_about_once_a_worker(listing_seconds, tmp_path,
     assert (len(seen), len(submitted) <= 9) == (6, True)
 
 
-@pytest.mark.parametrize("chunk", [None, 100, 640])
-def test_callers_share_the_work(chunk, tmp_path):
-    def call(caller):
+def calls_of_two_callers(data, folder, ranks=(0, 0)):
+    def call(rank):
         def f(row):
-            calls[caller] += 1
+            calls.put((threading.get_ident(), rank))
             time.sleep(0.001)
             return varied(np.ravel(row)[0])
 
         barrier.wait(30)
-        return rows_of(jb.precompute(f, Store(640, chunk) if chunk else range(640), tmp_path))
+        return rows_of(jb.precompute(f, data(), folder))
 
-    calls, barrier = collections.Counter(), threading.Barrier(2)
+    calls, barrier = queue.SimpleQueue(), threading.Barrier(2)
     with ThreadPoolExecutor(2) as callers:
-        assert list(callers.map(call, range(2))) == [expected(varied, range(640))] * 2
-    assert min(calls.values()) > 100 and calls.total() < 800
+        assert list(callers.map(call, ranks)) == [expected(varied, range(640))] * 2
+    return collections.Counter(calls.get() for _ in range(calls.qsize()))
+
+
+@pytest.mark.parametrize("chunk", [None, 100, 640])
+def test_callers_share_the_work(chunk, tmp_path):
+    calls = calls_of_two_callers(lambda: Store(640, chunk) if chunk else range(640), tmp_path)
+    assert len(calls) == 2 and min(calls.values()) > 100 and calls.total() < 800
+
+
+def test_callers_whose_functions_hold_their_rank_each_check_every_row(tmp_path):
+    calls = calls_of_two_callers(lambda: range(640), tmp_path, ranks=(0, 1))
+    assert len(calls) == 2 and min(calls.values()) >= 640
 
 
 def test_functions_that_differ_only_in_late_rows_are_never_mixed(tmp_path):
