@@ -91,13 +91,12 @@ class Program:
         self._donated = donate_argnums
         self._in_shardings = in_shardings
         self._out_shardings = out_shardings
-        self._traces: dict[ClosedJaxpr, _Trace] = {}
+        self._traces: dict[Hashable, _Trace | None] = {}
         options = {} if in_shardings is None else {"in_shardings": in_shardings}
         self._jitted = jax.jit(flattened, static_argnums=static_argnums, **options)
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves = jax.tree.leaves(self._dynamic(arguments))
-        trace = self._trace(arguments, leaves)
+        leaves, trace = self._find_trace(arguments)
         if trace is None:
             results, structure = self._jitted(*arguments)
             return structure.tree.unflatten(results)
@@ -106,7 +105,7 @@ class Program:
 
     def constants(self, *arguments: Any) -> list[Any]:
         """Return the arrays that a call with these arguments gets besides them."""
-        trace = self._trace(arguments, jax.tree.leaves(self._dynamic(arguments)))
+        _, trace = self._find_trace(arguments)
         if trace is None:
             return []
         return trace.constants
@@ -114,24 +113,36 @@ class Program:
     def _dynamic(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(argument for i, argument in enumerate(arguments) if i not in self._static)
 
+    def _find_trace(self, arguments: Sequence[Any]) -> tuple[list[Any], _Trace | None]:
+        """Return the leaves of the arguments, and their trace unless JAX has to make the call.
+
+        JAX has such a cache too, but to ask it would take longer than the launch.
+        """
+        leaves, structure = jax.tree.flatten(self._dynamic(arguments))
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return leaves, None
+        try:
+            types = tuple(map(jax.typeof, leaves))
+        except TypeError:
+            return leaves, None  # JAX's own error names the argument.
+        static = tuple(arguments[i] for i in self._static)
+        key = (_tracing_context(), static, structure, types)
+        if key not in self._traces:
+            self._traces[key] = self._trace(arguments, leaves)
+        return leaves, self._traces[key]
+
     def _trace(self, arguments: Sequence[Any], leaves: list[Any]) -> _Trace | None:
-        """Return the trace for these arguments, or `None` if the call has to be left to JAX."""
-        if jax.config.values["jax_disable_jit"]:
-            return None
-        traced = self._jitted.trace(*arguments)  # JAX caches this, by the types and its settings.
+        traced = self._jitted.trace(*arguments)
         closed = traced.jaxpr
         if len(closed.in_avals) != len(leaves):
             return None  # The function closes over traced values, which JAX has made arguments.
-        if closed not in self._traces:
-            if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closed.consts):
-                return None  # It closes over something mutable, such as a `jax.Ref`.
-            inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-            jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs)
-            constants = list(map(_own_copy, closed.consts))
-            results = traced.out_info[1].tree
-            nested = functools.partial(self._jit(jaxpr), *constants)
-            self._traces[closed] = _Trace(jaxpr, constants, results, nested, {})
-        return self._traces[closed]
+        if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closed.consts):
+            return None  # It closes over something mutable, such as a `jax.Ref`.
+        inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs)
+        constants = list(map(_own_copy, closed.consts))
+        nested = functools.partial(self._jit(jaxpr), *constants)
+        return _Trace(jaxpr, constants, traced.out_info[1].tree, nested, {})
 
     def _launcher(
         self, trace: _Trace, arguments: Sequence[Any], leaves: list[Any]
@@ -170,6 +181,19 @@ class Program:
 
         run.__name__ = self._name  # It is what profiles show.
         return jax.jit(run, **options)
+
+
+@jax.jit
+def _nothing() -> None:
+    return None
+
+
+def _tracing_context() -> Hashable:
+    """Return an object that is the same for as long as JAX would use its earlier traces again.
+
+    It changes with x64, the mesh and every other setting that can change a trace.
+    """
+    return _nothing.trace().jaxpr
 
 
 def _for_each_leaf(prefix: PyTree, tree: PyTree) -> tuple[Any, ...]:
