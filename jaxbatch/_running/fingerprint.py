@@ -286,9 +286,12 @@ class _Walk:
         return f"{text} {_digest(self._array_content(np.asarray(tensor)))}", {}
 
     def _describe_variable(self, variable: Any) -> tuple[str, Parts]:
-        """A model has hundreds of NNX variables. Taking their metadata whole saves a third."""
+        """A model has hundreds of NNX variables, so each is one part if it holds one array."""
         text, inner = self._describe_object(variable)
-        return f"{text} {inner.pop('._var_metadata', None)}", inner
+        text += f" {inner.pop('._var_metadata', None)}"
+        if isinstance(inner.get("._raw_value"), jax.Array):
+            text += f" {self._identity(inner.pop('._raw_value'))}"
+        return text, inner
 
     def _describe_wrapper(self, wrapper: Any) -> tuple[str, Parts]:
         return type(wrapper).__name__, parts.wrapper_parts(wrapper)
