@@ -45,6 +45,12 @@ def local_folder(name: str, folder: PathLike) -> Path:
     path = Path(one_path(name, folder, "Pass the name of a folder")).expanduser().absolute()
     if path.is_file():
         raise NotADirectoryError(f"{name} has to be a folder, but {path} is a file. Pass a folder.")
+    for place in path, *path.parents:
+        if place.is_symlink() and not place.exists():
+            raise FileNotFoundError(
+                f"{place} is a link to {place.readlink()}, which is not there. Make or mount that "
+                f"folder, or pass another {name}."
+            )
     return path
 
 

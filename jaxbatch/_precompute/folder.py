@@ -214,7 +214,7 @@ class Folder:
     def _has_vanished(self, error: OSError) -> bool:
         if error.errno == errno.ESTALE:  # NFS says so of an open file that another host deleted.
             return error.__cause__ is None  # With a cause, it is an error of `f` or of the input.
-        is_ours = str(error.filename).startswith(f"{self.path}{os.sep}")
+        is_ours = Path(str(error.filename)).is_relative_to(self.path)
         return isinstance(error, FileNotFoundError) and is_ours
 
 

@@ -104,6 +104,22 @@ def test_hosts_that_remember_missing_names_all_get_the_result(nfs, tmp_path):
     assert callers_at_once(tmp_path / "out") == [expected(varied, ROWS)] * 3
 
 
+def test_a_host_that_remembers_the_folder_itself_as_missing(nfs, tmp_path):
+    assert not (tmp_path / "out").exists()
+    with ThreadPoolExecutor(1) as other_host:
+        other_host.submit(os.mkdir, tmp_path / "out").result()
+    assert rows_of(jb.precompute(varied, ROWS, tmp_path / "out")) == expected(varied, ROWS)
+
+
+@pytest.mark.parametrize("name", ["scratch", "scratch/out"])
+def test_a_link_to_a_disk_that_is_not_there_is_named(tmp_path, name):
+    (tmp_path / "scratch").symlink_to(tmp_path / "disk")
+    with pytest.raises(FileNotFoundError, match=r"scratch is a link to .*disk, which is not there"):
+        jb.precompute(varied, ROWS, tmp_path / name)
+    (tmp_path / "disk").mkdir()
+    assert rows_of(jb.precompute(varied, ROWS, tmp_path / name)) == expected(varied, ROWS)
+
+
 def test_a_host_that_is_overtaken_while_it_remembers_missing_names(nfs, tmp_path):
     def f(row):
         if row == 100 and next(first_time, False):
