@@ -194,6 +194,7 @@ class Job:
                     known.fields(self.ragged)  # It raises if the types do not go together.
                     self._schema = known
                     writer.add(block, schema)
+                    del block  # Or it would stay in memory while the next one is gathered.
                 writer.end(self.folder.caller, check.witnesses_of(results))
             self._publish(number, draft)
         finally:

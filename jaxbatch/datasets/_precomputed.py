@@ -222,8 +222,8 @@ def _leaf(field: Field, parts: list[Arrays]) -> Source:
     if field.kind == "array":
         return end_to_end([arrays["values"] for arrays in parts])
     if field.kind == "ragged":
-        lengths = np.concatenate([np.diff(arrays["offsets"][:]) for arrays in parts])
-        return Ragged(end_to_end([arrays["values"] for arrays in parts]), offsets_of(lengths))
+        values = end_to_end([arrays["values"] for arrays in parts])
+        return Ragged(values, _joined_offsets(parts))
     texts = []
     for arrays in parts:
         rows = Texts(arrays["values"], arrays["text_offsets"], field.kind.removeprefix("list of "))
@@ -231,6 +231,11 @@ def _leaf(field: Field, parts: list[Arrays]) -> Source:
             rows = Texts(rows, arrays["offsets"], "list")
         texts.append(rows)
     return end_to_end(texts)
+
+
+def _joined_offsets(parts: list[Arrays]) -> np.ndarray:
+    lengths = np.concatenate([np.diff(arrays["offsets"][:]) for arrays in parts])
+    return offsets_of(lengths)
 
 
 def assemble(structure: Any, leaves: Iterator[Any]) -> PyTree:
