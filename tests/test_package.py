@@ -30,7 +30,7 @@ print(*set(sys.modules) - by_jax)
 """
     imported = set(run_python("-c", script).stdout.split())
     assert "jaxbatch" in imported
-    assert not imported & (EXTRAS | {"flax"})
+    assert not imported & (EXTRAS | {"flax", "jax.extend"})
 
 
 def test_only_public_jax_is_used():

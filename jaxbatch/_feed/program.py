@@ -10,16 +10,18 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.sharding import Sharding
 
 from jaxbatch._core.arrays import PyTree, is_compiling, is_traced
 from jaxbatch._placement.layout import replicated, same_place
 from jaxbatch._placement.shard import put
+
+if TYPE_CHECKING:  # It would add a third to the time that importing jaxbatch takes after JAX.
+    from jax.extend.core import Jaxpr
 
 _MOST_COMPILED = 32
 
@@ -53,7 +55,7 @@ class _Structure:
 class _Trace(NamedTuple):
     """One trace of a program's function, for one set of types."""
 
-    jaxpr: Jaxpr
+    jaxpr: "Jaxpr"
     """Its inputs are the constants, and then the leaves of the arguments."""
     constants: list[Any]
     results: Any
@@ -175,7 +177,7 @@ class Program:
         key = (_key_of(trace.jaxpr), *options.items())
         return self._compiled.equal_to(key, self._jit(trace.jaxpr, **options))
 
-    def _jit(self, jaxpr: Jaxpr, **options: Any) -> Callable[..., Any]:
+    def _jit(self, jaxpr: "Jaxpr", **options: Any) -> Callable[..., Any]:
         def run(*inputs: Any) -> tuple[Any, ...]:
             return tuple(jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
@@ -236,12 +238,12 @@ def _placed(constant: Any, home: Sharding | None) -> Any:
         return put(constant, replicated(home))
 
 
-def _key_of(jaxpr: Jaxpr) -> Hashable:
+def _key_of(jaxpr: "Jaxpr") -> Hashable:
     """Return a value that is equal for two traces only if they compute the same."""
     numbers: dict[Hashable, int] = {}  # A trace that is nested many times is written out once.
 
     @functools.cache
-    def number_of(jaxpr: Jaxpr) -> int:
+    def number_of(jaxpr: "Jaxpr") -> int:
         names: dict[Any, int] = {}
 
         def define(variables: Sequence[Any]) -> Hashable:
@@ -250,7 +252,7 @@ def _key_of(jaxpr: Jaxpr) -> Hashable:
             return tuple(variable.aval for variable in variables)
 
         def use(atom: Any) -> Hashable:
-            if isinstance(atom, Literal):
+            if hasattr(atom, "val"):  # It is a literal.
                 return atom.aval, np.asarray(atom.val).tobytes()
             return names[atom]
 
@@ -284,4 +286,4 @@ def _key_of(jaxpr: Jaxpr) -> Hashable:
 
 
 def _is_trace(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+    return hasattr(value, "eqns")
