@@ -23,7 +23,7 @@ from jaxbatch._precompute.pieces import Summary
 from jaxbatch._precompute.stored import stored_in_parts, stored_in_pieces
 from jaxbatch._precompute.workers import Workers
 from jaxbatch._running.turns import taking_turns
-from jaxbatch.datasets._precomputed import FORMAT, VERSION, blaming, open_result, read_manifest
+from jaxbatch.datasets._precomputed import FORMAT, VERSION, Parts, blaming, read_manifest
 
 _logger = logging.getLogger("jaxbatch")
 
@@ -88,9 +88,9 @@ def precompute(
     with contextlib.closing(inputs), contextlib.closing(pool):
         call = _Call(job, pool)
         job.folder.retrying(call.fill_folder)
-        manifest = read_manifest(path)
-        result = open_result(path, manifest)
-        call.check_result(manifest)
+        parts = Parts(path, read_manifest(path))
+        result = parts.dataset()
+        call.check_result(parts)
     job.folder.tidy()
     return result
 
@@ -122,13 +122,14 @@ class _Call:
             if not folder.is_finished():
                 joining.join(folder)
 
-    def check_result(self, manifest: dict[str, Any]) -> None:
+    def check_result(self, parts: Parts) -> None:
         """Raise unless the finished folder holds what `f` gives."""
         job = self._job
         path = self._folder.path
+        manifest = parts.manifest
         with blaming(path):
             settings = {name: manifest["made_with"][name] for name in job.settings}
-            stored = stored_in_parts(path, manifest)
+            stored = stored_in_parts(parts)
             changes = self._changes_since_result(manifest)
         check.check_settings(path, settings, job.settings)
         if not self._has_checked_all:

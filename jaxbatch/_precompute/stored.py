@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,12 +12,7 @@ from jaxbatch._precompute.folder import Folder
 from jaxbatch._precompute.pieces import Span, Summary, read_block, read_end
 from jaxbatch._precompute.results import Column
 from jaxbatch._precompute.schema import Schema
-from jaxbatch.datasets._precomputed import (
-    OFFSET,
-    Arrays,
-    Field,
-    open_parts,
-)
+from jaxbatch.datasets._precomputed import OFFSET, Arrays, Field, Parts
 
 _NOTHING = np.zeros(0, OFFSET)
 
@@ -63,15 +58,14 @@ def stored_in_pieces(folder: Folder, summaries: Mapping[int, Summary], edges: li
     return Stored(schema, spans, witnesses, record_edges, reader)
 
 
-def stored_in_parts(folder: Path, manifest: dict[str, Any]) -> Stored:
-    check = manifest["check"]
-    fields = [Field.from_json(field) for field in manifest["fields"]]
+def stored_in_parts(parts: Parts) -> Stored:
+    check = parts.manifest["check"]
     return Stored(
         Schema.from_json(check["schema"]),
         {number: Span(*span) for number, span in enumerate(check.get("pieces", []))},
         [Span(*span) for span in check["witnesses"]],
-        offsets_of(manifest["parts"]).tolist(),
-        _PartReader(folder, fields, manifest["parts"]),
+        offsets_of(parts.manifest["parts"]).tolist(),
+        functools.partial(_read_from_part, parts),
     )
 
 
@@ -102,21 +96,9 @@ def _records_of(column: Column, records: range) -> Column:
     return Column(values[start:stop], lengths, sizes)
 
 
-class _PartReader:
-    """Reads records from the parts. Each worker process opens the files for itself."""
-
-    def __init__(self, folder: Path, fields: list[Field], sizes: list[int]) -> None:
-        self._folder = folder
-        self._fields = fields
-        self._sizes = sizes
-        self._parts = open_parts(folder, fields, sizes)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _PartReader, (self._folder, self._fields, self._sizes)
-
-    def __call__(self, position: int, records: range) -> list[list[Column]]:
-        pairs = zip(self._fields, self._parts[position], strict=True)
-        return [[_column_in_part(field, arrays, records) for field, arrays in pairs]]
+def _read_from_part(parts: Parts, position: int, records: range) -> list[list[Column]]:
+    pairs = zip(parts.fields, parts.arrays[position], strict=True)
+    return [[_column_in_part(field, arrays, records) for field, arrays in pairs]]
 
 
 def _column_in_part(field: Field, arrays: Arrays, records: range) -> Column:

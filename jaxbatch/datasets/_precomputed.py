@@ -54,7 +54,7 @@ def load_precomputed(folder: PathLike) -> PyTree:
     The values stay on disk; only the lengths of sequences are read.
     """
     folder = local_folder("folder", folder)
-    return open_result(folder, read_manifest(folder))
+    return Parts(folder, read_manifest(folder)).dataset()
 
 
 class Field(NamedTuple):
@@ -153,23 +153,34 @@ def blaming(folder: Path, file: Path | str = MANIFEST) -> Iterator[None]:
         raise damaged(folder, cause) from error
 
 
-def open_result(folder: Path, manifest: dict[str, Any]) -> PyTree:
-    """Return the dataset that a manifest describes, after checking it against the files."""
-    with blaming(folder):
-        structure = manifest["structure"]
-        fields = [Field.from_json(field) for field in manifest["fields"]]
-        if len(jax.tree.leaves(assemble(structure, itertools.count()))) != len(fields):
-            raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
-        if sum(manifest["parts"]) != manifest["rows"]:
-            raise ValueError(f"the parts in {MANIFEST} do not have its {manifest['rows']:,} rows")
-        parts = open_parts(folder, fields, manifest["parts"])
-        leaves = []
-        for number, field in enumerate(fields):
-            leaves.append(_leaf(field, [part[number] for part in parts]))
-        return assemble(structure, iter(leaves))
+class Parts:
+    """The open files of a finished folder, which have been checked against its manifest."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        with blaming(folder):
+            structure = manifest["structure"]
+            self.fields = [Field.from_json(field) for field in manifest["fields"]]
+            if len(jax.tree.leaves(assemble(structure, itertools.count()))) != len(self.fields):
+                raise ValueError(f"the structure in {MANIFEST} does not fit its fields")
+            rows = manifest["rows"]
+            if sum(manifest["parts"]) != rows:
+                raise ValueError(f"the parts in {MANIFEST} do not have its {rows:,} rows")
+            self.arrays = _open_parts(folder, self.fields, manifest["parts"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parts, (self.folder, self.manifest)  # A worker process opens the files for itself.
+
+    def dataset(self) -> PyTree:
+        with blaming(self.folder):
+            leaves = []
+            for number, field in enumerate(self.fields):
+                leaves.append(_leaf(field, [part[number] for part in self.arrays]))
+            return assemble(self.manifest["structure"], iter(leaves))
 
 
-def open_parts(folder: Path, fields: list[Field], sizes: list[int]) -> list[list[Arrays]]:
+def _open_parts(folder: Path, fields: list[Field], sizes: list[int]) -> list[list[Arrays]]:
     """Return the arrays of each field, for each part. `sizes` has the rows of each part."""
     files = {}
     for part in range(len(sizes)):
