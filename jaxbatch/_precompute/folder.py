@@ -72,14 +72,18 @@ class Folder:
         return not (self.own / _RUNNING).exists()
 
     def refuse_others_files(self) -> None:
-        """Raise if an unfinished folder holds anything that `precompute` did not write."""
+        """Raise if an unfinished folder holds anything that `precompute` did not write.
+
+        A folder that was listed but cannot be opened is not taken for empty. Its error is retried.
+        """
         found = _visible(names_in_folder(self.path))
         within = set()
         if UNFINISHED in found:
-            within = _visible(names_in_folder(self._unfinished))
+            within = _visible(set(os.listdir(self._unfinished)))
         if found <= {UNFINISHED} and within <= _IN_UNFINISHED:
             return
-        if _PLAN in names_in_folder(self._pieces) or self.is_computed():
+        has_plan = self._pieces.name in within and _PLAN in os.listdir(self._pieces)
+        if has_plan or self.is_computed():
             return
         parts = {name for name in found if re.fullmatch(r"part-\d{5}", name)}
         if parts and found - parts <= {_NOTES}:

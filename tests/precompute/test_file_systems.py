@@ -111,6 +111,24 @@ def test_a_host_that_remembers_the_folder_itself_as_missing(nfs, tmp_path):
     assert rows_of(jb.precompute(varied, ROWS, tmp_path / "out")) == expected(varied, ROWS)
 
 
+@pytest.mark.parametrize("names", [["unfinished"], []])
+def test_a_host_that_remembers_missing_folders_while_another_joins(nfs, tmp_path, names):
+    path = tmp_path / "out"
+
+    def stop_while_joining():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(folders.Folder, "drop_pieces", lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                jb.precompute(varied, ROWS, tmp_path / "other")
+
+    with ThreadPoolExecutor(1) as other_host:
+        other_host.submit(stop_while_joining).result()
+        for name in *names, "unfinished/pieces", "unfinished/joining":
+            assert not (path / name).exists()
+        other_host.submit(os.rename, tmp_path / "other", path).result()
+    assert rows_of(jb.precompute(varied, ROWS, path)) == expected(varied, ROWS)
+
+
 @pytest.mark.parametrize("name", ["scratch", "scratch/out"])
 def test_a_link_to_a_disk_that_is_not_there_is_named(tmp_path, name):
     (tmp_path / "scratch").symlink_to(tmp_path / "disk")
