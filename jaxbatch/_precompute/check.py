@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch._core.arrays import locate, offsets_of
+from jaxbatch._core.arrays import first_difference, locate, offsets_of
 from jaxbatch._precompute.inputs import Given, Inputs
 from jaxbatch._precompute.pieces import Span
 from jaxbatch._precompute.results import Block, Column, Results
@@ -159,7 +159,7 @@ class Checker:
 
     def _difference_in_column(self, field: int, new: Column, old: Column) -> "_Difference | None":
         """`new` may have more records than `old`, and those are not looked at."""
-        record = _first_true(new.lengths[: len(old.lengths)] != old.lengths)
+        record = first_difference(new.lengths[: len(old.lengths)], old.lengths)
         if record is not None:
             text = f"now has length {new.lengths[record]}, but had {old.lengths[record]}"
             return _Difference(record, text)
@@ -173,9 +173,9 @@ class Checker:
         differs = now != was
         if differs.any() and jnp.issubdtype(now.dtype, jnp.inexact):
             differs = self._scale(field).is_beyond_rounding(now, was)
-        at = _first_true(differs)
-        if at is None:
+        if not differs.any():
             return None
+        at = int(differs.argmax())
         entry = at // old.values[0].size
         return _Difference(_record_of(old, entry), f"now holds {now[at]!s} in place of {was[at]!s}")
 
@@ -201,9 +201,9 @@ def _difference_in_type(now: Seen, was: Seen) -> str | None:
 
 
 def _difference_in_texts(new: Column, old: Column) -> _Difference | None:
-    entry = _first_true(new.sizes[: len(old.sizes)] != old.sizes)
+    entry = first_difference(new.sizes[: len(old.sizes)], old.sizes)
     if entry is None:
-        at = _first_true(new.values[: len(old.values)] != old.values)
+        at = first_difference(new.values[: len(old.values)], old.values)
         if at is None:
             return None
         entry = int(locate(offsets_of(old.sizes), np.array(at)))
@@ -217,12 +217,6 @@ def _shown_text(column: Column, entry: int) -> str:
     if stop - start > 60:
         text += "..."
     return repr(text)
-
-
-def _first_true(flags: np.ndarray) -> int | None:
-    if not flags.any():
-        return None
-    return int(flags.argmax())
 
 
 def _record_of(column: Column, entry: int) -> int:

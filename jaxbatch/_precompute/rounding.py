@@ -36,7 +36,7 @@ class Scale:
             self._width = floats[0].shape[-1]
         elif seen.shortest == seen.longest:
             self._width = seen.longest
-        sample = _widened(_sample(stored, field)).reshape(-1, self._width)
+        sample = _sample(stored, field).reshape(-1, self._width)
         with np.errstate(all="ignore"):
             self._measure(np.ma.masked_invalid(sample))
 
@@ -71,7 +71,7 @@ class Scale:
 
 
 def _sample(stored: Stored, field: int) -> np.ndarray:
-    """Return the flat values of one field, from records all over what is stored."""
+    """Return the flat values of one field, widened, from records all over what is stored."""
     total = stored.edges[-1]
     values_in_record = 0
     for seen in stored.schema.seen:

@@ -12,6 +12,7 @@ from jaxbatch._precompute.folder import Folder
 from jaxbatch._precompute.pieces import Span, Summary, read_block, read_end
 from jaxbatch._precompute.results import Column
 from jaxbatch._precompute.schema import Schema
+from jaxbatch._reading.spans import cut_at_edges, spans_of
 from jaxbatch.datasets._precomputed import OFFSET, Arrays, Field, Parts
 
 _NOTHING = np.zeros(0, OFFSET)
@@ -119,13 +120,9 @@ def _column_in_part(field: Field, arrays: Arrays, records: range) -> Column:
 
 def _overlaps(edges: list[int], wanted: range) -> Iterator[tuple[int, range]]:
     """Yield each interval between `edges` that has some of `wanted`, and which of its own."""
-    first = int(np.searchsorted(edges, wanted.start, side="right")) - 1
-    for number in range(first, len(edges) - 1):
-        start, stop = edges[number : number + 2]
-        if start >= wanted.stop:
-            return
-        if stop > start:
-            yield number, range(max(wanted.start, start) - start, min(wanted.stop, stop) - start)
+    numbers, spans = cut_at_edges(spans_of([wanted.start], len(wanted), 0), np.array(edges))
+    for number, (start, count, _) in zip(numbers.tolist(), spans.tolist(), strict=True):
+        yield number, range(start, start + count)
 
 
 def _concatenated(columns: tuple[Column, ...]) -> Column:
