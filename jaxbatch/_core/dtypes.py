@@ -10,7 +10,7 @@ value.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -75,8 +75,13 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def is_pandas_or_torch(value: Any) -> bool:
     """Return whether `value` is an array of pandas or PyTorch, which `to_numpy` takes."""
-    is_pandas = is_instance(value, "pandas", "DataFrame", "Series", "Index")
+    is_pandas = is_instance(value, "pandas", "DataFrame") or _is_pandas_column(value)
     return is_pandas or is_instance(value, "torch", "Tensor")
+
+
+def _is_pandas_column(value: Any) -> bool:
+    is_bare = is_instance(value, "pandas.api.extensions", "ExtensionArray")
+    return is_bare or is_instance(value, "pandas", "Series", "Index")
 
 
 def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
@@ -88,6 +93,11 @@ def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
         return np.asarray(value)
     if isinstance(value, _LIST_TYPES):
         array = np.asarray(value)
+        if array.dtype == np.float64 and array.size and array.max() >= 2**63:
+            # NumPy makes floats of integers that need uint64 beside ones that it takes for int64.
+            items = np.asarray(value, object)
+            if all(isinstance(item, int | np.integer) and item >= 0 for item in items.flat):
+                return items.astype(np.uint64)
         check_integers(value, array, name, x64)
         return array
     if isinstance(value, bytes):
@@ -96,7 +106,7 @@ def to_numpy(value: Any, name: str, x64: bool | None = None) -> np.ndarray:
         return _from_tensor(value, name)
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame"):
         return _from_data_frame(value, name, x64)
-    if hasattr(value, "_mask") and np.ma.is_masked(value):
+    if hasattr(value, "_mask") and not _is_pandas_column(value) and np.ma.is_masked(value):
         raise TypeError(
             f"{name} is a masked array, whose mask would be lost. "
             "Pass jaxbatch.Masked(array.filled(0), ~np.ma.getmaskarray(array))."
@@ -140,15 +150,17 @@ def _from_data_frame(frame: Any, name: str, x64: bool | None) -> np.ndarray:
 
 
 def _refuse_missing_values(column: Any, name: str) -> None:
-    """Refuse a column of integers with gaps. NumPy makes floats of it, which rounds large ones."""
-    if is_instance(column, "pandas", "Series", "Index"):
+    """Refuse a column of numbers with gaps. NumPy makes NaN of those, and floats of integers."""
+    if _is_pandas_column(column):
         # The dtype of a categorical column's values is that of its categories.
         values = getattr(column.dtype, "categories", column)
-        if values.dtype.kind not in "biu":
+        # pandas' own `Float64` tells a gap from a NaN. In NumPy's floats, a NaN is a value.
+        has_own_gaps = not isinstance(getattr(column.dtype, "na_value", np.nan), float)
+        if values.dtype.kind not in ("biuf" if has_own_gaps else "biu"):
             return
         is_missing = np.asarray(column.isna())
         fix = "column.fillna(0)"
-    elif is_instance(column, "polars", "Series") and not column.dtype.is_float():
+    elif is_instance(column, "polars", "Series"):
         is_missing = np.asarray(column.is_null())
         fix = "column.fill_null(0)"
     else:
@@ -193,6 +205,19 @@ def check_integers(values: Any, array: np.ndarray, name: str, x64: bool | None) 
                 "would round it. Keep integers in a field of their own, or write it as a float to "
                 "allow the rounding."
             )
+
+
+def integers_join_as_floats(distinct: Collection[np.dtype]) -> bool:
+    """Return whether NumPy would make floats of these integers, as it does of int64 and uint64."""
+    return all(dtype.kind in "biu" for dtype in distinct) and np.result_type(*distinct).kind == "f"
+
+
+def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
+    """Return the dtype in which to join arrays. It is NumPy's, or uint64 where that is exact."""
+    distinct = {array.dtype for array in arrays}
+    if integers_join_as_floats(distinct) and all(x.min(initial=0) >= 0 for x in arrays):
+        return np.dtype(np.uint64)
+    return np.result_type(*distinct)
 
 
 def check_joined(arrays: Sequence[Any], dtype: np.dtype, names: Sequence[str], x64: bool) -> None:

@@ -4,6 +4,7 @@
 a few megabytes.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -205,10 +206,10 @@ class _Gathered:
     def seen(self) -> Seen:
         shortest = min(self._lengths, default=1)
         longest = max(self._lengths, default=1)
-        return Seen(self._forms, shortest, longest, self._first_rounded())
+        return Seen(self._forms, shortest, longest, self._first_rounded(), self._has_negative)
 
     def column(self) -> Column:
-        form = Seen(self._forms, 0, 0, None).common_form(self.name)
+        form = Seen(self._forms, 0, 0, None, self._has_negative).common_form(self.name)
         if not self._flats:
             values = np.zeros((0, *form.shape), form.dtype)
         elif len(self._flats) == 1:
@@ -219,6 +220,12 @@ class _Gathered:
         lengths = np.array(self._lengths, np.int64)
         sizes = np.array(self._sizes, np.int64)
         return Column(values, lengths, sizes)
+
+    @functools.cached_property
+    def _has_negative(self) -> bool:
+        """It is asked once the block is full."""
+        signed = [flat for flat in self._flats if flat.dtype.kind == "i"]
+        return bool(signed) and bool(np.concatenate(signed, None).min(initial=0) < 0)
 
     def _first_rounded(self) -> range | None:
         """Return the first rows with an integer that float64 cannot hold."""

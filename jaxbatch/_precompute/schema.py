@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxbatch._core import dtypes
 from jaxbatch.datasets._precomputed import Field, assemble, is_numpys_own
 
 Structure: TypeAlias = Any
@@ -105,6 +106,8 @@ class Seen(NamedTuple):
     longest: int
     rounded: range | None
     """The first input rows with an integer that would be rounded if the field were of floats."""
+    may_be_negative: bool = True
+    """Whether it may hold a negative integer. Format version 1 did not note that."""
 
     def merged(self, later: "Seen") -> "Seen":
         forms = dict(self.forms)
@@ -112,7 +115,8 @@ class Seen(NamedTuple):
             forms.setdefault(form, rows)
         shortest = min(self.shortest, later.shortest)
         longest = max(self.longest, later.longest)
-        return Seen(forms, shortest, longest, self.rounded or later.rounded)
+        may_be_negative = self.may_be_negative or later.may_be_negative
+        return Seen(forms, shortest, longest, self.rounded or later.rounded, may_be_negative)
 
     def common_form(self, name: str) -> Form:
         """Return the form that holds all the values, or raise if there is none.
@@ -134,7 +138,10 @@ class Seen(NamedTuple):
 
         if len(filled) > 1 and not all(is_numpys_own(form.dtype) for form in filled):
             raise self._conflict(name, first, filled[-1], "Give it one dtype")
-        dtype = np.result_type(*(form.dtype for form in filled))
+        distinct = {form.dtype for form in filled}
+        dtype = np.result_type(*distinct)
+        if dtypes.integers_join_as_floats(distinct) and not self.may_be_negative:
+            dtype = np.dtype(np.uint64)
         if self.rounded and dtype.kind in "fc":
             raise ValueError(
                 f"For {rows_named(self.rounded)}, {field_named(name)} holds an integer that would "
@@ -204,11 +211,11 @@ class Schema:
             return cls()
         structure, first_rows, fields = _as_tuples(stored)
         seen = []
-        for stored_forms, shortest, longest, rounded in fields:
+        for stored_forms, shortest, longest, rounded, *sign in fields:
             forms = {}
             for (kind, is_sequence, dtype, shape), rows in stored_forms:
                 forms[Form(kind, is_sequence, np.dtype(dtype), shape)] = range(*rows)
-            seen.append(Seen(forms, shortest, longest, rounded and range(*rounded)))
+            seen.append(Seen(forms, shortest, longest, rounded and range(*rounded), *sign))
         return cls(structure, range(*first_rows), tuple(seen))
 
 

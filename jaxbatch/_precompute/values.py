@@ -51,7 +51,7 @@ def as_value(value: Any) -> Value:
     if isinstance(value, list):
         return _sequence(value)
     if type(value) is int:
-        return Value(_ONE_INT, _integers([value]))
+        return _integers([value], _ONE_INT)
     numbers = _as_array(value)
     if numbers.dtype.kind in "OSUT":
         return as_value(numbers.tolist())
@@ -65,7 +65,7 @@ def _sequence(items: list[Any]) -> Value:
         return _texts(items, is_sequence=True)
     if type(items[0]) is int:
         try:
-            return Value(_INTS, _integers(items))
+            return _integers(items, _INTS)
         except TypeError:  # Not all of them are integers.
             pass
     try:
@@ -85,12 +85,17 @@ def _sequence(items: list[Any]) -> Value:
     return _numbers(numbers)
 
 
-def _integers(items: list[Any]) -> np.ndarray:
+def _integers(items: list[Any], form: Form) -> Value:
     """This takes half the time of `np.array`, and never makes floats of large integers."""
     try:
-        return np.frombuffer(array.array("q", items), _INT)
+        return Value(form, np.frombuffer(array.array("q", items), _INT))
     except OverflowError:
-        raise Unfit("holds an integer beyond int64. Give it as np.uint64 or as text") from None
+        pass
+    try:
+        flat = np.frombuffer(array.array("Q", items), np.uint64)
+    except OverflowError:
+        raise Unfit("holds integers that fit neither int64 nor uint64. Give them as text") from None
+    return Value(form._replace(dtype=flat.dtype), flat)
 
 
 def _as_array(value: Any) -> np.ndarray:

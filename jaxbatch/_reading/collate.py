@@ -261,7 +261,7 @@ def _collate_groups(items: list[Fetched], request: Request) -> PyTree:
         if isinstance(leaves[0], Uneven):
             sequences = [sequence for leaf in leaves for sequence in leaf.sequences]
             return Uneven(leaves[0].field, [sequences[i] for i in original_order])
-        merged = np.concatenate(leaves)
+        merged = np.concatenate(leaves, dtype=dtypes.common_dtype(leaves), casting="unsafe")
         dtypes.check_joined(leaves, merged.dtype, names, request.x64)
         return merged[original_order]
 

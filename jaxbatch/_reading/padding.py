@@ -76,7 +76,7 @@ def value_type(sequences: Sequence[np.ndarray], names: Sequence[str], x64: bool)
                 f"{sequences[first].shape}. Only the first axis may differ."
             )
     typed = [sequences[i] for i in filled] or sequences
-    dtype = dtypes.native(np.result_type(*{sequence.dtype for sequence in typed}))
+    dtype = dtypes.native(dtypes.common_dtype(typed))
     dtypes.check_joined(sequences, dtype, names, x64)
     return RowType(typed[0].shape[1:], dtype)
 

@@ -119,7 +119,10 @@ class _Stacker:
         self._shared("shape", [array.shape for array in arrays], path)
         if _are_alike_numbers(arrays):
             return _stack_alike(arrays)
-        stacked = np.array(arrays)
+        if dtypes.integers_join_as_floats({array.dtype for array in arrays}):
+            stacked = np.array(arrays, dtypes.common_dtype(arrays))
+        else:
+            stacked = np.array(arrays)
         dtypes.check_joined(arrays, stacked.dtype, names, self.x64)
         if stacked.dtype == object and stacked.ndim == 1:
             return as_objects(values)

@@ -166,7 +166,7 @@ def test_what_f_changes_later_is_not_stored(tmp_path):
         (1, {1}, r"\bset\b"),
         (1, datetime.date(2020, 1, 1), r" date\b"),
         (1, np.datetime64("2020"), "datetime64"),
-        (1, 2**63, "int64.*uint64"),
+        (1, 2**64, "int64.*uint64"),
         ([1], [1, 2**64], "int64.*uint64"),
         ([1], [1, None], "only numbers"),
         ([1], [{"a": 1}], "yield"),
