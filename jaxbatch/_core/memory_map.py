@@ -4,10 +4,13 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import weakref
 from typing import Any
 
 import numpy as np
+
+_CLOSE_ON_EXEC = 1
 
 
 def map_file(descriptor: int, size: int, *, writable: bool) -> np.ndarray:
@@ -17,13 +20,27 @@ def map_file(descriptor: int, size: int, *, writable: bool) -> np.ndarray:
         protection |= mmap.PROT_WRITE
     address = libc().mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        raise _last_error()
     buffer = (ctypes.c_char * size).from_address(address)
     # It is not unmapped at exit, since a thread may still be reading then.
     weakref.finalize(buffer, libc().munmap, address, size).atexit = False
     memory = memoryview(buffer)
     return np.frombuffer(memory if writable else memory.toreadonly(), np.uint8)
+
+
+def open_memory_file(name: str) -> int:
+    """Return the descriptor of a new file in memory. conda's Python has no `os.memfd_create`."""
+    if sys.platform != "linux" or not hasattr(libc(), "memfd_create"):
+        raise OSError("This system has no files in memory.")
+    descriptor = libc().memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
+
+
+def _last_error() -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number))
 
 
 @functools.cache

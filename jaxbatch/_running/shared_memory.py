@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxbatch._core.buffers import BufferPool, aligned_empty
 from jaxbatch._core.extras import require
-from jaxbatch._core.memory_map import map_file
+from jaxbatch._core.memory_map import map_file, open_memory_file
 
 # A process can have only so many maps. This many are reached only if the user keeps the batches.
 _MOST_SEGMENTS = 1024
@@ -64,14 +64,12 @@ class Lender(BufferPool):
         is_full = len(self._addresses) >= _MOST_SEGMENTS
         if is_full or len(self._descriptors) >= _MOST_DESCRIPTORS:
             return super().allocate(size)
-        if not hasattr(os, "memfd_create"):
-            return super().allocate(size)
         try:
-            with open(os.memfd_create("jaxbatch"), "r+b", buffering=0) as file:
+            with open(open_memory_file("jaxbatch"), "r+b", buffering=0) as file:
                 file.truncate(size)
                 segment = map_file(file.fileno(), size, writable=True)
                 descriptor = os.dup(file.fileno())
-        except OSError:  # The system forbids it, or a limit on files has been reached.
+        except OSError:  # The system lacks or forbids it, or a limit on files has been reached.
             return super().allocate(size)
         number = next(self._numbers)
         self._descriptors[number] = descriptor
