@@ -1,4 +1,4 @@
-"""Costs that must grow no faster than the columns of a table, or the parts of a mixture."""
+"""Costs that must grow no faster than the number of columns, of files or of a mixture's parts."""
 
 import collections
 import tempfile
@@ -32,6 +32,18 @@ def wide_tables(folder, options, report):
     report.ratio("The same over pyarrow reading the table", wide / cost["pyarrow"])
 
 
+def many_files(folder, options, report):
+    fewer, contenders = max(2, int(4000 * options.scale)), {}
+    for count in fewer, 10 * fewer:
+        (shards := folder / str(count)).mkdir()
+        for i in range(count):
+            (shards / f"train-{i:05}-of-{count:05}.jsonl").write_text('{"x": 1}\n')
+        contenders[count] = timed(lambda shards=shards: len(jb.datasets.load_jsonl(shards)))
+    cost = compare(contenders, min(options.rounds, 3))
+    report.table("Seconds to load a folder of shards", list(map(str, cost)), [list(cost.values())])
+    report.ratio("Loading ten times the files", cost[10 * fewer] / cost[fewer], at_most=12)
+
+
 def mixtures(options, report):
     def steps(part):
         sampler = jb.Mixture([part] * 1000, np.ones(1000), 256)
@@ -51,4 +63,5 @@ def mixtures(options, report):
 def run(options, report):
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         wide_tables(Path(folder), options, report)
+        many_files(Path(folder), options, report)
     mixtures(options, report)

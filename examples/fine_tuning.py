@@ -74,7 +74,9 @@ def main():
         make_files(args.folder)
 
     key = jax.random.key(0)
-    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
     chats = jb.datasets.load_jsonl(str(args.folder / "*.jsonl"))
     examples = jb.precompute(
         functools.partial(tokenise, tokenizer),

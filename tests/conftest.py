@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import threading
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -94,6 +95,22 @@ def s3(s3_server):
 def no_pauses(monkeypatch):
     """A request that fails is repeated at once."""
     monkeypatch.setattr("jaxbatch._files.remote._PAUSES", (0, 0, 0))
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each pause before a further try, which are not really spent."""
+    from jaxbatch._files import remote
+
+    asked, wait = [], remote.wait_until_done
+
+    def wait_or_note(futures, seconds):
+        if sys._getframe(1).f_code.co_name == "_ask":
+            return asked.append(seconds)
+        return wait(futures, seconds)
+
+    monkeypatch.setattr(remote, "wait_until_done", wait_or_note)
+    return asked
 
 
 @pytest.fixture

@@ -13,16 +13,22 @@ import urllib.request
 from pathlib import Path
 from unittest import mock
 
+DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+
 
 class S3:
     def __init__(self, port):
         self.url, self._buckets = f"http://127.0.0.1:{port}", itertools.count()
 
-    def set(self, delay=0, fail_every=0):
-        """Gives the size of each range that was served since the last call."""
-        settings = json.dumps({"delay": delay, "fail_every": fail_every}).encode()
+    def set(self, delay=0, fail_every=0, allows=("list", "read")):
+        """Gives the size of each range that was served since the last call.
+
+        `methods` then has that of each request, and `most_open` how many there were at once.
+        """
+        settings = json.dumps({"delay": delay, "fail_every": fail_every, "allows": allows}).encode()
         with urllib.request.urlopen(f"{self.url}/_settings", settings) as answer:
-            return json.load(answer)
+            served, self.methods, self.most_open = json.load(answer)
+        return served
 
     def upload(self, folder, bucket=None):
         """Gives the bucket that has the folder's files. It goes round the clients' caches."""
@@ -69,14 +75,32 @@ def serve():
     from werkzeug.serving import make_server
 
     moto, settings, served, reads = create_backend_app("s3"), {}, [], itertools.count(1)
+    methods, waiting, open_counts = [], [], []
+
+    def is_denied(request):
+        """Without the right to list, a missing key is denied too."""
+        allows = settings.get("allows", ["list", "read"])
+        if "list-type" in request["QUERY_STRING"] or "list" in allows:
+            return ("list" if "list-type" in request["QUERY_STRING"] else "read") not in allows
+        statuses = []
+        moto(request | {"REQUEST_METHOD": "HEAD"}, lambda status, _: statuses.append(status))
+        return "read" not in allows or statuses[0].startswith("404")
 
     def application(request, respond):
         if request["PATH_INFO"] == "/_settings":
             settings.update(json.loads(request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))))
-            answer, served[:] = json.dumps(served).encode(), []
+            answer = json.dumps([served, methods, max(open_counts, default=0)]).encode()
+            served[:] = methods[:] = open_counts[:] = []
             respond("200 OK", [("Content-Length", str(len(answer)))])
             return [answer]
+        methods.append(request["REQUEST_METHOD"])
+        waiting.append(None), open_counts.append(len(waiting))
         time.sleep(settings.get("delay", 0))
+        waiting.pop()
+        if is_denied(request):
+            answer = b"" if request["REQUEST_METHOD"] == "HEAD" else DENIED
+            respond("403 Forbidden", [("Content-Length", str(len(answer)))])
+            return [answer]
         if request["REQUEST_METHOD"] != "GET" or request["QUERY_STRING"]:
             return moto(request, respond)
         turn, left = divmod(next(reads), settings.get("fail_every") or sys.maxsize)

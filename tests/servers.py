@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gzip
 import http.server
+import io
 import re
 import threading
 import time
@@ -17,8 +19,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         if (fault := server.fault(path)) == "reset":
             self.close_connection = True
             return None
-        if isinstance(fault, int):
-            return self.send_error(fault)
+        if self.has_failed(fault):
+            return None
         if not path.is_file() or fault == "no ranges":
             return super().do_GET()
         server.open.add(self)
@@ -32,20 +34,41 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         start, last = map(int, asked.groups()) if asked else (0, size - 1)
         if server.is_stalled(path, start, last):
             return server.has_ended.wait()
-        with path.open("rb") as file:
+        compresses = server.compresses and "gzip" in self.headers["Accept-Encoding"]
+        with (
+            io.BytesIO(gzip.compress(path.read_bytes())) if compresses else path.open("rb") as file
+        ):
             file.seek(start)
             content = file.read(last + 1 - start)
+        if asked and not content:
+            return self.send_error(416)
         server.sent.append(len(content))
+        server.last_headers = self.headers
         self.send_response(206 if asked else 200)
+        if compresses:
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", len(content))
         self.end_headers()
         self.close_connection |= fault == "cut"
         self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
 
     def do_HEAD(self):
-        if isinstance(fault := self.server.fault(Path(self.translate_path(self.path))), int):
-            return self.send_error(fault)
-        return super().do_HEAD()
+        if not self.has_failed(self.server.fault(Path(self.translate_path(self.path)))):
+            super().do_HEAD()
+
+    def has_failed(self, fault):
+        if isinstance(fault, int):
+            self.send_error(fault)
+        elif isinstance(fault, tuple):
+            self.reply(*fault)
+        return isinstance(fault, int | tuple)
+
+    def reply(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
 
     def end_headers(self):
         if (path := Path(self.translate_path(self.path))).is_file():
@@ -59,9 +82,11 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
     delay, is_failing, most_open = 0, False, 0
+    compresses = False
+    """Whether it serves ranges of the gzipped file to a client that accepts gzip."""
 
     def fault(self, path):
-        """A status to answer with, or "reset", "cut" or "no ranges"."""
+        """A status to answer with, a status and headers, or "reset", "cut" or "no ranges"."""
         return 503 if self.is_failing else None
 
     def handle_error(self, request, address):
@@ -72,8 +97,8 @@ class Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serving(folder):
-    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+def serving(folder, handler=Handler):
+    with Server(("127.0.0.1", 0), functools.partial(handler, directory=folder)) as server:
         server.open, server.sent, server.url = set(), [], f"http://127.0.0.1:{server.server_port}"
         server.has_ended = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

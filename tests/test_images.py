@@ -1,7 +1,8 @@
-"""Against Pillow, which shares no code with the decoder."""
+"""Against the pixels that were written, and against Pillow where a format loses some."""
 
 import io
 import struct
+import zlib
 
 import chex
 import jax
@@ -13,15 +14,33 @@ from jaxbatch import images
 
 Image = pytest.importorskip("PIL.Image")
 exif_transpose = pytest.importorskip("PIL.ImageOps").exif_transpose
-pytest.importorskip("cv2")
+cv2 = pytest.importorskip("cv2")
 PHOTO = Image.fromarray(pytest.importorskip("sklearn.datasets").load_sample_images().images[0])
 SMALL = PHOTO.resize((97, 64))
-FORMATS = ["JPEG", "PNG", "WEBP"]
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF"]
+NOISE = np.random.default_rng(0).integers(2**16, size=(5, 7, 4), dtype=np.uint16)
 
 
 def encode(image, kind, **options):
     image.save(stream := io.BytesIO(), kind, **options)
     return stream.getvalue()
+
+
+def png(values, bits, colour_type, size=None, **chunks):
+    """From the specification, since Pillow writes neither 16-bit colour nor 4-bit grey."""
+
+    def chunk(name, content):
+        checksum = zlib.crc32(name.encode() + content)
+        return (
+            struct.pack(">I", len(content)) + name.encode() + content + struct.pack(">I", checksum)
+        )
+
+    all_bits = np.unpackbits(values.astype(">u2")[..., None].view(np.uint8), axis=-1)
+    rows = np.packbits(all_bits[..., -bits:].reshape(len(values), -1), axis=1)
+    header = struct.pack(">IIBB3x", *(size or values.shape[1::-1]), bits, colour_type)
+    data = zlib.compress(np.pad(rows, ((0, 0), (1, 0))).tobytes())
+    chunks = {"IHDR": header, **chunks, "IDAT": data, "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values()))
 
 
 def distance(pixels, image):
@@ -35,6 +54,11 @@ def distance(pixels, image):
     [
         *(("JPEG", mode, {}) for mode in ("RGB", "L", "CMYK")),
         ("JPEG", "RGB", {"progressive": True}),
+        *(("BMP", mode, {}) for mode in ("RGB", "L", "P", "1")),
+        *(("GIF", mode, {}) for mode in ("L", "P")),
+        *(("TIFF", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "CMYK", "1")),
+        ("TIFF", "RGB", {"compression": "tiff_lzw"}),
+        *(("PPM", mode, {}) for mode in ("RGB", "L")),
         *(("PNG", mode, {}) for mode in ("RGB", "L", "P", "LA", "RGBA", "1")),
         *(("WEBP", mode, {"lossless": flag}) for mode in ("RGB", "RGBA") for flag in (False, True)),
     ],
@@ -46,14 +70,11 @@ def test_every_mode_comes_out_as_rgb(kind, mode, options):
     assert distance(images.center_crop(encoded, 64, fraction=1), theirs.crop((16, 0, 80, 64))) < 1.5
 
 
-def test_sixteen_bits_are_scaled_and_not_clipped():
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_sixteen_bits_are_scaled_and_not_clipped(kind):
     grey = SMALL.convert("L")
-    assert (
-        distance(
-            images.decode(encode(Image.fromarray(np.asarray(grey, np.uint16) * 257), "PNG")), grey
-        )
-        == 0
-    )
+    encoded = encode(Image.fromarray(np.asarray(grey, np.uint16) * 257), kind)
+    assert distance(images.decode(encoded), grey) == 0
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -110,7 +131,8 @@ def test_random_crops_follow_the_generator_the_scale_and_the_ratio():
     assert crop(0, scale=(1, 1), ratio=(5, 5))[[0, -1], 0, 0].tolist() == [75, 124]
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", [*FORMATS, "BMP", "GIF", "PPM"])
+@pytest.mark.filterwarnings("ignore:::PIL")
 @pytest.mark.parametrize("keep", [0, 9, 0.5, -30])
 def test_a_truncated_file_is_an_error(kind, keep):
     encoded = encode(SMALL, kind)
@@ -122,7 +144,7 @@ def test_a_truncated_file_is_an_error(kind, keep):
 def test_too_many_pixels_and_wrong_arguments_are_refused():
     encoded = encode(SMALL, "PNG")
     with pytest.raises(ValueError, match="30,000.*20,000.*limit"):
-        images.decode(encoded[:16] + struct.pack(">II", 30_000, 20_000) + encoded[24:])
+        images.decode(png(np.zeros((1, 1, 1)), 8, 0, size=(30_000, 20_000)))
     with pytest.raises(TypeError, match="rng.*None.*center_crop"):
         images.random_crop(None, encoded, 8)
     with pytest.raises(TypeError, match="from_arrow"):
@@ -130,14 +152,16 @@ def test_too_many_pixels_and_wrong_arguments_are_refused():
     assert distance(images.decode({"bytes": encoded, "path": None}), SMALL) == 0
 
 
-@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_alpha_is_turned_with_the_picture(kind, orientation):
     (exif := Image.Exif())[274] = orientation
     pixels = np.random.default_rng(0).integers(1, 256, (5, 7, 4), np.uint8)
     encoded = encode(Image.fromarray(pixels), kind, exif=exif, lossless=True)
     expected = np.asarray(exif_transpose(Image.open(io.BytesIO(encoded))))
-    np.testing.assert_array_equal(images.decode(encoded, channels=4), expected, strict=True)
+    for channels in 4, None:
+        decoded = images.decode(encoded, channels=channels)
+        np.testing.assert_array_equal(decoded, expected, strict=True)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "WEBP"])
@@ -246,3 +270,123 @@ def test_what_is_no_image_gets_its_own_advice(tmp_path):
         images.random_crop(jax.random.key(0), encoded, 8)
     with pytest.raises(ValueError, match=r"scale.*\(low, high\)"):
         images.random_crop(np.random.default_rng(0), encoded, 8, scale=0.5)
+
+
+def upright(values, orientation):
+    """As Pillow turns each channel."""
+    planes = [Image.fromarray(np.ascontiguousarray(x)) for x in np.moveaxis(values, 2, 0)]
+    for plane in planes:
+        plane.getexif()[274] = orientation
+    return np.dstack([np.asarray(exif_transpose(plane)) for plane in planes])
+
+
+@pytest.mark.parametrize(
+    ("colour_type", "channels", "bits"),
+    [
+        *((0, 1, bits) for bits in (1, 2, 4, 8, 16)),
+        *((3, 1, bits) for bits in (1, 4, 8)),
+        *((*layout, bits) for layout in ((4, 2), (2, 3), (6, 4)) for bits in (8, 16)),
+    ],
+)
+@pytest.mark.parametrize("orientation", [1, 2, 5, 6, 8])
+def test_the_stored_values_of_every_kind_of_png(colour_type, channels, bits, orientation):
+    values = (NOISE[..., :channels] >> (16 - bits)).astype(np.uint16 if bits == 16 else np.uint8)
+    (exif := Image.Exif())[274] = orientation
+    chunks = {"PLTE": bytes(3 * 2**bits)} if colour_type == 3 else {}
+    encoded = png(values, bits, colour_type, **chunks, eXIf=exif.tobytes()[6:])
+    decoded = images.decode(encoded, channels=None)
+    np.testing.assert_array_equal(decoded, upright(values, orientation), strict=True)
+    assert decoded.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*(("TIFF", x) for x in ("u1", "<u2", ">u2", "i4", "f4")), ("PPM", "u2"), ("BMP", "u1")],
+)
+def test_the_stored_values_of_depth_maps(kind, dtype):
+    values = NOISE[..., :1].astype(dtype)
+    decoded = images.decode(encode(Image.fromarray(values[..., 0]), kind), channels=None)
+    np.testing.assert_array_equal(decoded, values.astype(dtype[-2:]), strict=True)
+
+
+@pytest.mark.parametrize(("suffix", "channels"), [(".tiff", 3), (".tiff", 4), (".ppm", 3)])
+def test_the_stored_values_of_deep_colour_that_opencv_wrote(suffix, channels):
+    _, encoded = cv2.imencode(suffix, NOISE[..., [2, 1, 0, 3][:channels]])
+    decoded = images.decode(encoded.ravel(), channels=None)
+    np.testing.assert_array_equal(decoded, NOISE[..., :channels], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [("i1", 1), ("i2", 1), ("u4", 1), ("i4", 1), ("u2", 3), (">u2", 4)]
+)
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_the_stored_values_of_what_tifffile_wrote(dtype, channels, orientation):
+    values = (NOISE[..., :channels].astype(np.uint32) * 65_537).astype(dtype)
+    tags = [(274, "H", 1, orientation)]
+    pytest.importorskip("tifffile").imwrite(file := io.BytesIO(), values.squeeze(), extratags=tags)
+    expected = np.rot90(values, -(orientation == 6)).astype(dtype[-2:])
+    decoded = images.decode(file.getvalue(), channels=None)
+    np.testing.assert_array_equal(decoded, expected, strict=True)
+
+
+def test_deep_planes_of_a_tiff_are_refused_and_not_misread():
+    how = {"photometric": "rgb", "planarconfig": "separate"}
+    pytest.importorskip("tifffile").imwrite(file := io.BytesIO(), NOISE[:3], **how)
+    with pytest.raises(ValueError, match="separate planes"):
+        images.decode(file.getvalue(), channels=None)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "BMP", "TIFF"])
+def test_the_stored_values_of_a_palette_are_its_indices(kind):
+    mask = Image.fromarray(np.uint8([[1, 2, 15], [0, 255, 2]]))
+    mask.putpalette(np.random.default_rng(0).bytes(768))
+    decoded = images.decode(encode(mask, kind, optimize=False), channels=None)
+    assert decoded[..., 0].tolist() == [[1, 2, 15], [0, 255, 2]]
+
+
+def test_values_with_no_scale_are_refused_as_colours_and_the_advice_works():
+    encoded = encode(Image.fromarray(np.full((4, 4), 1.5, np.float32)), "TIFF")
+    with pytest.raises(ValueError, match="float32.*channels=None"):
+        images.center_crop(encoded, 2)
+    assert (images.center_crop(images.decode(encoded, channels=None), 2) == 1.5).all()
+
+
+@pytest.mark.parametrize(
+    ("colour_type", "channels", "bits"), [(0, 1, 4), (0, 1, 8), (0, 1, 16), (2, 3, 8), (2, 3, 16)]
+)
+def test_one_colour_may_be_transparent(colour_type, channels, bits):
+    values = NOISE[..., :channels] >> (16 - bits)
+    values[0, 0] = values[1, 1] ^ 1  # It differs from the transparent one in its last bit alone.
+    encoded = png(values, bits, colour_type, tRNS=values[1, 1].astype(">u2").tobytes())
+    rgba = images.decode(encoded, channels=4)
+    chex.assert_type(rgba, np.uint8)
+    assert (rgba[..., :3] == (17 * values if bits == 4 else values >> (bits - 8))).all()
+    assert (images.decode(png(values, bits, colour_type), channels=4)[..., 3] == 255).all()
+    assert (rgba[..., 3] == 255 * (values != values[1, 1]).any(axis=2)).all()
+    np.testing.assert_array_equal(images.decode(encoded, channels=None), values)
+
+
+def test_a_png_with_a_comment_that_pillow_refuses():
+    values = NOISE[..., :3] >> 8
+    encoded = png(values, 8, 2, zTXt=b"Comment\0\0" + zlib.compress(b"x" * 2**21))
+    with pytest.raises(ValueError, match="too large"):
+        Image.open(io.BytesIO(encoded))
+    assert (images.decode(encoded) == values).all()
+
+
+@pytest.mark.parametrize("size", [(20, 30), (150, 200)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mask_follows_its_photograph_and_gets_no_new_values(size, seed):
+    labels = np.random.default_rng(0).choice([1, 15, 2**40], (PHOTO.height, PHOTO.width, 1))
+    photo = encode(PHOTO, "JPEG")
+    for crop in (
+        lambda x, **how: images.random_crop(np.random.default_rng(seed), x, size, **how),
+        lambda x, **how: images.center_crop(x, size, fraction=1 / (seed + 1), **how),
+    ):
+        _, box = crop(photo, return_box=True)
+        mask, (top, left, height, width) = crop(labels, return_box=True, nearest=True)
+        assert (top, left, height, width) == box
+        rows = top + ((np.arange(size[0]) + 0.5) * height / size[0]).astype(int)
+        columns = left + ((np.arange(size[1]) + 0.5) * width / size[1]).astype(int)
+        np.testing.assert_array_equal(mask, labels[np.ix_(rows, columns)], strict=True)
+        assert (crop(photo, nearest=True) == images.decode(photo)[np.ix_(rows, columns)]).all()

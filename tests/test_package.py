@@ -93,8 +93,5 @@ def test_imports_run_one_way():
         return next((i for i, x in enumerate(folders) if f"{name}/".startswith(x)), len(folders))
 
     assert not [(a, b) for a in imports for b in imports[a] if level(b) > level(a)]
-    assert {x for x in imports if level(x) == len(folders)} == {
-        "__init__",
-        "images",
-    }
+    assert {x for x in imports if level(x) == len(folders)} == {"__init__"}
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 PACKAGES = {
-    "images": '"opencv-python-headless>=4.13"',
+    "images": '"opencv-python-headless>=4.13" "pillow>=11"',
     "orbax": "orbax-checkpoint",
     "parquet": "fsspec pyarrow",
     "processes": 'cloudpickle "loky>=3.7" psutil',

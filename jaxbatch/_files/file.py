@@ -59,9 +59,11 @@ class Identity(NamedTuple):
         """
         if now is None or now.inode != self.inode or now.is_folder != self.is_folder:
             return False
-        if may_change:
-            return True
-        return now.size == self.size and now.version == self.version
+        return may_change or self.is_copy_of(now)
+
+    def is_copy_of(self, other: "Identity | None") -> bool:
+        """Return whether only the inodes may differ, as between hosts that mount one folder."""
+        return other is not None and self.size == other.size and self.version == other.version
 
     def stamp(self) -> str:
         """Return the identity as text, to be saved with something that was computed from the file.

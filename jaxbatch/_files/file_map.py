@@ -40,7 +40,8 @@ class FileMap:
         self._open = open_file
         self._may_change = may_change
         self._bytes: np.ndarray | None = None
-        self._pause, self._reads_to_skip = 0, 0
+        self._pause = 0
+        self._reads_to_skip = 0
         self._was_leased = False
         self.is_in_use = False
         """Whether the last read went through the map, and found all its pages there."""
@@ -50,7 +51,8 @@ class FileMap:
         suits = pieces >= _FEWEST_PIECES and total <= _LARGEST_PIECE * pieces
         if suits and sys.platform == "linux" and self._reads_to_skip <= 0:
             return True
-        self.is_in_use, self._reads_to_skip = False, max(self._reads_to_skip - 1, 0)
+        self.is_in_use = False
+        self._reads_to_skip = max(self._reads_to_skip - 1, 0)
         return False
 
     @contextlib.contextmanager
@@ -72,8 +74,9 @@ class FileMap:
         self.is_in_use = is_cached and _major_faults() == faults
         if self.is_in_use:
             self._pause //= 2
-        else:  # the longer the file has been cold, the more seldom it is tried
-            self._reads_to_skip = self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+        else:  # The longer the file has been cold, the more seldom it is tried.
+            self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+            self._reads_to_skip = self._pause
 
     def _checked(self, end: int) -> np.ndarray | None:
         """If anything is wrong with the file, `pread` finds that out too, and says what it is."""

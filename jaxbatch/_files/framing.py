@@ -1,20 +1,17 @@
-"""How a format lays its records end to end in a file, and the compressions around that.
+"""How a format lays its records end to end in a file.
 
 A reader of records, such as that of JSONL or TFRecord, subclasses `Framing`. `record_index` calls
 it to find where the records begin, and the sources call it to unwrap the ones that they have read.
 """
 
 import abc
-import contextlib
-import importlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxbatch._core.extras import require
-from jaxbatch._files.file import BadFile, FileFault
+from jaxbatch._files.compression import compression_of
+from jaxbatch._files.file import BadFile
 
 LARGEST_RECORD = 2**30
 """The most bytes in one record. It keeps a damaged length from filling the memory."""
@@ -27,14 +24,6 @@ Tables: TypeAlias = dict[str, np.ndarray]
 
 Found: TypeAlias = Callable[[Sequence[int] | np.ndarray], None]
 """The function that `Framing.scan` calls with the offsets at which some records begin."""
-
-# Each is named as its module in Python's standard library is.
-_COMPRESSION_BY_MAGIC = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh": "bz2",
-    b"\xfd7zXZ": "lzma",
-}
 
 
 class Contents(NamedTuple):
@@ -63,7 +52,12 @@ class Framing(abc.ABC):
         Return the end of the last record, and any tables that the other methods need.
         """
 
-    def compression(self, head: bytes, name: str) -> str | None:
+    def scan_again(self, shard: Any, content: IO[bytes], found: Found) -> int:
+        """Do as `scan` for some whole records that have been cut out of a shard."""
+        end, _ = self.scan(content, shard.file.name, found)
+        return end
+
+    def compression(self, head: bytes) -> str | None:
         """Return the compression of a file that begins with `head`, or `None` if it is plain."""
         return compression_of(head)
 
@@ -78,43 +72,6 @@ class Framing(abc.ABC):
     def place(self, shard: Any, row: int) -> str:
         """Return what a message calls this record, so that the user can find it in the file."""
         return f"record {row}"
-
-
-def compression_of(head: bytes) -> str | None:
-    """Return the compression that a file's first bytes announce, if any."""
-    for magic, compression in _COMPRESSION_BY_MAGIC.items():
-        if head.startswith(magic):
-            return compression
-    return None
-
-
-def decompressed(stream: IO[bytes], compression: str | None) -> IO[bytes]:
-    """Return a stream of the decompressed bytes of `stream`."""
-    if compression is None:
-        return stream
-    if compression != "zstd":
-        return importlib.import_module(compression).open(stream)
-    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    zstd = require(module, "Reading a .zst file", "zstd")
-    # Large dumps are written with `zstd --long=31`, whose window is beyond the default limit.
-    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
-
-
-@contextlib.contextmanager
-def naming_damage(name: str, compression: str | None) -> Iterator[None]:
-    """Turn the errors of a decompressor into a `BadFile` that names the file.
-
-    Each library has errors of its own. So this takes every error that has no other known cause.
-    """
-    try:
-        yield
-    except (FileFault, ImportError, MemoryError):
-        raise
-    except Exception as error:
-        is_from_system = bool(getattr(error, "errno", None))
-        if compression is None or is_from_system:
-            raise
-        raise BadFile(f"{name} is truncated or damaged ({error}). Copy it again.") from error
 
 
 def too_large(name: str, place: str) -> BadFile:

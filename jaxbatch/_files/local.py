@@ -67,10 +67,19 @@ class LocalFile(File):
         state = dict(vars(self))
         del state["map"]
         state.pop("_is_on_tmpfs", None)
+        # Another machine may give the file another inode. So it is this process that vouches for
+        # the inode, and the receiver only has to find the same size and time.
+        now = identify(self.path)
+        is_in_place = self.identity.matches(now, may_change=self._may_change)
+        state["vouched"] = now._replace(ctime=None) if now and is_in_place else None
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        vouched = state.pop("vouched")
         vars(self).update(state)
+        here = identify(self.path)
+        if here is not None and here.is_copy_of(vouched):
+            self.identity = self.identity._replace(inode=here.inode)
         self._set_up_in_this_process()
 
     def _set_up_in_this_process(self) -> None:
@@ -122,16 +131,15 @@ class LocalFile(File):
 
         The disk then fetches those side by side, while the caller starts its other reads.
         """
-        if not hasattr(os, "RWF_NOWAIT"):  # Only Linux can tell what is cached.
-            return [functools.partial(self._read_blocking, ranges, out)]
-
         descriptor = self.descriptor()
-        num_copied = _copy_while_cached(descriptor, ranges, out)
+        num_copied = 0
+        if hasattr(os, "RWF_NOWAIT"):  # Only Linux has it, and conda's Python leaves it out.
+            num_copied = _copy_while_cached(descriptor, ranges, out)
         remaining = ranges[num_copied:]
         if not remaining:
             self.check()
             return []
-        if not self._is_on_tmpfs:
+        if hasattr(os, "posix_fadvise") and not self._is_on_tmpfs:
             for offset, size, _ in remaining:
                 # To the kernel, a size of 0 would mean the rest of the file.
                 os.posix_fadvise(descriptor.number, offset, max(size, 1), os.POSIX_FADV_WILLNEED)
@@ -166,7 +174,7 @@ class LocalFile(File):
         descriptor = self.descriptor()
         try:
             fcntl.fcntl(descriptor.number, fcntl.F_GET_SEALS)  # Only such files have seals.
-        except OSError:
+        except (OSError, AttributeError):  # Some builds of Python lack the constant.
             return False
         return True
 

@@ -3,11 +3,13 @@
 import abc
 import contextlib
 import os
+import posixpath
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from jaxbatch._files.file import File, Identity, identify
 from jaxbatch._files.local import LocalFile
+from jaxbatch._files.paths import PathLike
 from jaxbatch._running.threads import ThreadPool, result_of
 
 Item = TypeVar("Item")
@@ -23,8 +25,14 @@ class Entry(NamedTuple):
 
 
 class Place(abc.ABC):
+    """A disk or a server. In its paths, `/` parts the folders."""
+
     here = ""
     """The folder that a relative path starts from."""
+
+    @abc.abstractmethod
+    def spelled(self, path: str) -> str:
+        """Return a user's path or URL as the other methods take it."""
 
     @abc.abstractmethod
     def identify(self, path: str) -> Identity | None:
@@ -36,22 +44,47 @@ class Place(abc.ABC):
     @abc.abstractmethod
     def open(self, path: str, identity: Identity) -> File: ...
 
+    def probe(self, path: str) -> Identity | None:
+        """Identify a name that is only a guess.
+
+        S3 does not tell those who may not list a bucket that a name is missing. It refuses them.
+        """
+        try:
+            return self.identify(path)
+        except PermissionError:
+            return None
+
+    def file(self, path: str) -> File:
+        """Open the one file of exactly this name."""
+        identity = self.identify(path)
+        if identity is None:
+            folder = posixpath.dirname(path) or self.here
+            raise FileNotFoundError(f"{self.shown(path)} does not exist. {self.describe(folder)}")
+        if identity.is_folder:
+            raise IsADirectoryError(
+                f"{self.shown(path)} is a folder. Pass the path of the file itself."
+            )
+        return self.open(path, identity)
+
     def plain(self, path: str) -> str:
-        """A path or a part of one, as it would be spelled on a disk."""
+        """Return a path, or a part of one, without the escapes of a URL."""
         return path
 
     def shown(self, path: str) -> str:
+        """Return a path as the user knows it, for messages."""
         return path
 
     def real(self, path: str) -> str:
-        """Where its links lead."""
+        """Return where the links in a path lead."""
         return path
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Map a function that makes requests to this place."""
         return in_threads(function, items)
 
-    def describe(self, folder: str) -> str:
-        """A sentence on what a folder holds, for an error about what it lacks."""
+    def describe(self, folder: PathLike) -> str:
+        """Return a sentence on what a folder holds, for an error about what it lacks."""
+        folder = os.fspath(folder)
         try:
             names = sorted(entry.name for entry in self.entries(folder))
         except FileNotFoundError:
@@ -60,25 +93,32 @@ class Place(abc.ABC):
             return f"{self.shown(folder)} is not a folder."
         except OSError:
             return "Its folder cannot be listed."
-        listing = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-        return f"The folder {self.shown(folder)} holds: {listing or 'nothing'}."
+        if len(names) > 12:
+            names[12:] = ["..."]
+        return f"The folder {self.shown(folder)} holds: {', '.join(names) or 'nothing'}."
 
 
 class Disk(Place):
     here = "."
 
+    def spelled(self, path: str) -> str:
+        path = os.path.expanduser(path.removeprefix("file://"))
+        return path.replace(os.sep, "/")  # Windows takes either.
+
     def identify(self, path: str) -> Identity | None:
         return identify(path)
 
     def entries(self, folder: str) -> Iterable[Entry]:
-        with os.scandir(folder) as found:  # one at a time, since there may be millions of images
-            yield from (Entry(entry.name, entry.path, entry.is_dir()) for entry in found)
+        prefix = posixpath.join(folder, "")
+        with os.scandir(folder) as found:  # One at a time, since there may be millions of images.
+            for entry in found:
+                yield Entry(entry.name, prefix + entry.name, entry.is_dir())
 
     def open(self, path: str, identity: Identity) -> File:
         return LocalFile(os.path.abspath(path))
 
     def real(self, path: str) -> str:
-        return os.path.realpath(path)
+        return os.path.realpath(path).replace(os.sep, "/")
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return list(map(function, items))
@@ -89,10 +129,12 @@ DISK = Disk()
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map`, for work that waits for storage. The first error in order is raised."""
-    if len(items := list(items)) < 2:
+    items = list(items)
+    if len(items) < 2:
         return list(map(function, items))
     with contextlib.closing(ThreadPool(16)) as pool:
-        futures, finished = [], 0
+        futures = []
+        finished = 0
         for item in items:
             futures.append(pool.submit(function, item))
             while finished < len(futures) and futures[finished].done():

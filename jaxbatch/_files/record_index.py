@@ -11,14 +11,15 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbatch._files.compression import reading_whole
 from jaxbatch._files.file import File
-from jaxbatch._files.framing import Framing, Tables, decompressed, naming_damage
+from jaxbatch._files.framing import Framing, Tables
 
-_FORMAT_VERSION = 3  # Raise it when saved indexes can no longer be used.
+_FORMAT_VERSION = 4  # Raise it when saved indexes can no longer be used.
 _HEAD_BYTES = 64  # This much of a file shows its compression and its format.
 
 
@@ -54,10 +55,7 @@ def index_of(file: File, framing: Framing, cache: Path | None) -> Index:
     return index
 
 
-def index_of_stream(
-    stream: IO[bytes], name: str, framing: Framing, compression: str | None = None
-) -> Index:
-    """Return the index of `stream`, which is decompressed already if the file has `compression`."""
+def _build(file: File, framing: Framing) -> Index:
     # Unlike lists, these take only eight bytes for each entry.
     offsets = array.array("q")
     rows = array.array("q")
@@ -70,21 +68,17 @@ def index_of_stream(
             offsets.append(starts[0])
             rows.append(rows[-1] + len(starts))
 
-    if compression is None:
-        end, tables = framing.scan(stream, name, add_records)
-    else:
-        rows.append(0)
-        end, tables = framing.scan(stream, name, add_piece)
+    stream = file.stream()
+    compression = framing.compression(_head(stream))
+    with reading_whole(stream, compression, file.name) as plain:
+        framing.examine(_head(plain), file.name)
+        if compression is None:
+            end, tables = framing.scan(plain, file.name, add_records)
+        else:
+            rows.append(0)
+            end, tables = framing.scan(plain, file.name, add_piece)
     offsets.append(end)
     return Index(np.asarray(offsets), np.asarray(rows), compression, tables)
-
-
-def _build(file: File, framing: Framing) -> Index:
-    stream = file.stream()
-    compression = framing.compression(_head(stream), file.name)
-    with naming_damage(file.name, compression), decompressed(stream, compression) as plain:
-        framing.examine(_head(plain), file.name)
-        return index_of_stream(plain, file.name, framing, compression)
 
 
 def _head(stream: Any) -> bytes:

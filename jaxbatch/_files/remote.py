@@ -11,32 +11,26 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from jaxbatch._core.extras import require
+from jaxbatch._files import failures
+from jaxbatch._files.failures import Refused, Silent, Unreachable
 from jaxbatch._files.file import BadFile, File, FileFault, Identity, Ranges
 from jaxbatch._files.places import Entry, Place
 from jaxbatch._running.threads import Pending, ThreadPool, result_of, wait_until_done
 
 Result = TypeVar("Result")
 
+MOST_REQUESTS = 64
+
 _PAUSES = 0.1, 0.3, 0.9  # seconds before each further try
 _LONGEST_TRYING = 5.0  # seconds after the first failure; a client may have retries of its own
+_RATIONED_PAUSES = 0.5, 1, 2, 4, 8, 15, 15, 15, 15, 15  # the same, after a 429 that names no time
+_LONGEST_WAIT = 600.0  # seconds that a server may ask for; the Hub's limits last for five minutes
 _GAP = 1024  # fewer bytes than this between two ranges cost less than another request
 _LONGEST_SILENCE = 90.0  # seconds in which a server has answered no request at all
 _FIRST_PIECE = 2**23  # bytes; on a slow line, a larger request would look like silence
 
-_requests = ThreadPool(64)
+_requests = ThreadPool(MOST_REQUESTS)
 _clients = ThreadPool(1024)  # Clients are called here, so that one which hangs can be left behind.
-
-
-class Unreachable(FileFault, ConnectionError):
-    pass
-
-
-class Silent(Unreachable):
-    """The server accepts requests, but does not answer them."""
-
-
-class Refused(FileFault, PermissionError):
-    pass
 
 
 class Server(Place):
@@ -60,7 +54,7 @@ class Server(Place):
 
     def identify(self, path: str) -> Identity | None:
         try:
-            return self._ask(path, lambda: self._watched(path, self._identify, path))
+            return self._ask(path, lambda: self._identify_in_time(path))
         except FileNotFoundError:
             return None
 
@@ -69,6 +63,9 @@ class Server(Place):
 
     def open(self, path: str, identity: Identity) -> File:
         return RemoteFile(self, path, identity)
+
+    def has_changed(self, path: str, identity: Identity) -> bool:
+        return not identity.matches(self.identify(path))
 
     def range(self, path: str, start: int, stop: int) -> bytes:
         """Fetch a range. A long one comes in pieces, which grow while they arrive quickly."""
@@ -82,6 +79,9 @@ class Server(Place):
             if time.monotonic() - began < _LONGEST_SILENCE / 10:
                 size *= 2
         return b"".join(pieces)
+
+    def _identify_in_time(self, path: str) -> Identity:
+        return self._watched(path, self._identify, path)
 
     def _piece(self, path: str, start: int, stop: int) -> bytes:
         content = self._watched(path, self._range, path, start, stop)
@@ -117,11 +117,15 @@ class Server(Place):
 
     def _note_answer(self, answer: Future[Any]) -> None:
         # Any other error may be the client's own timeout.
-        if isinstance(answer.exception(), FileNotFoundError | None):
+        error = answer.exception()
+        if error is None or isinstance(error, FileNotFoundError) or failures.is_rationed(error):
             self._silent_since = time.monotonic()
 
     def _ask(self, path: str, request: Callable[[], Result]) -> Result:
-        pauses, deadline = list(_PAUSES), None
+        """Make a request, again if it fails. A server that rations them is waited for."""
+        pauses = list(_PAUSES)
+        rationed_pauses = list(_RATIONED_PAUSES)
+        deadline = None
         while True:
             try:
                 return request()
@@ -130,18 +134,28 @@ class Server(Place):
             except Exception as error:
                 # A query may be a signature, which does not belong in a log.
                 cause = f"{type(error).__name__}: {error}".partition("?")[0]
-                if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403):
+                if failures.is_refusal(error):
                     raise Refused(
-                        f"The server refused {self.shown(path)} ({cause}). Check your credentials, "
-                        "or pass a filesystem= that has them."
+                        f"The server refused {self.shown(path)} ({cause}). Check the name and your "
+                        "credentials, or pass a filesystem= that has them."
                     ) from error
-                deadline = deadline or time.monotonic() + _LONGEST_TRYING
-                if not pauses or time.monotonic() > deadline:
-                    raise Unreachable(
-                        f"{self.shown(path)} could not be read, in several tries ({cause}). Check "
-                        "the server and the connection, and try again."
-                    ) from error
-            time.sleep(pauses.pop(0))
+                if failures.is_rationed(error):
+                    asked = failures.seconds_to_wait(error)
+                    if not rationed_pauses or asked > _LONGEST_WAIT:
+                        raise Unreachable(
+                            f"{self.shown(path)} could not be read, because its server rations "
+                            f"requests ({cause}). Try again later, or download the files."
+                        ) from error
+                    pause = max(asked, rationed_pauses.pop(0))
+                else:
+                    deadline = deadline or time.monotonic() + _LONGEST_TRYING
+                    if not pauses or time.monotonic() > deadline:
+                        raise Unreachable(
+                            f"{self.shown(path)} could not be read, in several tries ({cause}). "
+                            "Check the server and the connection, and try again."
+                        ) from error
+                    pause = pauses.pop(0)
+            wait_until_done([Future()], pause)  # Unlike `sleep`, it ends if the thread is stopped.
 
 
 class RemoteFile(File):
@@ -176,7 +190,7 @@ class RemoteFile(File):
         return result_of(_requests.submit(self._range, start, stop), thread=thread)
 
     def check(self) -> None:
-        if not self.identity.matches(self._server.identify(self.path)):
+        if self._server.has_changed(self.path, self.identity):
             raise self.changed()
 
     def _range(self, start: int, stop: int) -> bytes:

@@ -16,9 +16,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxbatch._core.arrays import locate
+from jaxbatch._files.compression import decompressed, naming_damage
 from jaxbatch._files.file import BadFile, File
-from jaxbatch._files.framing import PIECE, Framing, decompressed, naming_damage
-from jaxbatch._files.record_index import Index, index_of, index_of_stream
+from jaxbatch._files.framing import PIECE, Framing
+from jaxbatch._files.record_index import Index, index_of
 from jaxbatch._running.threads import check_stopped
 
 _MOST_STREAMS = 8
@@ -70,7 +71,9 @@ class Shard(abc.ABC):
 
     def split_into_records(self, content: bytes, first: int, stop: int) -> LoadedRecords:
         """Find the records in bytes that should hold the rows from `first` to `stop`."""
-        offsets = index_of_stream(io.BytesIO(content), self.file.name, self.framing).offsets
+        starts: list[Any] = []
+        end = self.framing.scan_again(self, io.BytesIO(content), starts.append)
+        offsets = np.concatenate([np.asarray(some, np.int64) for some in [*starts, [end]]])
         self.require_count(len(offsets) - 1, stop - first)
         return LoadedRecords(content, offsets, first)
 

@@ -31,7 +31,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxbatch.datasets._files import describe_folder
+from jaxbatch._files.places import DISK
 from jaxbatch.datasets._precomputed import MANIFEST, UNFINISHED, damaged, read_versioned
 
 _PLAN = "plan.json"
@@ -90,7 +90,7 @@ class Folder:
             raise damaged(self.path, f"{MANIFEST} is missing")
         raise FileExistsError(
             f"precompute needs a folder of its own, but did not write what is in {self.path}. Pass "
-            f"a new or an empty one. {describe_folder(self.path)}"
+            f"a new or an empty one. {DISK.describe(self.path)}"
         )
 
     # One caller's stay

@@ -15,16 +15,16 @@ import numpy as np
 
 from jaxbatch._core.extras import is_instance
 from jaxbatch._files.file import File, identify
-from jaxbatch._files.filesystems import identity_from_info
+from jaxbatch._files.fsspec_servers import identity_from_info
 from jaxbatch._sources.composite import Composite
 from jaxbatch._sources.dense import Dense
+from jaxbatch._sources.image_files import ImageFiles
 from jaxbatch._sources.lazy_array import LazyArray
 from jaxbatch._sources.mapped import MappedArray, as_mapped
 from jaxbatch._sources.parquet import Table
 from jaxbatch._sources.shards import Shards
 from jaxbatch._sources.uncounted_ragged import UncountedRagged
 from jaxbatch._sources.view import View
-from jaxbatch.datasets._image_folder import ImageFiles
 from jaxbatch.datasets._tables import _Hosted
 
 

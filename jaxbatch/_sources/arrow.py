@@ -4,6 +4,7 @@ A column of numbers becomes an array, and a column of lists of numbers becomes t
 end, with offsets. Anything else stays in Arrow until a row is read, and then gives Python objects.
 """
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,9 @@ from jaxbatch._sources.dense import Dense
 class ArrowObjects(Source):
     """An Arrow array of strings, bytes, structs or whatever else no device can hold."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, has_json: bool) -> None:
         self._array = array
+        self._has_json = has_json
 
     def __len__(self) -> int:
         return len(self._array)
@@ -31,20 +33,37 @@ class ArrowObjects(Source):
         return Spec(OBJECTS, "memory")
 
     def read(self, request: Request) -> np.ndarray:
-        return objects_at(self._array, np.asarray(request.rows))
+        return objects_at(self._array, np.asarray(request.rows), self._has_json)
 
     def copy_spans(self, spans: Spans, out: np.ndarray, cache: LeafCache | None) -> Pending:
         for start, count, at in spans.tolist():
-            out[at : at + count] = objects_at(self._array, slice(start, start + count))
+            rows = slice(start, start + count)
+            out[at : at + count] = objects_at(self._array, rows, self._has_json)
         return []
 
 
-def objects_at(array: Any, rows: np.ndarray | slice) -> np.ndarray:
+def objects_at(array: Any, rows: np.ndarray | slice, has_json: bool) -> np.ndarray:
     """Return some rows of an Arrow array as Python objects."""
     if isinstance(rows, slice):
-        return as_objects(array[rows].to_pylist())
-    # Arrow's own `take` has no kernel for the string views of polars.
-    return as_objects([array[row].as_py() for row in rows.tolist()])
+        objects = array[rows].to_pylist()
+    else:
+        # Arrow's own `take` has no kernel for the string views of polars.
+        objects = [array[row].as_py() for row in rows.tolist()]
+    if has_json:
+        objects = [_with_json_parsed(each, array.type) for each in objects]
+    return as_objects(objects)
+
+
+def _with_json_parsed(value: Any, arrow_type: Any) -> Any:
+    if value is None:
+        return None
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _with_json_parsed(value[key], arrow_type.field(key).type) for key in value}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_with_json_parsed(item, arrow_type.value_type) for item in value]
+    return value
 
 
 def pyarrow() -> Any:
@@ -72,6 +91,20 @@ class Kind(NamedTuple):
 
     value: RowType
     is_list: bool
+    has_json: bool = False
+    """Whether it has strings of JSON, at any depth, that stand for their values."""
+
+
+def kinds_of(types: dict[str, Any], metadata: dict[bytes, bytes] | None) -> dict[str, Kind]:
+    """Return the kind of each column of a table. Hugging Face's features are in its `metadata`."""
+    described = json.loads((metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
+    kinds = {}
+    for name, arrow_type in types.items():
+        # The feature `Json(decode=False)` has one more entry, and stays a string.
+        has_json = json.dumps({"_type": "Json"}) in json.dumps(features.get(name))
+        kinds[name] = kind_of(arrow_type)._replace(has_json=has_json)
+    return kinds
 
 
 def kind_of(arrow_type: Any) -> Kind:
@@ -88,7 +121,7 @@ def kind_of(arrow_type: Any) -> Kind:
 
 def is_void(arrow_type: Any) -> bool:
     """Return whether it is the type that Arrow gives to nothing but nulls and empty lists."""
-    return arrow_type is not None and pyarrow().types.is_null(_innermost_type(arrow_type))
+    return pyarrow().types.is_null(innermost_type(arrow_type))
 
 
 def _numbers_type(arrow_type: Any) -> RowType | None:
@@ -108,11 +141,12 @@ def _numbers_type(arrow_type: Any) -> RowType | None:
     axes = getattr(arrow_type, "permutation", None) or []
     if not shape or None in shape or axes != sorted(axes):
         return None
-    item = _numbers_type(_innermost_type(arrow_type.storage_type))
+    item = _numbers_type(innermost_type(arrow_type.storage_type))
     return None if item is None else RowType(tuple(shape), item.dtype)
 
 
-def _innermost_type(arrow_type: Any) -> Any:
+def innermost_type(arrow_type: Any) -> Any:
+    """Return the type of the values inside any lists and dictionaries."""
     while hasattr(arrow_type, "value_type"):
         arrow_type = arrow_type.value_type
     return arrow_type
@@ -161,9 +195,9 @@ def decode(array: Any, kind: Kind, name: str, first_row: int, allows_nulls: bool
 
 
 def decode_column(
-    column: Any, name: str, allows_nulls: bool
+    column: Any, name: str, allows_nulls: bool, kind: Kind | None = None
 ) -> tuple[list[Source], np.ndarray | None, np.ndarray | None]:
-    """Decode a whole column of Arrow or polars.
+    """Decode a whole column of Arrow or polars. By default its `kind` follows from its type.
 
     Returns:
         A source for the values of each of its chunks; the length of each row, if they are lists;
@@ -173,7 +207,7 @@ def decode_column(
         column = column.to_arrow()
     arrays = column.chunks if isinstance(column, pyarrow().ChunkedArray) else [column]
     arrays = [array for array in arrays if len(array)] or [pyarrow().array([], column.type)]
-    kind = kind_of(column.type)
+    kind = kind or kind_of(column.type)
 
     sources: list[Source] = []
     lengths = []
@@ -182,7 +216,10 @@ def decode_column(
     for array in arrays:
         with naming("The table"):
             chunk = decode(array, kind, name, first_row, allows_nulls)
-        sources.append(ArrowObjects(chunk.values) if kind.value == OBJECTS else Dense(chunk.values))
+        if kind.value == OBJECTS:
+            sources.append(ArrowObjects(chunk.values, kind.has_json))
+        else:
+            sources.append(Dense(chunk.values))
         if chunk.offsets is not None:
             lengths.append(np.diff(chunk.offsets))
         if valid is not None and chunk.valid is not None:

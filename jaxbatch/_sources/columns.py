@@ -9,7 +9,7 @@ from typing import Any
 from jaxbatch._core.arrays import offsets_of
 from jaxbatch._core.masked import Masked
 from jaxbatch._reading.source import Source
-from jaxbatch._sources.arrow import decode_column, is_column, too_long_error
+from jaxbatch._sources.arrow import Kind, decode_column, is_column, too_long_error
 from jaxbatch._sources.ragged import with_fixed_width
 from jaxbatch._sources.recognise import array_source, as_leaf
 from jaxbatch._sources.view import end_to_end
@@ -28,9 +28,10 @@ def column_leaf(
     longest: int | None,
     allows_nulls: bool = False,
     join: Callable[[list[Source]], Source] = end_to_end,
+    kind: Kind | None = None,
 ) -> Any:
     """Return a column as a leaf of a dataset. `join` makes one source of those of its chunks."""
-    chunks, lengths, valid = decode_column(column, name, allows_nulls)
+    chunks, lengths, valid = decode_column(column, name, allows_nulls, kind)
     leaf = as_leaf(join(chunks))
     if lengths is not None:
         if longest is not None and lengths.max(initial=0) > longest:

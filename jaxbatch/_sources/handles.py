@@ -110,7 +110,9 @@ def _file_by_name(name: str) -> tuple[str, Identity | None]:
 
 def _require_same_file(path: str, identity: Identity | None) -> None:
     """Raise if `path` leads to another file now. The user may have written to it meanwhile."""
-    if identity is not None and not identity.matches(identify(path), may_change=True):
+    now = identify(path)
+    # On another machine the file may have another inode, but it has the same size and time.
+    if identity and not (identity.matches(now, may_change=True) or identity.is_copy_of(now)):
         raise _replaced(path)
 
 

@@ -46,13 +46,18 @@ class TableFile(NamedTuple):
         return self.file.name
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Any]:
-        """Give a `pyarrow.parquet.ParquetFile`, and name the file in the errors of reading it."""
+    def opened(self, place: str = "its footer") -> Iterator[Any]:
+        """Give a `pyarrow.parquet.ParquetFile`. Errors name the file, and the `place` in it."""
         parquet = require("pyarrow.parquet", "load_parquet", "parquet")
         file = self.file
         try:
             with self._stream() as stream:
-                yield parquet.ParquetFile(stream, metadata=self.metadata, pre_buffer=file.is_remote)
+                yield parquet.ParquetFile(
+                    stream,
+                    metadata=self.metadata,
+                    pre_buffer=file.is_remote,
+                    page_checksum_verification=True,
+                )
         except FileFault:
             raise
         except (pyarrow().ArrowException, OSError) as error:
@@ -61,14 +66,15 @@ class TableFile(NamedTuple):
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise
             raise BadFile(
-                f"{file.name} is truncated, damaged or not Parquet ({error}). Copy it again."
+                f"{file.name} is truncated, damaged or not Parquet, in {place} ({error}). Copy it "
+                "again."
             ) from error
         file.check()
 
     def row_group(self, number: int, names: list[str]) -> Any:
         """Return some columns as an Arrow table. A very large column comes in several arrays."""
         group = self.metadata.row_group(number)
-        with self.opened() as opened:
+        with self.opened(f"row group {number}") as opened:
             if group.total_byte_size <= _LARGEST_ARRAY_BYTES or not names:
                 return opened.read_row_group(number, names, use_threads=False)
             rows = max(1, group.num_rows * _LARGEST_ARRAY_BYTES // (4 * group.total_byte_size))
@@ -127,20 +133,30 @@ class Table:
         fetched = file.row_group(number, [name for name in names if name not in file.partition])
         columns: dict[str, Decoded | LeafError] = {}
         for name in names:
-            if name in file.partition:
-                array = pyarrow().repeat(file.partition[name], stop - first_row)
-            else:
-                array = self._as_one_array(fetched[name], name)
             try:
+                if name in file.partition:
+                    array = pyarrow().repeat(file.partition[name], stop - first_row)
+                else:
+                    array = self._as_one_array(fetched[name], name, file)
                 allows_nulls = name in self._nullable
                 columns[name] = decode(array, self.kinds[name], name, first_row, allows_nulls)
             except LeafError as error:
                 columns[name] = error
         return RowGroup(columns)
 
-    def _as_one_array(self, column: Any, name: str) -> Any:
-        if is_void(column.type):  # This file has no value in it, so it takes the others' type.
-            column = pyarrow().chunked_array([column.to_pylist()], self._types[name])
+    def _as_one_array(self, column: Any, name: str, file: TableFile) -> Any:
+        """Return a column in the type that it has in all the files together."""
+        common = self._types[name]
+        try:
+            if is_void(column.type):  # Arrow cannot cast this to every type.
+                column = pyarrow().chunked_array([column.to_pylist()], common)
+            elif column.type != common:
+                column = column.cast(common)
+        except pyarrow().ArrowException as error:
+            raise LeafError(
+                f"has a value in column {name!r} of {file.name} that does not fit the {common} of "
+                f"the other files ({error}). Write the files with one schema."
+            ) from error
         if column.num_chunks == 1:
             return column.chunk(0)
         if self.kinds[name].value == OBJECTS:
@@ -200,7 +216,7 @@ class Column(Chunked):
             return True if valid is None else valid[rows]
         if isinstance(values, np.ndarray):
             return values[rows]
-        return objects_at(values, rows)
+        return objects_at(values, rows, self._table.kinds[self._name].has_json)
 
     def _fetched_together(self, cache: LeafCache | None) -> frozenset[str]:
         if cache is not None and self._table in cache.columns:

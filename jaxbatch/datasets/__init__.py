@@ -3,6 +3,7 @@
 from jaxbatch.datasets._idx import load_idx, load_mnist
 from jaxbatch.datasets._image_folder import load_image_folder
 from jaxbatch.datasets._jsonl import load_jsonl
+from jaxbatch.datasets._megatron import load_megatron
 from jaxbatch.datasets._movielens import load_movielens
 from jaxbatch.datasets._npy import load_npy
 from jaxbatch.datasets._parquet import load_parquet
@@ -11,7 +12,7 @@ from jaxbatch.datasets._tables import from_arrow
 from jaxbatch.datasets._tar import load_tar
 from jaxbatch.datasets._tfds import load_tfds
 from jaxbatch.datasets._tfrecord import load_tfrecord
-from jaxbatch.datasets._tokens import load_megatron, load_tokens
+from jaxbatch.datasets._tokens import load_tokens
 
 __all__ = [
     "from_arrow",

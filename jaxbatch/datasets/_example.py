@@ -38,6 +38,10 @@ _END_KEY = b"\xff"  # no name has it, since it is not UTF-8
 _END_VALUE = -0x5EED5 * 2**40  # both dtypes hold it exactly
 
 
+class _Unlike(Exception):
+    """The records differ in their features, so they cannot be parsed at once."""
+
+
 class Examples(Decoder):
     def __init__(self) -> None:
         _messages()  # a missing extra is named now
@@ -67,58 +71,64 @@ class Examples(Decoder):
             first = self.one(stored[0])
             if not first or not all(isinstance(x, np.ndarray) for x in first.values()):
                 return None
-            end = messages.Examples(features={"feature": {"keys": [_END_KEY], "values": [b""]}})
-            merged = messages.Examples.FromString(_each_with(stored, end))
-            columns = None if merged.feature_lists else _by_name(merged, list(first), len(stored))
-            if columns is None:
-                return None
-            batch = {name: _stacked(x, first[name]) for name, x in zip(first, columns, strict=True)}
-        except (ValueError, messages.DecodeError):
-            return None  # reading them one by one names the record
-        return None if any(x is None for x in batch.values()) else batch  # type: ignore[return-value]
+            columns = _by_name(stored, list(first))
+            return {name: _stacked(columns[name], first[name]) for name in first}
+        except (_Unlike, ValueError, messages.DecodeError):
+            return None  # They are then read one by one, which names any record that is bad.
 
 
 def _values(feature: Any) -> np.ndarray | list[bytes]:
     for kind, dtype in _DTYPES.items():
         if feature.HasField(kind):
             values = getattr(feature, kind).value
-            return np.array(
-                values[:] if len(values) < 32 else values, dtype
-            )  # whichever is quicker
+            if len(values) < 32:  # NumPy takes a few values more quickly from a list.
+                values = values[:]
+            return np.array(values, dtype)
     return feature.bytes_list.value[:]
 
 
 def _each_with(contents: list[bytes], end: Any) -> bytes:
-    """Serialized messages, each followed by a marker that shows where it ended after merging."""
+    """Join messages, each followed by a marker that shows where it ended after merging."""
     return end.SerializeToString().join([*contents, b""])
 
 
-def _by_name(merged: Any, names: list[str], count: int) -> list[list[bytes]] | None:
-    """For each name, every record's feature; or `None` unless all have just these names."""
-    keys, values = merged.features.feature.keys[:], merged.features.feature.values[:]
-    numbers = {key: i for i, key in enumerate([*map(str.encode, names), _END_KEY])}
-    if not len(keys) == len(values) == count * len(numbers):
-        return None
-    if keys == list(numbers) * count:
-        return [values[i :: len(numbers)] for i in range(len(names))]
-    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), int).reshape(count, -1)
-    order = np.argsort(found, axis=1)  # a writer may give each record an order of its own
-    is_whole = (np.take_along_axis(found, order, 1) == np.arange(len(numbers))).all()
-    if not is_whole or (found[:, -1] != len(names)).any():
-        return None
-    return np.take_along_axis(as_objects(values).reshape(count, -1), order, 1).T[:-1].tolist()
+def _by_name(stored: list[bytes], names: list[str]) -> dict[str, list[bytes]]:
+    """Return every record's feature for each name. All have to have just these names."""
+    message = _messages().Examples
+    end = message(features={"feature": {"keys": [_END_KEY], "values": [b""]}})
+    merged = message.FromString(_each_with(stored, end))
+    keys = merged.features.feature.keys[:]
+    values = merged.features.feature.values[:]
+    expected = [*map(str.encode, names), _END_KEY]
+    if merged.feature_lists or not len(keys) == len(values) == len(stored) * len(expected):
+        raise _Unlike
+    if keys == expected * len(stored):
+        return {name: values[i :: len(expected)] for i, name in enumerate(names)}
+
+    # A writer may give each record an order of its own.
+    numbers = {key: i for i, key in enumerate(expected)}
+    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), int).reshape(len(stored), -1)
+    order = np.argsort(found, axis=1)
+    is_whole = (np.take_along_axis(found, order, 1) == np.arange(len(expected))).all()
+    if not is_whole or (found[:, -1] != numbers[_END_KEY]).any():
+        raise _Unlike
+    in_order = np.take_along_axis(as_objects(values).reshape(found.shape), order, 1)
+    return {name: in_order[:, i].tolist() for i, name in enumerate(names)}
 
 
-def _stacked(features: list[bytes], first: np.ndarray) -> np.ndarray | None:
-    """The features as rows, or `None` unless all have the dtype and the length of `first`."""
+def _stacked(features: list[bytes], first: np.ndarray) -> np.ndarray:
+    """Return the features as rows. All have to have the dtype and the length of `first`."""
     kind = next(kind for kind, dtype in _DTYPES.items() if dtype == first.dtype)
     message = _messages().Feature
-    merged = message.FromString(_each_with(features, message(**{kind: {"value": [_END_VALUE]}})))
+    end = message(**{kind: {"value": [_END_VALUE]}})
+    merged = message.FromString(_each_with(features, end))
     values = np.array(getattr(merged, kind).value, first.dtype)
     if len(merged.ListFields()) > 1 or len(values) != len(features) * (len(first) + 1):
-        return None
-    rows = values.reshape(len(features), -1)
-    return None if (rows[:, :-1] == _END_VALUE).any() else rows[:, :-1].copy()
+        raise _Unlike
+    rows = values.reshape(len(features), -1)[:, :-1]
+    if (rows == _END_VALUE).any():
+        raise _Unlike
+    return rows.copy()
 
 
 def _has_other_fields(example: Any) -> bool:
@@ -134,17 +144,19 @@ def _no_example() -> ValueError:
 @functools.cache
 def _messages() -> Any:
     descriptors = require("google.protobuf.descriptor_pb2", "Parsing an Example", "tfrecord")
-    pools, factory, errors = (
-        importlib.import_module(f"google.protobuf.{name}")
-        for name in ("descriptor_pool", "message_factory", "message")
-    )
+    pools = importlib.import_module("google.protobuf.descriptor_pool")
+    factory = importlib.import_module("google.protobuf.message_factory")
+    errors = importlib.import_module("google.protobuf.message")
     file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for number, (field, spelled) in enumerate(fields.items(), 1):
             kind = spelled.lstrip("*")
-            label = "LABEL_OPTIONAL" if kind == spelled else "LABEL_REPEATED"
-            typed = {"type_name": kind} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
-            message.field.add(name=field, number=number, label=label, **typed)
+            label = "LABEL_REPEATED" if spelled.startswith("*") else "LABEL_OPTIONAL"
+            if kind in _SCHEMA:
+                message.field.add(name=field, number=number, label=label, type_name=kind)
+            else:
+                scalar = f"TYPE_{kind.upper()}"
+                message.field.add(name=field, number=number, label=label, type=scalar)
     classes = factory.GetMessages([file], pools.DescriptorPool())  # apart from TensorFlow's own
     return types.SimpleNamespace(DecodeError=errors.DecodeError, **classes)

@@ -1,38 +1,45 @@
 """A folder of images, with a sub-folder for each class."""
 
 import array
+import collections
+import contextlib
 import os
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxbatch._core.arrays import offsets_of
 from jaxbatch._files.file import identify
-from jaxbatch._files.find import holds_two_splits, walk
-from jaxbatch._files.paths import PathLike
-from jaxbatch._files.places import DISK
-from jaxbatch._reading.source import Request, Source
-from jaxbatch._reading.spec import OBJECTS, Spec
-from jaxbatch.datasets._files import describe_folder
+from jaxbatch._files.names import Format, Role, split_words, two_splits_in
+from jaxbatch._files.paths import PathLike, local_path
+from jaxbatch._files.patterns import THUMBNAILS, walk
+from jaxbatch._files.places import DISK, Entry
+from jaxbatch._sources.image_files import ImageFiles
 
-_SUFFIXES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"
-_OTHER_IMAGES = ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif"
-_USUAL_BYTES = 2**23  # A larger file takes more than one read.
-_BLOCK_BYTES = 512
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"),
+    *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+_OTHER_IMAGES = ".heic", ".heif", ".avif", ".jp2", ".jxl"
+_FORMAT = Format("image", "|".join(map(re.escape, _SUFFIXES)))
+_SIGNATURE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0|GIF8|II\*\0|MM\0\*")
 
 
 def load_image_folder(
     root: PathLike, *, classes: Sequence[str] | None = None
 ) -> tuple[dict[str, Any], list[str]]:
-    """The JPEG, PNG and WebP files below `root`, labelled by the sub-folder that they are in.
+    """The image files below `root`, labelled by the sub-folder that they are in.
 
-    Classes and files are sorted by name, so every host agrees. It follows links and nested
-    folders, and skips hidden files and what is not an image. An image of another format is an
-    error. Unless `classes` is given, so is an image outside the classes' folders, a folder with no
-    image, and a `root` that holds splits such as `train` and `val`.
+    It takes JPEG, PNG, WebP, BMP, GIF, TIFF and PPM. Classes and files are sorted by name, so every
+    host agrees. It follows links and nested folders, and skips hidden files and what is not an
+    image. An image of another format is an error.
+
+    Unless `classes` is given, all that would make the labels doubtful is an error too: an image
+    outside the classes' folders, a folder with no image, a `root` that holds splits such as `train`
+    and `val`, and a `root` such as `val` whose classes are not those of the `train` beside it.
 
     Args:
         root: The folder of the classes' folders.
@@ -43,12 +50,10 @@ def load_image_folder(
         `({"image": ..., "label": ...}, classes)`. The images are a lazy column of encoded bytes,
         for `Records`, and the labels are int32.
     """
-    folder = Path(root).expanduser().absolute()
+    folder = local_path("root", root, "folder")
     if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder. {describe_folder(folder.parent)}")
-    found = sorted(
-        x.name for x in folder.iterdir() if x.is_dir() and not x.name.startswith((".", "__MACOSX"))
-    )
+        raise NotADirectoryError(f"{folder} is not a folder. {DISK.describe(folder.parent)}")
+    found = _sub_folders(folder)
     if isinstance(classes, str) or len(set(classes or ())) < len(classes or ()):
         raise ValueError(f"classes must be a list of distinct names, got {classes!r:.80}.")
 
@@ -64,12 +69,12 @@ def load_image_folder(
             counts[name] = len(images)
     if not files:
         raise ValueError(
-            f"{folder} has no JPEG, PNG or WebP file in a class's folder, as in cat/1.jpg. "
-            f"{describe_folder(folder)}"
+            f"{folder} has no image in a class's folder, as in cat/1.jpg. {DISK.describe(folder)}"
         )
 
     if classes is None:
         _check_folders_are_classes(folder, found, counts)
+        _check_classes_are_those_of_training(folder, found)
         classes = found
     label_of = {name: label for label, name in enumerate(classes)}
     for name in counts:
@@ -83,20 +88,38 @@ def load_image_folder(
     return {"image": column, "label": labels}, list(classes)
 
 
+def _sub_folders(folder: Path) -> list[str]:
+    names = [entry.name for entry in DISK.entries(str(folder)) if entry.is_folder]
+    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
+
+
 def _images_of_class(folder: Path, name: str) -> list[bytes]:
     """Return the images in the sub-folder `name`, sorted, as paths below `folder`."""
+    if name == THUMBNAILS:
+        return []
     images = []
-    for entry in walk(DISK, str(folder / name), skips_marked=False):
-        if entry.is_folder:
-            continue
-        if entry.name.lower().endswith(_SUFFIXES):
+    for entry in walk(DISK, str(folder / name), skips_work_folders=False):
+        if not entry.is_folder and _is_image(entry):
             images.append(os.fsencode(f"{name}/{entry.name}"))
-        elif entry.name.lower().endswith(_OTHER_IMAGES):
-            raise ValueError(
-                f"{entry.path} is an image, but not JPEG, PNG or WebP, and would be left out. "
-                "Convert such files to PNG, or move them away."
-            )
     return sorted(images)
+
+
+def _is_image(file: Entry) -> bool:
+    name = posixpath.basename(file.name).lower()
+    if name.endswith(_SUFFIXES):
+        return True
+    if name.endswith(_OTHER_IMAGES):
+        raise ValueError(
+            f"{file.path} is an image that jaxbatch.images cannot decode, and would be left out. "
+            "Convert such files to PNG, or move them away."
+        )
+    role = _FORMAT.role(name)
+    if role is Role.UNFINISHED:
+        raise ValueError(f"{file.path} is still being written. Finish or delete it.")
+    if role is not Role.DOUBTFUL or not os.path.isfile(file.path):
+        return False
+    with open(file.path, "rb") as stream:  # It has a name such as `0001` or `1.jpg_large`.
+        return bool(_SIGNATURE.match(stream.read(12)))
 
 
 def _sizes(folder: Path, images: list[bytes]) -> Iterator[int]:
@@ -111,12 +134,18 @@ def _sizes(folder: Path, images: list[bytes]) -> Iterator[int]:
 
 def _check_folders_are_classes(folder: Path, names: list[str], counts: dict[str, int]) -> None:
     """Raise if it is in doubt that the sub-folders are the classes, and hold all the images."""
-    held_out = holds_two_splits(name for name in names if name.isalpha())
-    if held_out:
-        raise ValueError(
-            f"{folder} has the folders of both train and {held_out}, which would be taken for "
-            "classes. Pass the folder of one split; or, if they are classes, name all in classes=."
-        )
+    # `seg_train` and `seg_test` are splits, but `bullet_train` and `test_tube` are classes.
+    by_other_words = collections.defaultdict(list)
+    for name in names:
+        _, others = split_words(name)
+        by_other_words[tuple(others)].append(name)
+    for alike in by_other_words.values():
+        both = two_splits_in(alike)
+        if both:
+            raise ValueError(
+                f"{folder} has the folders of {both}, which would be taken for classes. Pass the "
+                "folder of one split; or, if they are classes, name all in classes=."
+            )
     for name in names:
         if name not in counts:
             raise ValueError(
@@ -131,56 +160,27 @@ def _check_folders_are_classes(folder: Path, names: list[str], counts: dict[str,
             )
 
 
-class Encoded(bytes):
-    """The bytes of a file, which remember its path for the message if they do not decode."""
-
-    path: str
-
-
-class ImageFiles(Source):
-    def __init__(
-        self, root: str, names: Sequence[bytes], sizes: np.ndarray, labels: np.ndarray
-    ) -> None:
-        # One buffer costs a few bytes a name, where a list costs 50, and it pickles quickly.
-        self._root, self._names = root, bytearray()
-        self._offsets = offsets_of(np.fromiter(map(len, names), np.int64, len(names)))
-        for name in names:  # `bytes.join` would take 80 bytes for each
-            self._names += name
-        # Saved states hold this checksum, so it must never change.
-        self._listing = zlib.crc32(self._names)
-        for numbers in sizes, labels:
-            self._listing = zlib.crc32(np.asarray(numbers, "<i8").data, self._listing)
-
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    def describe(self) -> Spec:
-        return Spec(OBJECTS, "storage", files_checksum=self._listing)
-
-    def path(self, row: int) -> str:
-        name = bytes(self._names[self._offsets[row] : self._offsets[row + 1]])
-        return os.path.join(self._root, os.fsdecode(name))
-
-    def read(self, request: Request) -> np.ndarray:
-        return np.fromiter(self._contents(request.rows.tolist()), object, len(request.rows))
-
-    def _contents(self, rows: list[int]) -> Iterable[bytes]:
-        buffer = np.empty(_USUAL_BYTES, np.uint8).data
-        for path in map(self.path, rows):
-            encoded = Encoded(_read_whole(path, buffer))
-            encoded.path = path
-            yield encoded
+def _check_classes_are_those_of_training(folder: Path, classes: list[str]) -> None:
+    """Raise if `folder` is held out, and its labels would not be those of the training folder."""
+    for training in _training_folders(folder):
+        theirs = set(_sub_folders(training)) - {THUMBNAILS}
+        differing = sorted(theirs.symmetric_difference(classes))
+        # Folders with no class in common are another task, as in few-shot learning.
+        if differing and not theirs.isdisjoint(classes):
+            raise ValueError(
+                f"{folder} and {training} do not have the same classes, so their labels would not "
+                f"agree: only one has {differing[:5]}. Pass the training set's classes=."
+            )
 
 
-def _read_whole(path: str, buffer: memoryview) -> memoryview | bytes:
-    """Read a file with three system calls, since each makes the thread queue for the GIL again."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        size = os.readv(descriptor, [buffer]) if hasattr(os, "readv") else 0
-        # A read stops early only at the end of the file, or on some network mounts after a block.
-        if size % _BLOCK_BYTES:
-            return buffer[:size]
-        with open(descriptor, "rb", buffering=0, closefd=False) as file:
-            return b"".join([buffer[:size], file.readall()])
-    finally:
-        os.close(descriptor)
+def _training_folders(folder: Path) -> Iterator[Path]:
+    """For `val`, yield the `train` beside it. For `val/images`, yield `train/images`."""
+    for split in folder, folder.parent:
+        splits, others = split_words(split.name)
+        if not splits or "train" in splits:
+            continue
+        with contextlib.suppress(PermissionError):
+            for name in _sub_folders(split.parent):
+                training = split.parent / name / folder.relative_to(split)
+                if split_words(name) == (["train"], others) and training.is_dir():
+                    yield training

@@ -1,19 +1,32 @@
-"""Pairs of `.npy` files."""
+"""Pairs of `.npy` files, and the header of one."""
 
+import io
 import math
+import threading
 import tokenize
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch._files.file import File, FileFault
-from jaxbatch._files.find import listed, opened
-from jaxbatch._files.paths import PathLike
+from jaxbatch._files.file import BadFile, File
+from jaxbatch._files.find import listed
+from jaxbatch._files.paths import PathLike, local_path
 from jaxbatch._files.places import DISK
 from jaxbatch._sources.mapped import as_mapped
-from jaxbatch.datasets._files import first_bytes, require_same_length, truncated
+from jaxbatch.datasets._mistakes import first_bytes, require_same_length, truncated
 
 _PICKLED = "which is never loaded, since that can run code. Save a numeric array with np.save."
+_LONGEST_HEADER = 2**20
+# NumPy parses a header with `ast`, which in Python 3.11 can fail if two threads are in it at once.
+_parsing = threading.Lock()
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+    """Where the data begins."""
+    is_fortran: bool
 
 
 def load_npy(
@@ -26,13 +39,14 @@ def load_npy(
         split: The name in them, such as `"train"`.
         mmap: Leave both on disk, as read-only memory maps that every driver accepts.
     """
-    x, y = (Path(directory).expanduser() / f"{name}_{split}.npy" for name in "xy")
-    files = listed([opened(DISK, str(x)), opened(DISK, str(y))])
-    x_rows, y_rows = (read_header(file)[0][0] for file in files)
-    require_same_length(x, x_rows, y, y_rows)
+    folder = local_path("directory", directory, "folder")
+    x_path = folder / f"x_{split}.npy"
+    y_path = folder / f"y_{split}.npy"
+    x_file, y_file = listed([DISK.file(str(x_path)), DISK.file(str(y_path))])
+    require_same_length(x_path, read_header(x_file).shape[0], y_path, read_header(y_file).shape[0])
     if mmap:
-        return _mapped(files[0]), _mapped(files[1])
-    return np.load(x, allow_pickle=False), np.load(y, allow_pickle=False)
+        return _mapped(x_file), _mapped(y_file)
+    return np.load(x_path, allow_pickle=False), np.load(y_path, allow_pickle=False)
 
 
 def _mapped(file: File) -> np.ndarray:
@@ -44,45 +58,50 @@ def _mapped(file: File) -> np.ndarray:
     return array
 
 
-def read_header(source: File) -> tuple[tuple[int, ...], np.dtype, int, bool]:
-    """The shape, the dtype, where the data begins, and whether it is in Fortran order.
-
-    They are checked against the size of the file.
-    """
-    head, path = first_bytes(source), source.name
+def read_header(file: File) -> Header:
+    """Return the header of a file, checked against the file's size."""
+    head = first_bytes(file)
     if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
-        raise ValueError(f"{path} is a pickle, {_PICKLED}")
+        raise BadFile(f"{file.name} is a pickle, {_PICKLED}")
     if not head.startswith(np.lib.format.MAGIC_PREFIX[: len(head)]):
-        raise ValueError(
-            f"{path} is not a .npy file: its magic number is {head[:6]!r}. Use np.save."
+        raise BadFile(
+            f"{file.name} is not a .npy file: its magic number is {head[:6]!r}. Use np.save."
         )
-    with source.stream(512) as file:
-        try:
-            version = np.lib.format.read_magic(file)
-            if version not in ((1, 0), (2, 0), (3, 0)):
-                raise ValueError(f"unknown version {version}")
-            if version > (1, 0) and int.from_bytes(head[8:12], "little") > 2**20:
-                raise ValueError("its stated length is far too great")
-            read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
-            shape, is_fortran, dtype = read(file)
-        except FileFault:
-            raise
-        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-            reason = str(error).splitlines()[0]
-            raise ValueError(f"{path} has a truncated or damaged header ({reason}).") from error
-        offset = file.tell()
-    held = source.size - offset
-    if dtype.hasobject:
-        raise ValueError(f"{path} holds a pickled array of Python objects, {_PICKLED}")
-    claimed = math.prod(shape) * dtype.itemsize
-    if not shape or min(shape) < 0:
-        raise ValueError(f"{path} has shape {shape}, but needs a first axis of examples.")
+    # The version says whether the header's length has two bytes or four.
+    length_bytes = 2 if head[6:7] == b"\1" else 4
+    length = int.from_bytes(head[8 : 8 + length_bytes], "little")
+    content = file.whole(0, min(8 + length_bytes + length, file.size, _LONGEST_HEADER))
+    try:
+        header = _parse(io.BytesIO(content))
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        reason = str(error).splitlines()[0]
+        raise BadFile(f"{file.name} has a truncated or damaged header ({reason}).") from error
+
+    if header.dtype.hasobject:
+        raise BadFile(f"{file.name} holds a pickled array of Python objects, {_PICKLED}")
+    if not header.shape or min(header.shape) < 0:
+        raise BadFile(f"{file.name} has shape {header.shape}, but needs a first axis of examples.")
+    claimed = math.prod(header.shape) * header.dtype.itemsize
+    held = file.size - header.offset
     if claimed > held:
-        raise truncated(path, shape, claimed, held)
+        raise truncated(file.name, header.shape, claimed, held)
     if claimed < held:
-        raise ValueError(
-            f"{path} has {held - claimed:,} bytes after its array, which would not be read. If "
-            "several arrays were saved to it, join them and save that. If the first is all that "
+        raise BadFile(
+            f"{file.name} has {held - claimed:,} bytes after its array, which would not be read. "
+            "If several arrays were saved to it, join them and save that. If the first is all that "
             "you want, save it again: np.save(path, np.load(path))."
         )
-    return shape, dtype, offset, is_fortran
+    return header
+
+
+def _parse(stream: io.BytesIO) -> Header:
+    version = np.lib.format.read_magic(stream)
+    if version == (1, 0):
+        parse = np.lib.format.read_array_header_1_0
+    elif version in ((2, 0), (3, 0)):
+        parse = np.lib.format.read_array_header_2_0
+    else:
+        raise ValueError(f"unknown version {version}")
+    with _parsing:
+        shape, is_fortran, dtype = parse(stream)
+    return Header(shape, dtype, stream.tell(), is_fortran)

@@ -19,13 +19,13 @@ from jaxbatch._files.file import BadFile
 from jaxbatch._files.find import listed
 from jaxbatch._files.local import LocalFile
 from jaxbatch._files.paths import PathLike, local_folder
+from jaxbatch._files.places import DISK
 from jaxbatch._reading.source import Source
 from jaxbatch._sources.dense import Dense
 from jaxbatch._sources.mapped import MappedArray
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.texts import Texts
 from jaxbatch._sources.view import end_to_end
-from jaxbatch.datasets._files import describe_folder
 from jaxbatch.datasets._npy import read_header
 
 FORMAT = "jaxbatch.precompute"
@@ -112,7 +112,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     raise FileNotFoundError(
         f"{folder} has no {MANIFEST}, so it is no finished result of precompute. Pass the folder "
-        f"that precompute was given. {describe_folder(folder)}"
+        f"that precompute was given. {DISK.describe(folder)}"
     )
 
 

@@ -1,8 +1,10 @@
 """Tables in memory, and the arguments that they share with Parquet."""
 
+import collections
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from jaxbatch._core import checks, dtypes
 from jaxbatch._core.extras import is_instance
 from jaxbatch._data.subset import subset
 from jaxbatch._reading.source import Source
-from jaxbatch._sources.arrow import Kind, decode_column, kind_of, pyarrow
+from jaxbatch._sources.arrow import Kind, decode_column, kinds_of, pyarrow
 from jaxbatch._sources.columns import column_leaf
 from jaxbatch._sources.composite import Composite
 from jaxbatch._sources.view import View
@@ -37,6 +39,7 @@ def from_arrow(
         columns: The names to take; all of them by default.
         longest: By name, the length to pad lists to; each column's longest by default.
         nulls: The columns that may have nulls, which come as `Masked`. Elsewhere one is an error.
+            In a pandas column that is named here, a NaN is a null.
 
     Examples:
         >>> import pyarrow
@@ -45,47 +48,44 @@ def from_arrow(
         >>> batch["age"].mask.tolist(), batch["ids"].data.tolist()
         ([False, True], [[3, 0], [1, 2]])
     """
-    arrow = _as_arrow(table, columns)
+    arrow = _as_arrow(table, columns, nulls)
     names = chosen_columns(columns, arrow.column_names)
-    kinds = {name: kind_of(arrow.schema.field(name).type) for name in names}
+    kinds = kinds_of({name: arrow[name].type for name in names}, arrow.schema.metadata)
     longest, masked = checked_options(kinds, longest, nulls)
-    if not is_instance(table, "datasets", "Dataset"):
-        return {x: column_leaf(arrow[x], x, longest.get(x), x in masked) for x in names}
-
-    # A Hugging Face dataset is a table, mostly in a file, and the numbers of the rows in use.
-    if table.format["type"] == "custom":
-        raise ValueError(
-            "The dataset has a transform, which from_arrow cannot apply. Pass "
-            "jaxbatch.Records(dataset) for the transformed values, or dataset.with_format(None) "
-            "for the stored ones."
-        )
-    rows = None if table._indices is None else table._indices.column(0).to_numpy()
     leaves = {}
-    for name in names:
-        column, limit, is_masked = arrow[name], longest.get(name), name in masked
-        if rows is not None and (column.null_count or limit):  # rows not in use may be at fault
-            leaves[name] = column_leaf(column.take(rows), name, limit, is_masked)
-            continue
-        join = functools.partial(_Hosted.of, table, name)
-        leaf = column_leaf(column, name, limit, is_masked, join)
-        leaves[name] = leaf if rows is None else subset(leaf, rows.astype(np.int64))
+    for name, kind in kinds.items():
+        make_leaf = functools.partial(
+            column_leaf,
+            name=name,
+            longest=longest.get(name),
+            allows_nulls=name in masked,
+            kind=kind,
+        )
+        if is_instance(table, "datasets", "Dataset"):
+            leaves[name] = _hosted_leaf(table, name, kind, make_leaf, name in longest)
+        else:
+            leaves[name] = make_leaf(arrow[name])
     return leaves
 
 
 def chosen_columns(columns: Sequence[str] | None, available: Sequence[str]) -> list[str]:
+    """Return the argument `columns`, checked."""
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names. Pass columns=[{columns!r}].")
     names = list(available if columns is None else columns)
-    if missing := [name for name in names if name not in available]:
-        raise ValueError(f"There is no column {missing[0]!r}. The columns are {list(available)}.")
-    if twice := [name for name in names if available.count(name) > 1]:
-        raise ValueError(f"The table has two columns named {twice[0]!r}. Rename one.")
+    counts = collections.Counter(available)
+    for name in names:
+        if not counts[name]:
+            raise ValueError(f"There is no column {name!r}. The columns are {list(available)}.")
+        if counts[name] > 1:
+            raise ValueError(f"The table has two columns named {name!r}. Rename one.")
     return list(dict.fromkeys(names))
 
 
 def checked_options(
     kinds: Mapping[str, Kind], longest: Any, nulls: Any
 ) -> tuple[dict[str, int], list[str]]:
+    """Return the arguments `longest` and `nulls`, checked."""
     if isinstance(nulls, str) and nulls != "raise":
         raise ValueError(
             f'nulls must be "raise" or a list of columns, such as ["age"]; got {nulls!r}.'
@@ -94,32 +94,33 @@ def checked_options(
         raise TypeError(f'longest must name its columns, as in {{"ids": 512}}; got {longest!r}.')
     masked = [] if isinstance(nulls, str) else chosen_columns(nulls, list(kinds))
     lists = [name for name, kind in kinds.items() if kind.is_list]
-    if wrong := [name for name in longest or {} if name not in lists]:
-        raise ValueError(
-            f"longest names {wrong[0]!r}, but the columns of lists of numbers are {lists}."
-        )
-    return {name: checks.integer("longest", n, 0) for name, n in (longest or {}).items()}, masked
+    lengths = {}
+    for name, length in (longest or {}).items():
+        if name not in lists:
+            raise ValueError(
+                f"longest names {name!r}, but the columns of lists of numbers are {lists}."
+            )
+        lengths[name] = checks.integer("longest", length, 0)
+    return lengths, masked
 
 
-def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:
+def _as_arrow(table: Any, columns: Sequence[str] | None, nulls: Nulls) -> Any:
     library = pyarrow()
     if is_instance(table, "datasets", "Dataset"):
+        if table.format["type"] == "custom":
+            raise ValueError(
+                "The dataset has a transform, which from_arrow cannot apply. Pass "
+                "jaxbatch.Records(dataset) for the transformed values, or "
+                "dataset.with_format(None) for the stored ones."
+            )
         return table.data.table
     if is_instance(table, "pandas", "DataFrame"):
-        # Column by column, since a float's NaN is a value here and not a null.
-        names = chosen_columns(columns, list(map(str, table.columns)))
+        names = set(chosen_columns(columns, list(map(str, table.columns))))
+        masked = [] if isinstance(nulls, str) else nulls
         arrays = {}
-        for series in (x for label, x in table.items() if str(label) in names):
-            is_float = isinstance(series.dtype, np.dtype) and series.dtype.kind == "f"
-            arrays[str(series.name)] = array = (
-                series.to_numpy() if is_float else library.array(series)
-            )
-            if series.dtype == object:  # Arrow makes floats of Python's integers beside floats
-                while library.types.is_list(array.type):
-                    array = array.flatten()
-                if library.types.is_floating(array.type):
-                    floats = array.to_numpy(zero_copy_only=False)
-                    dtypes.check_integers(series.tolist(), floats, f"Column {series.name!r}", None)
+        for label, series in table.items():
+            if str(label) in names:
+                arrays[str(label)] = _from_pandas(series, nan_is_null=str(label) in masked)
         return library.table(arrays)
     if is_instance(table, "polars", "DataFrame"):
         return table.select(chosen_columns(columns, table.columns)).to_arrow()
@@ -132,16 +133,71 @@ def _as_arrow(table: Any, columns: Sequence[str] | None) -> Any:
     )
 
 
+def _from_pandas(series: Any, *, nan_is_null: bool) -> Any:
+    """pandas marks a blank among plain floats with NaN, which is otherwise a value here."""
+    library = pyarrow()
+    name = f"Column {series.name!r}"
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind == "f":
+        return library.array(series.to_numpy(), from_pandas=nan_is_null)
+    try:
+        array = library.array(series)
+    except OverflowError:  # Arrow takes Python's integers for int64.
+        return _as_unsigned(series, name)
+    except library.ArrowInvalid as error:
+        raise ValueError(
+            f"{name} has values that no one type holds exactly, as a large integer beside a float "
+            f"({error}). Give them one type, or leave it out with columns=."
+        ) from None
+    if series.dtype == object:  # Arrow makes floats of Python's integers beside floats.
+        flat = array
+        while library.types.is_list(flat.type):
+            flat = flat.flatten()
+        if library.types.is_floating(flat.type):
+            dtypes.check_integers(series.tolist(), flat.to_numpy(zero_copy_only=False), name, None)
+    return array
+
+
+def _as_unsigned(series: Any, name: str) -> Any:
+    library = pyarrow()
+    item = library.infer_type(series.to_numpy(), from_pandas=True)
+    unsigned = library.uint64()
+    while library.types.is_list(item):
+        item = item.value_type
+        unsigned = library.list_(unsigned)
+    if library.types.is_integer(item):
+        with contextlib.suppress(OverflowError):
+            return library.array(series, unsigned)
+    raise ValueError(f"{name} holds integers that fit neither int64 nor uint64. Give them as text.")
+
+
+def _hosted_leaf(
+    dataset: Any, name: str, kind: Kind, make_leaf: Callable[..., Any], has_longest: bool
+) -> Any:
+    """A Hugging Face dataset is a table, mostly in a file, and the numbers of the rows in use."""
+    column = dataset.data.table[name]
+    join = functools.partial(_Hosted.of, dataset, name, kind)
+    if dataset._indices is None:
+        return make_leaf(column, join=join)
+    rows = dataset._indices.column(0).to_numpy().astype(np.int64)
+    if column.null_count or has_longest:  # The rows that are not in use must raise no error.
+        return make_leaf(column.take(rows))
+    return subset(make_leaf(column, join=join), rows)
+
+
 class _Hosted(View):
     """A column of a Hugging Face dataset, which pickles as the path of its files."""
 
-    _origin: tuple[Any, str] | None = None
+    _origin: tuple[Any, str, Kind] | None = None
 
     @classmethod
-    def of(cls, dataset: Any, name: str, chunks: list[Source] | None = None) -> "_Hosted":
-        column = cls(chunks or decode_column(dataset.data.table[name], name, allows_nulls=True)[0])
-        column._origin = dataset, name
+    def of(cls, dataset: Any, name: str, kind: Kind, chunks: list[Source] | None = None) -> Self:
+        if chunks is None:
+            chunks, _, _ = decode_column(dataset.data.table[name], name, True, kind)
+        column = cls(chunks)
+        column._origin = (dataset, name, kind)
         return column
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (self.of, self._origin) if self._origin else Composite.__reduce__(self)
+        if self._origin:
+            return self.of, self._origin
+        return Composite.__reduce__(self)

@@ -1,25 +1,22 @@
 """WebDataset shards: consecutive files of a tar archive, whose names agree, are one sample."""
 
 import array
-import posixpath
 import re
-import tarfile
-from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from jaxbatch._files.file import BadFile
-from jaxbatch._files.find import Wanted, find
-from jaxbatch._files.framing import PIECE, Contents, Found, Framing, Tables, compression_of
+from jaxbatch._files.find import find
+from jaxbatch._files.framing import Contents, Found, Framing, Tables
+from jaxbatch._files.names import Format
 from jaxbatch._files.paths import PathLike, Paths
 from jaxbatch._sources.shards import Decoder, Shards, indexed
-from jaxbatch.datasets._files import refuse_empty, refuse_impostor, refuse_other_format
+from jaxbatch.datasets._mistakes import refuse_empty, refuse_impostor
+from jaxbatch.datasets._tar_members import DANGLING, SPARSE, Members
 
-_WANTED = Wanted(".tar", r"\.(tar|tgz|tar\.gz)$", r"\.tar\.(zst|xz|bz2|lz4)$")
-_UNPACKERS = {"gzip": "gunzip", "bz2": "bunzip2", "lzma": "unxz", "zstd": "unzstd"}
+_FORMAT = Format(".tar", r"\.tar|\.tgz")
 _METADATA = re.compile(r"(\./)?__[^/]*__/")
-_LONGEST_CHAIN = 40  # of links
 
 
 def load_tar(paths: Paths, *, cache: PathLike | None = None, filesystem: Any = None) -> Shards:
@@ -35,52 +32,22 @@ def load_tar(paths: Paths, *, cache: PathLike | None = None, filesystem: Any = N
             call. An index is rebuilt if its shard has changed, or if it is damaged.
         filesystem: A file system of fsspec or pyarrow.
     """
-    return Shards(indexed(find(paths, _WANTED, filesystem), Samples(), cache), Decoder())
+    return Shards(indexed(find(paths, _FORMAT, filesystem), Samples(), cache), Decoder())
 
 
 class Samples(Framing):
     """Sample `i` has the members `firsts[i]:firsts[i + 1]` of the other tables."""
 
-    def compression(self, head: bytes, name: str) -> None:
-        if compression := compression_of(head):
-            refuse_other_format(name, "load_tar")
-            raise BadFile(
-                f"{name} is compressed, so it cannot be read by offset. Unpack it with "
-                f"{_UNPACKERS[compression]}, to a plain .tar."
-            )
+    def compression(self, head: bytes) -> None:
+        """An archive begins with the name of a file, which may look like any magic number."""
 
     def examine(self, head: bytes, name: str) -> None:
         refuse_empty(head, name)
         refuse_impostor(head, name)
 
     def scan(self, stream: IO[bytes], name: str, found: Found) -> tuple[int, Tables]:
-        members = _Members(stream, name)
-        firsts, chosen, key_hashes, name_hashes = (array.array("q") for _ in range(4))
-        key = None
-        suffixes: set[str] = set()
-        for i, member in enumerate(members.names()):
-            new_key, suffix = _key_and_suffix(member)
-            if not suffix or _METADATA.match(member):
-                continue
-            if members.sizes[i] < 0:
-                raise BadFile(
-                    f"{name} holds the link {member}, whose target is not a file in it. Write the "
-                    "shard with tar --dereference, or without that link."
-                )
-            if new_key != key:
-                key, suffixes = new_key, set()
-                firsts.append(len(chosen))
-                key_hashes.append(hash(key))
-            if suffix in suffixes:
-                raise _unreadable(name, member, "twice in one sample")
-            suffixes.add(suffix)
-            chosen.append(i)
-            name_hashes.append(hash(member))
-        if len(np.unique(key_hashes)) < len(firsts) and len(np.unique(name_hashes)) == len(chosen):
-            raise BadFile(
-                f"{name} holds files of one key apart from each other, so they would become "
-                "separate samples. Unpack the shard, and write it again with tar --sort=name."
-            )
+        members = Members(stream, name)
+        chosen, firsts = _samples_of(members, name)
         found(np.take(members.positions, np.take(chosen, firsts)))
         tables = {
             "firsts": np.r_[firsts, len(chosen)],
@@ -93,101 +60,71 @@ class Samples(Framing):
         return members.end, tables
 
     def unwrap(self, found: Contents) -> list[dict[str, Any]]:
-        return list(map(self._sample, *found))
+        return list(map(_sample, *found))
 
-    def _sample(self, shard: Any, row: int, content: bytes) -> dict[str, Any]:
-        tables, base, sample = shard.index.tables, int(shard.index.offsets[row]), dict[str, Any]()
-        for i in range(*tables["firsts"][row : row + 2].tolist()):
-            name = tables["names"][tables["name_starts"][i] : tables["name_stops"][i]].tobytes()
-            sample["__key__"], suffix = _key_and_suffix(name.decode(errors="surrogateescape"))
-            start, stop = (at := int(tables["starts"][i])), at + int(tables["sizes"][i])
-            is_here = base <= start and stop <= base + len(content)  # a link may lead elsewhere
-            sample[suffix] = (
-                content[start - base : stop - base] if is_here else shard.file.whole(start, stop)
+
+def _samples_of(members: Members, name: str) -> tuple[array.array, array.array]:
+    """Return the members that belong to samples, and which of those begins each sample."""
+    chosen = array.array("q")
+    firsts = array.array("q")
+    # For each sample, these have a hash of its key, and one of all its members' names.
+    key_hashes = array.array("q")
+    member_hashes = array.array("q")
+    last_key = None
+    suffixes: set[str] = set()
+    for number, member in enumerate(members.names()):
+        key, suffix = _key_and_suffix(member)
+        if not suffix or _METADATA.match(member):
+            continue
+        if key != last_key:
+            last_key = key
+            suffixes = set()
+            firsts.append(len(chosen))
+            key_hashes.append(hash(key))
+            member_hashes.append(0)
+        if members.sizes[number] == DANGLING:
+            raise BadFile(
+                f"{name} holds the link {member}, whose target is not a file in it. Write the "
+                "shard with tar --dereference, or without that link."
             )
-        return sample
+        if members.sizes[number] == SPARSE:
+            raise BadFile(f"{name} holds {member} as a sparse file. Write it without --sparse.")
+        if suffix in suffixes:
+            raise BadFile(f"{name} holds {member} twice in one sample. Write it again with one.")
+        suffixes.add(suffix)
+        chosen.append(number)
+        member_hashes[-1] ^= hash(member)
 
-
-class _Members:
-    """The files and links of an archive. A link has its target's bytes, or else a size of -1."""
-
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self.positions, self.starts, self.sizes = (array.array("q") for _ in range(3))
-        self.joined_names, self.name_offsets, self.end = bytearray(), array.array("q", [0]), 0
-        links = {}
-        for member in _headers(stream, name):
-            if member.issparse() and _key_and_suffix(member.name)[1]:
-                raise _unreadable(name, member.name, "as a sparse file")
-            if member.islnk() or member.issym():
-                folder = posixpath.dirname(member.name) if member.issym() else ""
-                links[len(self.sizes)] = posixpath.normpath(posixpath.join(folder, member.linkname))
-            elif not member.isreg() or member.issparse():
-                continue
-            self.joined_names += member.name.encode(errors="surrogateescape")
-            self.name_offsets.append(len(self.joined_names))
-            self.positions.append(member.offset_data)
-            self.starts.append(member.offset_data)
-            self.sizes.append(member.size if member.isreg() else -1)
-            self.end = member.offset_data + max(self.sizes[-1], 0)
-        if links:
-            self._follow(links)
-
-    def names(self) -> Iterator[str]:
-        for start, stop in zip(self.name_offsets, self.name_offsets[1:], strict=False):
-            yield self.joined_names[start:stop].decode(errors="surrogateescape")
-
-    def _follow(self, links: dict[int, str]) -> None:
-        targets, names = set(links.values()), enumerate(map(posixpath.normpath, self.names()))
-        numbers = {name: i for i, name in names if name in targets}
-        for link in links:
-            target: int | None = link
-            for _ in range(_LONGEST_CHAIN):
-                target = numbers.get(links[target]) if target in links else target
-            if target is not None and target not in links:
-                self.starts[link], self.sizes[link] = self.starts[target], self.sizes[target]
-
-
-def _headers(stream: IO[bytes], name: str) -> Iterator[tarfile.TarInfo]:
-    """Those of every archive in the stream, as `cat a.tar b.tar` lays them end to end."""
-    try:
-        while True:
-            with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
-                while (member := archive.next()) is not None:
-                    archive.members.clear()  # type: ignore[attr-defined]
-                    yield member
-            # `tarfile` takes a header that is missing, damaged or all zeros for the end.
-            if not _pass_end_marker(stream, archive.offset):
-                return
-    except tarfile.TarError as error:
-        refuse_other_format(name, "load_tar")
+    # A key may come again with the same files, as in shards that were joined.
+    if len(np.unique(member_hashes)) > len(np.unique(key_hashes)):
         raise BadFile(
-            f"{name} is truncated, damaged or not a tar archive ({error}). Copy it again."
-        ) from error
-
-
-def _pass_end_marker(stream: IO[bytes], start: int) -> bool:
-    """Go past the zeros that end an archive. It gives whether anything follows them."""
-    stream.seek(stop := start)
-    rest = b""
-    while not rest and (block := stream.read(PIECE)):
-        rest = block.lstrip(b"\0")
-        stop += len(block) - len(rest)
-    if stop - start < tarfile.BLOCKSIZE:
-        raise tarfile.ReadError(f"no end marker at byte {start:,}")
-    # Writers fill the last record, whose size is 10,240 or a power of two.
-    if stop - start > 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, stop & -stop):
-        raise tarfile.ReadError(
-            f"{stop - start:,} zeros from byte {start:,}, as in a download under way"
+            f"{name} holds files of one key apart from each other, so they would become separate "
+            "samples. Unpack the shard, and write it again with tar --sort=name."
         )
-    stream.seek(stop)
-    return bool(rest)
+    return chosen, firsts
+
+
+def _sample(shard: Any, row: int, content: bytes) -> dict[str, Any]:
+    """Return a sample, given the bytes from its first file to that of the next sample."""
+    tables = shard.index.tables
+    content_start = int(shard.index.offsets[row])
+    sample: dict[str, Any] = {}
+    for i in range(*tables["firsts"][row : row + 2].tolist()):
+        name = tables["names"][tables["name_starts"][i] : tables["name_stops"][i]].tobytes()
+        key, suffix = _key_and_suffix(name.decode(errors="surrogateescape"))
+        sample["__key__"] = key
+        start = int(tables["starts"][i])
+        stop = start + int(tables["sizes"][i])
+        if content_start <= start and stop <= content_start + len(content):
+            sample[suffix] = content[start - content_start : stop - content_start]
+        else:  # It is a link to the file of another sample.
+            sample[suffix] = shard.file.whole(start, stop)
+    return sample
 
 
 def _key_and_suffix(name: str) -> tuple[str, str]:
     folder, slash, base = name.rpartition("/")
     stem, _, suffix = base.partition(".")
-    return folder + slash + stem, suffix.lower() if stem else ""
-
-
-def _unreadable(name: str, member: str, problem: str) -> BadFile:
-    return BadFile(f"{name} holds {member} {problem}. Write the shard again without that.")
+    if not stem:  # The file is hidden.
+        suffix = ""
+    return folder + slash + stem, suffix.lower()

@@ -21,7 +21,7 @@ from jaxbatch.datasets._example import Examples
 
 _TEXT = {"dtype": "string", "is_text": True}
 _PLAIN: dict[str, dict[str, Any]] = {
-    "Text": _TEXT,
+    "Text": _TEXT | {"optional": True},  # TFDS does not write down whether it is.
     "Image": {"dtype": "string"},
     "LabeledImage": {"dtype": "string"},
     "ClassLabel": {"dtype": "int64"},
@@ -31,7 +31,8 @@ _PLAIN: dict[str, dict[str, Any]] = {
 
 class Features(Decoder):
     def __init__(self, described: dict[str, Any]) -> None:
-        self._examples, self._tree = Examples(), _tree(described, "", ())
+        self._examples = Examples()
+        self._tree = _tree(described, "", ())
 
     def one(self, stored: bytes) -> Any:
         return _decoded(self._tree, self._examples.one(stored))
@@ -49,7 +50,8 @@ class _Leaf:
     is_optional: bool
 
     def decode(self, flat: dict[str, Any]) -> Any:
-        if self._is_scalar and len(stored := flat.get(self.name, ())) == 1:  # as most are
+        stored = flat.get(self.name, ())
+        if self._is_scalar and len(stored) == 1:  # Most features are, and need no more work.
             if isinstance(stored, list) and self.dtype.hasobject and not self.is_text:
                 return stored[0]
             if isinstance(stored, np.ndarray) and stored.dtype == self.dtype:
@@ -65,18 +67,18 @@ class _Leaf:
         has_shapes = self.shape.count(-1) > 1
         name = f"{self.name}/value" if has_shapes else self.name
         is_nested = len(self.lengths) > 1
-        inner = "/ragged_flat_values" * is_nested
+        inner = "/ragged_flat_values" if is_nested else ""
         lengths = (-1,) if is_nested else self.lengths
-        if (stored := flat.get(name + inner)) is None:
+        stored = flat.get(name + inner)
+        if stored is None:
             stored = self._missing(lengths)
         if self.encoding == "none":
             values: Any = self._cast(stored).reshape(lengths + self.shape)[()]
         else:
             shapes = [self.shape] * len(stored)
             if has_shapes:
-                shapes = np.reshape(
-                    flat[f"{self.name}/shape{inner}"], (-1, len(self.shape))
-                ).tolist()
+                sizes = flat[f"{self.name}/shape{inner}"]
+                shapes = np.reshape(sizes, (-1, len(self.shape))).tolist()
             values = self._unpacked(stored, shapes)
         for depth in reversed(range(len(self.lengths) - 1)):
             edges = offsets_of(np.asarray(flat[f"{name}/ragged_row_lengths_{depth}"], int)).tolist()
@@ -90,7 +92,9 @@ class _Leaf:
             raise ValueError("one has bytes and the other numbers")
         if self.is_text:
             stored = [text.decode(errors="surrogateescape") for text in stored]
-        return as_objects(stored) if self.dtype.hasobject else np.asarray(stored).astype(self.dtype)
+        if self.dtype.hasobject:
+            return as_objects(stored)
+        return np.asarray(stored).astype(self.dtype)
 
     def _unpacked(self, stored: list[bytes], shapes: list[Any]) -> Any:
         """Tensors that are stored as their bytes. In a sequence, those of one shape are stacked."""
@@ -103,18 +107,25 @@ class _Leaf:
             return tensor[()]
         if not tensors:
             return np.zeros((0, *(max(size, 0) for size in self.shape)), self.dtype)
-        return np.stack(tensors) if len({x.shape for x in tensors}) == 1 else tensors
+        if len({tensor.shape for tensor in tensors}) > 1:
+            return tensors
+        return np.stack(tensors)
 
     def _missing(self, lengths: tuple[int, ...]) -> Any:
-        """What TFDS gives for a feature that a record lacks."""
-        if -1 in (shape := lengths + (self.shape if self.encoding == "none" else ())):
+        """Return what TFDS gives for a feature that a record lacks."""
+        shape = lengths
+        if self.encoding == "none":
+            shape += self.shape
+        if -1 in shape:
             return []
         if not self.is_optional or self.encoding != "none":
             raise ValueError("the record lacks it")
         if self.dtype.hasobject:
             return [b""] * math.prod(shape)
+        if self.dtype == bool:
+            return np.zeros(math.prod(shape), bool)
         limits = np.finfo if self.dtype.kind == "f" else np.iinfo
-        return np.full(math.prod(shape), self.dtype != bool and limits(self.dtype).min, self.dtype)
+        return np.full(math.prod(shape), limits(self.dtype).min, self.dtype)
 
 
 def _decoded(tree: Any, flat: dict[str, Any]) -> Any:
@@ -137,7 +148,7 @@ def _inflated(content: bytes) -> bytes:
 
 
 def _tree(feature: dict[str, Any], name: str, lengths: tuple[int, ...]) -> Any:
-    """Nested dicts of `_Leaf`."""
+    """Return nested dicts of `_Leaf`."""
     kind, content = _kind_and_content(feature, name)
 
     def path(key: str) -> str:
@@ -160,39 +171,52 @@ def _tree(feature: dict[str, Any], name: str, lengths: tuple[int, ...]) -> Any:
         return _leaf(content, name, lengths)
     if kind not in _PLAIN:
         raise _unreadable(name, kind)
-    return _leaf(_PLAIN[kind] | {"optional": content.get("optional")}, name, lengths)
+    return _leaf({"optional": content.get("optional")} | _PLAIN[kind], name, lengths)
 
 
 def _kind_and_content(feature: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
     """TFDS has written features in two ways: as `type` and `content`, and later as protobuf."""
     if "type" in feature:
-        full, content, is_proto = feature["type"], feature["content"], "proto_cls" in feature
+        class_name = feature["type"]
+        content = feature["content"]
+        is_proto = "proto_cls" in feature
     else:
-        full, is_proto = feature.get("pythonClassName", "of no class"), "jsonFeature" not in feature
-        content = next((x for x in feature.values() if isinstance(x, dict)), {})
-        content = content if is_proto else content["json"]
-    content = json.loads(content) if isinstance(content, str) else content
-    module, _, kind = full.rpartition(".")
+        class_name = feature.get("pythonClassName", "of no class")
+        content = next((value for value in feature.values() if isinstance(value, dict)), {})
+        is_proto = "jsonFeature" not in feature
+        if not is_proto:
+            content = content["json"]
+    if isinstance(content, str):
+        content = json.loads(content)
+    module, _, kind = class_name.rpartition(".")
     if not module.startswith("tensorflow_datasets.core.features"):
-        raise _unreadable(name, full)
-    return kind, content.get("features", {}) if kind == "FeaturesDict" and is_proto else content
+        raise _unreadable(name, class_name)
+    if kind == "FeaturesDict" and is_proto:
+        content = content.get("features", {})
+    return kind, content
 
 
 def _leaf(content: dict[str, Any], name: str, lengths: tuple[int, ...]) -> _Leaf:
     sizes = content.get("shape", [])
-    sizes = sizes.get("dimensions", []) if isinstance(sizes, dict) else sizes
+    if isinstance(sizes, dict):
+        sizes = sizes.get("dimensions", [])
     shape = tuple(-1 if size is None else int(size) for size in sizes)
-    spelled, encoding = content["dtype"], (content.get("encoding") or "none").lower()
+    spelled = content["dtype"]
     try:
         dtype = np.dtype(object if spelled in ("string", "str", "object", "bytes") else spelled)
     except TypeError:
         raise _unreadable(name, f"Tensor of {spelled}") from None
-    unknown = (lengths + shape if len(lengths) < 2 else (-1, *shape)).count(-1)
+
+    encoding = (content.get("encoding") or "none").lower()
+    # Nested sequences store their own lengths, so together they are one unknown size.
+    outer = lengths if len(lengths) < 2 else (-1,)
+    unknown = (outer + shape).count(-1)
     if encoding not in ("none", "bytes", "zlib") or (encoding == "none" and unknown > 1):
         raise _unreadable(
             name, f"Tensor with the encoding {encoding!r} and {unknown} unknown sizes"
         )
-    is_text, is_optional = bool(content.get("is_text")), bool(content.get("optional"))
+    is_text = bool(content.get("is_text"))
+    is_optional = bool(content.get("optional"))
     return _Leaf(name, lengths, shape, dtype, encoding, is_text, is_optional)
 
 

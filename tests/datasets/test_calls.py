@@ -37,7 +37,8 @@ def calls_of_a_record(records, field):
                 return
             name, owner = function.__name__, getattr(function, "__self__", None)
             is_system = function.__module__ in ("posix", "fcntl", "io", "_io") and name != "fspath"
-            if is_system or isinstance(owner, io.IOBase) or getattr(cv2, name, None) is function:
+            is_of_file = isinstance(owner, io.IOBase) and not isinstance(owner, io.BytesIO)
+            if is_system or is_of_file or getattr(cv2, name, None) is function:
                 calls[name] += 1
 
         calls = collections.Counter()

@@ -40,18 +40,16 @@ def test_a_name_does_not_refuse_a_file_that_can_be_read(tmp_path):
         assert rows(READERS[kind][2](write(tmp_path, f"{kind}.csv", READERS[kind][1]([3])))) == [3]
 
 
-def test_a_folder_of_lines_that_are_named_json(tmp_path):
-    write(tmp_path, "a.json", as_jsonl([3, 4]))
-    assert rows(load_ids(advice('a.json.*glob.*"(.*)"', load_ids, tmp_path)[1])) == [3, 4]
-    advice(r"\ba\.json\b", load_ids, tmp_path / "**/*.jsonl")
+def test_a_folder_of_lines_that_are_named_otherwise(tmp_path):
+    write(tmp_path, "a.txt", as_jsonl([3, 4]))
+    assert rows(load_ids(advice('a.txt.*glob.*"(.*)"', load_ids, tmp_path)[1])) == [3, 4]
+    write(tmp_path, "b.txt", b"Some words\n")
+    advice("b.txt.*JSON.*glob", load_ids, tmp_path / "*")
 
 
-def test_a_list_on_one_line_is_refused(tmp_path):
-    path = write(tmp_path, "a.json", json.dumps([{"x": 3}, {"x": 4}]).encode())
-    advice(r"single record.*Records\(json.load\(file\)\).*\.jsonl", datasets.load_jsonl, path)
-    with open(path) as file:
-        assert jb.Records(json.load(file))[:]["x"].tolist() == [3, 4]
-    assert len(datasets.load_jsonl(path.rename(tmp_path / "a.jsonl"))) == 1
+def test_a_reader_of_local_files_is_given_a_url():
+    for load in datasets.load_idx, datasets.load_movielens, datasets.load_image_folder:
+        advice("URL memory://a.*mounted", load, "memory://a")
 
 
 def test_what_is_no_path(tmp_path):

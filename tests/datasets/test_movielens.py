@@ -1,3 +1,5 @@
+import gzip
+
 import chex
 import numpy as np
 import pytest
@@ -40,6 +42,7 @@ SAVED = {
     "index column": "," + HEADER + lines("0,{},{},{},{}"),
     "text column": HEADER.replace("\n", ",title\n") + lines('{},{},{},{},"Amélie, Le"'),
     "trailing separators": CSV.replace("\n", ",\n"),
+    "np.savetxt": lines("{:.18e} {:.18e} {:.18e} {:.18e}"),
     "whole floats": HEADER + lines("{}.0,{}.0,{},{}.0"),
 }
 
@@ -56,9 +59,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, tmp_path):
     chex.assert_type(list(ratings.values()), [np.int32, np.int32, np.float32, np.int64])
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_other_encodings(encoding, tmp_path):
-    assert_same(load(tmp_path, SAVED["text column"], encoding), EXPECTED)
+def test_the_encoding_of_a_column_that_is_not_read_does_not_matter(tmp_path):
+    assert_same(load(tmp_path, SAVED["text column"], "cp1252"), EXPECTED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_wide_encodings_are_named(encoding, tmp_path):
+    with pytest.raises(ValueError, match="ratings.csv.*UTF-16.*UTF-8"):
+        load(tmp_path, CSV, encoding)
+
+
+def test_a_compressed_file(tmp_path):
+    (tmp_path / "ratings.csv.gz").write_bytes(gzip.compress(CSV.encode()))
+    assert_same(load_movielens(tmp_path / "ratings.csv.gz"), EXPECTED)
 
 
 @pytest.mark.parametrize("header", ["", "user,item,rating\n"])
@@ -75,7 +88,7 @@ def test_three_columns_are_told_that_the_timestamp_is_missing(header, tmp_path):
     ids=["digits", "field", "spaces"],
 )
 def test_a_huge_line_is_refused(text, tmp_path):  # in quadratic time, this would take hours
-    with pytest.raises(ValueError, match="line 1"):
+    with pytest.raises(ValueError, match="line 1|no ratings"):
         load(tmp_path, text)
 
 

@@ -1,6 +1,8 @@
 """Arrow, polars, pandas, Hugging Face and Parquet, against pyarrow's own values."""
 
 import decimal
+import io
+import pickle
 
 import chex
 import jax
@@ -304,3 +306,91 @@ def test_a_state_is_told_that_longest_moves_the_chunks(tmp_path):
     with pytest.raises(ValueError, match="same arguments.*longest="):
         loader(longest={"x": 1}).set_state(loader().get_state())
     loader().set_state(loader().get_state())
+
+
+FLOAT = pa.float32()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "rows"),
+    [
+        (pa.list_(FLOAT), pa.list_(FLOAT, 2), [[0.5, 1], [2, 3]]),
+        (pa.large_list(pa.float64()), pa.list_(FLOAT, 2), [[0.1, 1, 2], [2, 3]]),
+        (pa.list_(FLOAT, 1), pa.list_(FLOAT, 2), [[0.5], [2, 3]]),
+        (pa.list_(pa.null()), pa.list_(FLOAT, 2), [[], [2, 3]]),
+        (pa.int64(), pa.int8(), [2**40, -1]),
+        (pa.int64(), pa.uint64(), [7, 2**63 + 5]),
+        (pa.float64(), FLOAT, [0.1, 0.5]),
+        (pa.string_view(), pa.dictionary(pa.int32(), pa.string()), ["a", "b"]),
+        (pa.list_(pa.string_view()), pa.large_list(pa.large_string()), [["a"], ["b"]]),
+        (pa.struct({"a": pa.string_view()}), pa.struct({"a": pa.string()}), [{"a": "x"}] * 2),
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_shards_whose_types_can_be_unified_are_one_column(one, other, rows, order, tmp_path):
+    paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for path, arrow_type, row in zip(paths, (one, other), rows, strict=True):
+        pq.write_table(pa.table({"x": pa.array([row], arrow_type)}), path)
+    assert values(load_parquet(paths[::order])["x"]) == rows[::order]
+
+
+@pytest.mark.parametrize(
+    "rows", [["a", b"b"], [[1], [0.5]], [True, 1], [[1], 1], [-1, np.uint64(2**63)]]
+)
+def test_shards_whose_values_would_change_are_refused(rows, tmp_path):
+    for name, row in zip("ab", rows, strict=True):
+        pq.write_table(pa.table({"x": [row]}), tmp_path / f"{name}.parquet")
+    with pytest.raises(ValueError, match="'x'.*a.parquet.*one schema"):
+        values(load_parquet(tmp_path)["x"])
+
+
+def test_a_page_that_fails_its_checksum_is_named(tmp_path):
+    path, plain = tmp_path / "a.parquet", {"compression": "none", "use_dictionary": False}
+    pq.write_table(pa.table({"x": range(7000, 7100)}), path, 50, write_page_checksum=True, **plain)
+    assert values(load_parquet(path)["x"]) == list(range(7000, 7100))
+    path.write_bytes(path.read_bytes().replace(np.int64(7070).tobytes(), np.int64(7071).tobytes()))
+    with pytest.raises(ValueError, match="a.parquet.*row group 1.*checksum"):
+        values(load_parquet(tmp_path)["x"])
+
+
+def test_the_json_of_hugging_face_gives_its_values(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    json, text = datasets.Json(), datasets.Value("string")
+    features = datasets.Features(
+        one=json, many=datasets.List(json), inner={"a": json, "b": text}, raw=datasets.Json(False)
+    )
+    columns = {
+        "one": [{"a": 1}, [1, "x"], None],
+        "many": [[{"a": [1]}, 2], [], [None]],
+        "inner": [{"a": {"z": 0.5}, "b": "[1]"}] * 3,
+        "raw": [{"a": 1}] * 3,
+    }
+    dataset = datasets.Dataset.from_dict(columns, features)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for data, expected in [
+        (load_parquet(tmp_path, nulls=["one"]), dataset),
+        (from_arrow(dataset, nulls=["one"]), dataset),
+        (pickle.loads(pickle.dumps(from_arrow(dataset.select([1, 0])))), dataset.select([1, 0])),
+    ]:
+        assert {name: values(leaf) for name, leaf in data.items()} == expected[:]
+    not_theirs = pa.table({"x": pa.array(["[1]"], pa.json_())})
+    assert values(from_arrow(not_theirs)["x"]) == ["[1]"]
+
+
+def test_a_blank_of_pandas_is_a_null_where_nulls_names_its_column():
+    frame = pytest.importorskip("pandas").read_csv(io.StringIO("a,b,c\n1,,x\n,2.5,\n"))
+    data = from_arrow(frame, nulls=["a", "c"])
+    assert (values(data["a"]), values(data["c"])) == ([1, None], ["x", None])
+    assert data["a"].data.tolist() == [1, 0]
+    np.testing.assert_array_equal(data["b"], [np.nan, 2.5])
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "Float64", "Float32", "double[pyarrow]"])
+def test_a_column_of_pandas_with_a_gap_is_no_leaf(dtype):
+    pd = pytest.importorskip("pandas")
+    column = pd.Series([1, pd.NA], dtype=dtype)
+    for leaf in column, column.to_frame("x"), pd.Index(column), column.array:
+        with pytest.raises(ValueError, match=r"no value in row 1.*fillna\(0\)"):
+            jb.take(leaf, [0, 1])
+    assert jb.take(column.fillna(0), [0, 1]).tolist() == [1, 0]
+    assert np.isnan(jb.take(pd.Series([np.nan]), [0])).all()

@@ -150,3 +150,31 @@ def test_links_are_followed_and_metadata_is_skipped(tmp_path):
     assert list(load_tar(tar(folder, "--sort=name", "--exclude=e.jpg", "."))) == expected
     followed = load_tar(tar(folder, "--sort=name", "--dereference", "."))
     assert list(followed) == [*expected, {"__key__": "./z/e", "jpg": b"O"}]
+
+
+@pytest.mark.parametrize("size", [512, 1024, 4096, 8192])
+@pytest.mark.parametrize("start", [3072, 4096, 7168])
+def test_zeros_in_place_of_samples_are_refused(start, size, tmp_path):
+    path = shard(tmp_path / "0.tar", [f"{i}.cls" for i in range(24)])
+    content = bytearray(path.read_bytes())
+    content[start : start + size] = bytes(size)
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=rf"0.tar.*damaged.*byte {start:,}"):
+        load_tar(path)
+
+
+@pytest.mark.parametrize("blocks", ["1", "20", "64"])
+def test_archives_that_cat_has_joined_may_repeat_their_keys(blocks, tmp_path):
+    write(tmp_path, "d/0.cls", b"0"), write(tmp_path, "d/1.cls", b"1")
+    path = tar(tmp_path / "d", "-b", blocks, "0.cls", "1.cls")
+    path.write_bytes(path.read_bytes() * 3)
+    assert [sample["cls"] for sample in load_tar(path)] == [b"0", b"1"] * 3
+
+
+def test_samples_that_lie_apart_are_refused_beside_a_repeated_name(tmp_path):
+    with pytest.raises(ValueError, match="--sort=name"):
+        load_tar(shard(tmp_path / "0.tar", ["0.jpg", "1.jpg", "0.cls", "1.cls", "0.jpg"]))
+
+
+def test_a_first_name_that_looks_like_a_compressor(tmp_path):
+    assert load_tar(shard(tmp_path / "0.tar", ["BZh9.cls"]))[0]["__key__"] == "BZh9"

@@ -227,3 +227,24 @@ def test_a_dataset_that_states_no_lengths_is_not_taken_for_empty(tmp_path):
     with pytest.raises(ValueError, match=r"\blengths\b.*load_tfrecord"):
         load_tfds(folder)
     assert [x["id"].item() for x in load_tfrecord(folder / "*-train.*")] == list(range(150))
+
+
+def test_optional_text_and_images_of_sixteen_bits():
+    pytest.importorskip("cv2")
+    found = []
+    for record in load_tfds(WRITTEN / "tfrecord/sensors"):
+        for name in "grey", "colour":
+            record[name] = jb.images.decode(record[name], channels=None)
+        record["depth"] = jb.images.decode(record["depth"], channels=None).view(np.float32)
+        found.append(plain(record))
+    assert [record["note"] for record in found] == ["a", "", "c"]
+    assert as_text(found) == as_text(EXPECTED["sensors"])
+
+
+def test_a_folder_of_tfds_3_is_named_and_the_advice_works(tmp_path):
+    folder = copied("tfrecord/numbers", tmp_path)
+    (folder / "features.json").unlink()
+    with pytest.raises(ValueError, match="features.json.*older TFDS") as caught:
+        load_tfds(folder)
+    glob = re.search(r'load_tfrecord\("(.*)"\)', str(caught.value))[1]
+    assert [x["id"].item() for x in load_tfrecord(glob)] == list(range(150))

@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbatch as jb
-from jaxbatch.datasets import _example, load_tfrecord
+from jaxbatch.datasets import _example, load_tfds, load_tfrecord
 from tests.datasets.test_idx import write
 from tests.datasets.test_tfds import WRITTEN, plain
 from tests.formats import example, field, framed, header
 from tests.helpers import KEY
+from tests.servers import serving
 
 pytest.importorskip("google_crc32c")
 RECORDS = [example(id=i, x=np.float32([i, 0.5])) for i in range(6)]
@@ -57,7 +58,7 @@ def test_values_as_any_writer_may_store_them(tmp_path):
     assert list(load_tfrecord(path, parse=False)) == records
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
 def test_records_of_any_size_wherever_a_piece_ends(pack, tmp_path):
     """The first length begins with gzip's magic number."""
     sizes = [0x8B1F, 0, 2**20 - 0x8B1F - 53, 3, 3 * 2**20, 5, *[2**15] * 70, 1]
@@ -148,7 +149,8 @@ def flipped(at):
         (CONTENT[: 4 * EACH + 5], "truncated.*record 4"),
         (gzip.compress(CONTENT[:-1]), "truncated.*record 5"),
         (gzip.compress(CONTENT)[:-9], "truncated.*end-of-stream"),
-        (zlib.compress(CONTENT), "ZLIB"),
+        (zlib.compress(CONTENT)[:-3], "truncated.*end-of-stream"),
+        (zlib.compress(CONTENT)[:-4] + bytes(4), "damaged.*check"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         (CONTENT + header(2**30 + 1), "1,073,741,824 bytes.*record 6"),
         (CONTENT + header(2**30), "truncated.*record 6"),
@@ -179,3 +181,46 @@ def test_a_bad_record_is_named_and_the_advice_gets_past_it(content, message, pac
     with pytest.warns(UserWarning, match="a.tfrecord.*record 2"):
         ((batch, mask),) = jb.Loader(KEY, jb.Records(data, errors="mask"), 6)
     assert sorted(batch["id"][mask].ravel()) == [0, 1, 3, 4, 5]
+
+
+def test_what_tensorflow_wrote_with_zlib(tmp_path):
+    content = (WRITTEN / "zlib.tfrecord").read_bytes()
+    data = load_tfrecord(write(tmp_path, "a.tfrecord", content * 2), parse=False)
+    assert list(data) == [b"record %d" % i for i in range(100)] * 2
+    sizes = jb.Records(data, map=lambda _, record: int(record[7:]))
+    assert sorted(next(iter(jb.Loader(KEY, sizes, 200))).tolist()) == sorted([*range(100)] * 2)
+
+
+@pytest.mark.parametrize("index", ["a.tfrecord.idx", "a.tfrecord.index", "a.tfrecord_idx"])
+def test_an_index_beside_a_shard_is_no_shard(index, tmp_path):
+    write(tmp_path, "a.tfrecord", CONTENT), write(tmp_path, index, b"0 40\n40 40\n80 40\n")
+    for paths in tmp_path, tmp_path / "a.tfrecord*":
+        assert list(load_tfrecord(paths, parse=False)) == RECORDS
+
+
+def test_array_record_with_no_metadata(tmp_path):
+    library = pytest.importorskip("array_record.python.array_record_module")
+    for shard in range(2):
+        path = tmp_path / f"a.array_record-0000{shard}-of-00002"
+        writer = library.ArrayRecordWriter(str(path), "group_size:1")
+        for record in RECORDS[3 * shard : 3 * shard + 3]:
+            writer.write(record)
+        writer.close()
+    with pytest.raises(FileNotFoundError, match="load_tfrecord"):
+        load_tfds(tmp_path)
+    with serving(tmp_path) as server:
+        for paths in tmp_path, server.url:
+            assert list(load_tfrecord(paths, parse=False)) == RECORDS
+            data = load_tfrecord(paths)
+            for sampler in 6, jb.Chunks(data, 6):
+                (batch,) = jb.Loader(KEY, data, sampler)
+                assert sorted(batch["id"].ravel().tolist()) == list(range(6))
+
+    other = write(tmp_path, "b.tfrecord", CONTENT)
+    with pytest.raises(ValueError, match="b.tfrecord .*not ArrayRecord"):
+        load_tfrecord(tmp_path)
+    with pytest.raises(ValueError, match="00001-of-00002 .*not TFRecord"):
+        load_tfrecord([other, path])
+    path.write_bytes(path.read_bytes()[:-70_000])
+    with pytest.raises(ValueError, match=f"{path.name} is truncated"):
+        load_tfrecord(path)

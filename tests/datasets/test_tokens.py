@@ -119,13 +119,25 @@ def test_a_fairseq_index_is_named_and_the_advice_works(code, dtype, tmp_path):
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_what_lies_beside_shards_is_not_taken_for_tokens(dtype, tmp_path):
     write(tmp_path, "a.bin", TOKENS.astype(dtype).tobytes()), write(tmp_path, "meta.json", b"{}")
-    with pytest.raises(ValueError, match=r"meta.json.*folder.*\*.bin"):
-        load_tokens(tmp_path / "*", dtype)
-    assert load_tokens(tmp_path, dtype)[:].tolist() == TOKENS.tolist()
-    write(tmp_path, "b.bin.gz", gzip.compress(bytes(4)))
+    for name in "LICENSE", "SHA256SUMS", "README.md", "checksums.txt":
+        write(tmp_path, name, b"Even")
+    for paths in tmp_path, tmp_path / "*":
+        assert load_tokens(paths, dtype)[:].tolist() == TOKENS.tolist()
+    for stray in "preview.png", "vocab.txt", "todo", "b.bin.gz":
+        path = write(tmp_path, stray, gzip.compress(bytes(4)))
+        with pytest.raises(ValueError, match=f"{stray}.*glob"):
+            load_tokens(tmp_path / "*", dtype)
+        assert load_tokens(tmp_path / "*.bin", dtype)[:].tolist() == TOKENS.tolist()
+        path.rename(tmp_path / f".{stray}")
     with pytest.raises(ValueError, match="b.bin.gz.*compressed"):
-        load_tokens(tmp_path / "*", dtype)
-    assert load_tokens(tmp_path / "*.bin", dtype)[:].tolist() == TOKENS.tolist()
+        load_tokens(tmp_path / ".b.bin.gz", dtype)
+
+
+def test_raw_shards_with_no_extension_need_a_glob(tmp_path):
+    write(tmp_path, "shard_0", TOKENS.tobytes()), write(tmp_path, "LICENSE", b"Even")
+    with pytest.raises(ValueError, match="shard_0.*glob"):
+        load_tokens(tmp_path, np.uint16)
+    assert load_tokens(tmp_path / "*", np.uint16)[:].tolist() == TOKENS.tolist()
 
 
 def test_raw_tokens_whatever_they_are_named_or_begin_with(tmp_path):

@@ -115,9 +115,9 @@ def test_the_same_files_are_meant_everywhere(reader, place):
     root = place.publish()
     options = place.options | ({"columns": ["id"]} if reader == "parquet" else {})
     for paths, files in [
-        ("t", [6, 0, 1, 2, 3]),
-        ("t/**/*#", [6, 0, 1, 2, 3]),
-        ("t/*#", [0, 1, 2, 3]),
+        ("t", [6, 9, 0, 1, 2, 3]),
+        ("t/**/*#", [6, 9, 0, 1, 2, 3]),
+        ("t/*#", [9, 0, 1, 2, 3]),
         ("t/s-0?#", [0, 1]),
         ("t/?-10#", [2]),
         ("t/s-[1-9]*", [2]),

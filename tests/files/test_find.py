@@ -1,5 +1,7 @@
-"""Links, splits and strays in a folder, and what each failure of a server is called."""
+"""Links and patterns, and what each failure of a server is called."""
 
+import ntpath
+import os
 import socket
 
 import numpy as np
@@ -7,8 +9,10 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch import datasets
+from jaxbatch._files.locate import locate
+from jaxbatch._files.patterns import in_glob
 from tests.datasets.test_idx import write
-from tests.files.test_contract import READERS, as_jsonl, as_parquet, as_tar, every_reader, rows
+from tests.files.test_contract import READERS, as_jsonl, as_parquet, every_reader, rows
 from tests.servers import serving
 
 fsspec = pytest.importorskip("fsspec")
@@ -41,63 +45,6 @@ def test_relative_paths_and_names_that_look_like_patterns(monkeypatch, tmp_path)
     assert list(map(rows, loaded)) == [[0], [2], [2, 1, 0], [2, 1], [1], [3], [1], [2, 1, 0]]
     with pytest.raises(ValueError, match="more than 1,000,000 names"):
         load_ids("{0..99999999999}")
-
-
-@every_reader
-@pytest.mark.parametrize("held", ["val", "valid", "dev"])
-def test_two_splits_are_refused_and_the_advice_works(reader, held, tmp_path):
-    suffix, content, load = READERS[reader]
-    for i, name in enumerate(["a_train_0", "a_train_1", f"b_{held}_0"]):
-        write(tmp_path, name + suffix, content([i]))
-    for paths in tmp_path, tmp_path / "*":
-        with pytest.raises(ValueError, match=rf"both train and {held}.*\*\*/\*train\*.*list"):
-            load(paths)
-    assert rows(load([tmp_path / "*train*", tmp_path / f"*{held}*"])) == [0, 1, 2]
-    assert rows(load(tmp_path / "**/*train*")) == [0, 1]
-    assert rows(load(tmp_path / f"{{a_train,b_{held}}}_0{suffix}")) == [0, 2]
-
-
-@pytest.mark.parametrize("stray", ["000000_0", "b.parquet.gzip"])
-def test_parquet_under_another_name_is_read_or_refused(stray, tmp_path):
-    load = READERS["parquet"][2]
-    write(tmp_path, stray, as_parquet([1]))
-    assert rows(load(tmp_path)) == [1]
-    write(tmp_path, "z.parquet", as_parquet([2]))
-    with pytest.raises(ValueError, match=rf"{stray}.*left out.*folder/\*.*\*\*/\*\.parquet"):
-        load(tmp_path)
-    assert rows(load(tmp_path / "*")) == [1, 2]
-    assert rows(load(tmp_path / "**/*.parquet")) == [2]
-
-
-def test_checksums_beside_parquet_are_no_data(tmp_path):
-    write(tmp_path, "a.parquet", as_parquet([1]))
-    for name in "SHA256SUMS", "md5sum", "a.parquet.md5":
-        write(tmp_path, name, b"0123")
-    assert rows(READERS["parquet"][2](tmp_path)) == [1]
-
-
-def test_a_compressed_tar_beside_plain_ones_is_refused_until_it_is_unpacked(tmp_path):
-    write(tmp_path, "a.tar", as_tar([0])), write(tmp_path, "b.tar.zst", b"\x28\xb5\x2f\xfd")
-    with pytest.raises(ValueError, match="b.tar.zst.*left out"):
-        datasets.load_tar(tmp_path)
-    with pytest.raises(ValueError, match="unzstd"):
-        datasets.load_tar(tmp_path / "*")
-    write(tmp_path, "b.tar", as_tar([1]))  # unzstd keeps the compressed file
-    assert rows(READERS["tar"][2](tmp_path)) == [0, 1]
-
-
-def test_a_delta_table_is_refused_and_the_advice_gives_the_live_rows(tmp_path):
-    deltalake, pa = pytest.importorskip("deltalake"), pytest.importorskip("pyarrow")
-    for ids in [1, 2], [3]:
-        deltalake.write_deltalake(tmp_path, pa.table({"id": ids}), mode="overwrite")
-    for paths in tmp_path, tmp_path / "*.parquet", tmp_path / "**/*.parquet":
-        with pytest.raises(ValueError, match=r"Delta table.*read_delta.*file_uris\(\)"):
-            datasets.load_parquet(paths)
-    table = deltalake.DeltaTable(str(tmp_path))
-    assert rows(
-        datasets.from_arrow(pytest.importorskip("polars").read_delta(str(tmp_path)))["id"]
-    ) == [3]
-    assert rows(datasets.load_parquet(table.file_uris())["id"]) == [3]
 
 
 @every_reader
@@ -188,3 +135,21 @@ def test_a_file_system_that_would_read_ahead_fetches_only_what_is_asked_for():
     assert filesystem.fetched < len(filesystem.content) / 20
     with pytest.raises(TypeError, match="filesystem must be"):
         datasets.load_parquet("a.parquet", filesystem="s3")
+
+
+def test_a_backslash_parts_a_glob_on_windows(monkeypatch, tmp_path):
+    write(tmp_path, "d/e/a.jsonl", as_jsonl([3]))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sep", ntpath.sep)
+        [(place, glob)] = locate([rf"{tmp_path}\d\*\*.jsonl"], None)
+    assert [match.path for match in in_glob(place, glob)] == [f"{tmp_path}/d/e/a.jsonl"]
+
+
+def test_a_wrapped_file_system_of_pyarrow_takes_a_url_with_a_host(tmp_path):
+    wrapper = pytest.importorskip("fsspec.implementations.arrow").ArrowFSWrapper
+    filesystems = pytest.importorskip("pyarrow.fs")
+    write(tmp_path, "d/a.jsonl", as_jsonl([3]))
+    filesystem = wrapper(
+        filesystems.SubTreeFileSystem(str(tmp_path), filesystems.LocalFileSystem())
+    )
+    assert rows(load_ids("hdfs://namenode:8020/d/a.jsonl", filesystem=filesystem)) == [3]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch._files.find import file_at
+from jaxbatch._files.locate import locate
 from tests.datasets.test_idx import write
 from tests.servers import serving
 
@@ -37,7 +37,8 @@ def test_a_range_inside_another_does_not_shorten_the_request(tmp_path):
     tokens = np.arange(4096, dtype=np.int32)
     tokens.tofile(tmp_path / "a.bin")
     with serving(tmp_path) as server:
-        file = file_at(f"{server.url}/a.bin")
+        [(place, path)] = locate([f"{server.url}/a.bin"], None)
+        file = place.file(path)
         server.sent.clear()
         contents = file.pieces(starts=[0, 40, 0], stops=[8000, 80, 8000])()
     assert contents == [tokens[:2000].tobytes(), tokens[10:20].tobytes(), tokens[:2000].tobytes()]

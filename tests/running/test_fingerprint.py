@@ -36,7 +36,7 @@ def defined(source, filename="<cell>", **variables):
 
 
 def tokenizer(n):
-    tokenizers = pytest.importorskip("tokenizers")
+    tokenizers = pytest.importorskip("tokenizers", "1.0")
     words = {f"word{i}": i for i in range(1000)} | {f"new{n}": 1000}
     return tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "word0"))
 

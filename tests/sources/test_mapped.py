@@ -100,20 +100,25 @@ def advice(monkeypatch):
 
 @linux
 @pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("from_conda", [False, True])
 def test_a_cold_file_is_asked_for_all_its_rows_before_any_is_waited_for(
-    parts, advice, monkeypatch, tmp_path
+    parts, from_conda, advice, monkeypatch, tmp_path
 ):
     data, preadv = jb.concat([memmap(tmp_path, X, str(i)) for i in range(parts)]), os.preadv
     rows = [300 * part + row for part in range(parts) for row in (5, 200)]
 
     def cold(descriptor, buffers, offset, flags=0):
-        if flags & os.RWF_NOWAIT:
+        if flags:
             raise BlockingIOError
         assert advice == [(128 + row % 300 * 6000, 6000) for row in rows]
         return preadv(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", cold)
-    monkeypatch.setattr("jaxbatch._files.local.LocalFile._is_on_tmpfs", False)
+    if from_conda:
+        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+        monkeypatch.delattr("fcntl.F_GET_SEALS", raising=False)
+    else:
+        monkeypatch.setattr("jaxbatch._files.local.LocalFile._is_on_tmpfs", False)
     assert_same(jb.take(data, rows), X[np.array(rows) % 300])
 
 

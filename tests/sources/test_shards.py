@@ -108,8 +108,8 @@ def test_indexing_at_random_soon_keeps_a_small_compressed_file(fetched, tmp_path
 
 
 def test_a_million_lines_take_eight_bytes_each_and_one_pass(monkeypatch, tmp_path):
-    scans, scan = [], _jsonl.Lines.scan
-    monkeypatch.setattr(_jsonl.Lines, "scan", lambda *given: scans.append(1) or scan(*given))
+    scans, scan = [], _jsonl.Values.scan
+    monkeypatch.setattr(_jsonl.Values, "scan", lambda *given: scans.append(1) or scan(*given))
     path = write(tmp_path, "a.jsonl", b"".join(b'{"id": %30d}\n' % i for i in range(10**6)))
     for _ in range(2):
         tracemalloc.start()

@@ -125,6 +125,22 @@ def numbers():
     return {"id": np.int64}, {split: [{"id": i} for i in some] for split, some in ids.items()}
 
 
+def sensors():
+    """Text that may be None, and images of more than eight bits."""
+    features = {
+        "note": F.Text(optional=True),
+        "grey": F.Image(shape=(2, 3, 1), dtype=np.uint16),
+        "colour": F.Image(shape=(2, 3, 3), dtype=np.uint16),
+        "depth": F.Image(shape=(2, 3, 1), dtype=np.float32),
+    }
+    rng, rows = np.random.default_rng(1), []
+    for note in "a", None, "c":
+        deep = rng.integers(2**16, size=(2, 3, 4), dtype=np.uint16)
+        depth = rng.random((2, 3, 1), np.float32)
+        rows.append({"note": note, "grey": deep[..., :1], "colour": deep[..., 1:], "depth": depth})
+    return features, {"train": rows}
+
+
 def plain(value, feature):
     """As JSON, with the three differences that load_tfds has from as_numpy."""
     while isinstance(feature, F.Sequence) and not isinstance(feature, F.Dataset):
@@ -180,6 +196,8 @@ def main():
     for split in SLICES:
         is_empty = not builder.info.splits[split].num_examples  # which TFDS refuses to read
         expected["slices"][split] = [] if is_empty else [int(x["id"]) for x in read(builder, split)]
+    builder = write("sensors", *sensors(), "tfrecord", 1)
+    expected["sensors"] = [plain(row, builder.info.features) for row in read(builder, "train")]
     (HERE / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
     sequence = tf.train.SequenceExample()
@@ -191,6 +209,9 @@ def main():
         lists["words"].feature.add().bytes_list.value.append(b"w%d" % t)
     with tf.io.TFRecordWriter(str(HERE / "sequence.tfrecord"), "GZIP") as writer:
         writer.write(sequence.SerializeToString())
+    with tf.io.TFRecordWriter(str(HERE / "zlib.tfrecord"), "ZLIB") as writer:
+        for i in range(100):
+            writer.write(b"record %d" % i)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
-"""What can be wrong with any file, whatever its format."""
+"""Errors that any reader may give: for a file that is no data at all, or is of another format."""
 
 import re
 from pathlib import Path
 
 from jaxbatch._files.file import BadFile, File
-from jaxbatch._files.find import opened
-from jaxbatch._files.places import DISK
+from jaxbatch._files.names import uncompressed
 
-GZIP = b"\x1f\x8b"
-COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
-
+# By its first bytes, in lower case: what a file is that stands where data should.
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run: git lfs pull",
     b"<!doctype html": "is a web page, not the data. Download it again.",
@@ -17,21 +14,22 @@ _IMPOSTORS = {
     b"pk\x03\x04": "is a zip archive, such as a .zip, .npz or .xlsx file. Extract or export it.",
 }
 # By the ending of a file's name: its format, and what reads that.
-_FORMATS = {
+_READERS = {
     r"\.(jsonl|ndjson)": ("JSONL", "load_jsonl"),
     r"\.(parquet|parq|pq)": ("Parquet", "load_parquet"),
     r"\.(tar|tgz)": ("a tar archive", "load_tar"),
-    r"\.tfrec(ords?)?(-\d+-of-\d+)?": ("TFRecord", "load_tfrecord"),
-    r"\.array_record-\d+-of-\d+": ("ArrayRecord", "load_tfds, given its folder"),
+    r"\.tfrec(ords?)?": ("TFRecord", "load_tfrecord"),
+    r"\.array_?record": ("ArrayRecord", "load_tfrecord"),
+    r"\.arrow": ("an Arrow table", "pyarrow or Hugging Face's datasets, and then from_arrow"),
     r"\.npy": ("a NumPy array", "np.load"),
     r"\.[ct]sv": ("a table as text", "pandas.read_csv, and then from_arrow"),
 }
 
 
-def first_bytes(file: File | Path) -> bytes:
-    """The beginning of a file that exists, is not empty and is not a known stand-in for data."""
-    file = opened(DISK, str(file)) if isinstance(file, Path) else file
-    refuse_empty(head := file.fetch(0, min(64, file.size)), file.name)
+def first_bytes(file: File) -> bytes:
+    """Return the beginning of a file, which must not be empty or a known stand-in for data."""
+    head = file.fetch(0, min(64, file.size))
+    refuse_empty(head, file.name)
     refuse_impostor(head, file.name)
     return head
 
@@ -48,22 +46,18 @@ def refuse_impostor(head: bytes, name: str) -> None:
 
 
 def refuse_other_format(name: str, own: str) -> None:
-    """For a file that the reader `own` cannot read. Its name may tell which reader can."""
-    for ending, (title, reader) in _FORMATS.items():
-        if reader != own and re.search(f"{ending}({COMPRESSED})?$", name.lower()):
+    """Raise if the name of a file that the reader `own` cannot read tells which reader can."""
+    for extension, (title, reader) in _READERS.items():
+        if reader != own and re.search(rf"{extension}(-\d+-of-\d+)?$", uncompressed(name.lower())):
             raise BadFile(
                 f"{name} is {title} by its name, and {own} cannot read it. Use {reader}; or, if it "
                 "is not part of the data, pass a glob that leaves it out."
             )
 
 
-def describe_folder(folder: Path) -> str:
-    return DISK.describe(str(folder))
-
-
-def truncated(path: Path | str, shape: tuple[int, ...], claimed: int, held: int) -> ValueError:
-    return ValueError(
-        f"{path} is truncated or damaged: its header claims shape {shape}, which is {claimed:,} "
+def truncated(name: str, shape: tuple[int, ...], claimed: int, held: int) -> BadFile:
+    return BadFile(
+        f"{name} is truncated or damaged: its header claims shape {shape}, which is {claimed:,} "
         f"bytes, but it holds {held:,}. Download or save it again."
     )
 
