@@ -56,7 +56,9 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
             jb.precompute(lambda i: 1 // (i - 7), range(99), tmp_path / "bad", executor=executor)
     assert (result[:] == 2 * np.arange(100_000)).all()
     assert (notes / "killed").exists() and len(list(notes.glob("worked *"))) >= 2
-    assert len(list(notes.glob("arrived *"))) <= 8  # for 80 pieces
+    # The function travels with each task, and not with each of the 80 pieces. Two workers get at
+    # most three tasks in each of three rounds. The lost worker adds two, and Dask repeats its own.
+    assert len(list(notes.glob("arrived *"))) <= 3 * 3 + 2 + 1
 
 
 def sparse_npy(path, shape, dtype):
