@@ -103,9 +103,12 @@ def pauses(monkeypatch):
     from jaxbatch._files import remote
 
     asked, wait = [], remote.wait_until_done
+    # A request of an earlier test may still be trying its server, which has closed by now.
+    earlier = [each for each in gc.get_objects() if remote.Server in type(each).__mro__]
 
     def wait_or_note(futures, seconds):
-        if sys._getframe(1).f_code.co_name == "_ask":
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_ask" and caller.f_locals["self"] not in earlier:
             return asked.append(seconds)
         return wait(futures, seconds)
 
