@@ -20,7 +20,7 @@ from jaxbatch._feed.read import Reader
 from jaxbatch._files import local
 from jaxbatch._reading.source import Request
 from jaxbatch._sources.columns import as_source
-from tests.helpers import KEY, run_python
+from tests.helpers import KEY, eventually, run_python
 from tests.sources import cases
 from tests.sources.cases import CHUNKED, MAPPED, SOURCES, STORED, VIEWS, ids_of, table
 
@@ -120,7 +120,8 @@ def test_reading_again_opens_no_more_descriptors(kind, maker):
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(20):
         jb.take(leaf, range(24))
-    assert len(os.listdir("/proc/self/fd")) <= before
+    # A library that reads in its own threads may close a file a moment after it has answered.
+    assert eventually(lambda: len(os.listdir("/proc/self/fd")) <= before, 5)
 
 
 GROWING = {
