@@ -15,9 +15,8 @@ from jaxbatch._files.framing import Found, Framing, Tables
 from jaxbatch._files.local import MOST_DESCRIPTORS
 from jaxbatch._files.shard import LoadedRecords, RecentPieces, Shard, StreamedShard
 
-_SIGNATURE = bytes.fromhex(
-    "83af70d10d884a3f"
-)  # It is that of Riegeli, which ArrayRecord builds on.
+# This is the signature of Riegeli, which ArrayRecord builds on.
+_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 
 
 def is_array_record(file: File) -> bool:

@@ -71,8 +71,9 @@ class Members:
         for link in targets:
             member = link
             for _ in range(_LONGEST_CHAIN):
-                if member in targets:
-                    member = numbers.get(targets[member], member)
+                if member not in targets:
+                    break
+                member = numbers.get(targets[member], member)
             self.starts[link] = self.starts[member]
             self.sizes[link] = self.sizes[member]
 
