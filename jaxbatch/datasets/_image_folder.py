@@ -25,7 +25,9 @@ _SUFFIXES = (
 )
 _OTHER_IMAGES = ".heic", ".heif", ".avif", ".jp2", ".jxl"
 _FORMAT = Format("image", "|".join(map(re.escape, _SUFFIXES)))
-_SIGNATURE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0|GIF8|II\*\0|MM\0\*")
+_SIGNATURE = re.compile(
+    rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0|GIF8|II[*+]\0|MM\0[*+]|P[1-6]\s+[#\d]"
+)
 
 
 def load_image_folder(

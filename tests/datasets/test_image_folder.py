@@ -131,9 +131,9 @@ def test_every_format_is_taken_and_its_content_decides(tmp_path):
     Image = pytest.importorskip("PIL.Image")
     (tmp_path / "a").mkdir()
     kinds = {"1.jpg": "BMP", "2.bmp": "BMP", "3.GIF": "GIF", "4.tif": "TIFF", "5.ppm": "PPM"}
-    kinds |= {"6": "PNG", "7.jpg_large": "BMP", "8.png.1": "TIFF"}
+    kinds |= {"6": "PNG", "7.jpg_large": "BMP", "8.png.1": "TIFF", "8x": "PPM"}
     folder(tmp_path, ["a/9", "a/2.bmp.txt", "a/Thumbs.db"])
     for shade, (name, kind) in enumerate(kinds.items()):
         Image.new("RGB", (3, 2), (shade, 7, 200)).save(tmp_path / "a" / name, kind)
     pixels = np.stack(list(map(jb.images.decode, load_image_folder(tmp_path)[0]["image"])))
-    assert pixels.tolist() == [[[[shade, 7, 200]] * 3] * 2 for shade in range(8)]
+    assert pixels.tolist() == [[[[shade, 7, 200]] * 3] * 2 for shade in range(9)]
