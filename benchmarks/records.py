@@ -104,6 +104,35 @@ def fashion(folder, options, report):
     report.ratio("TFDS: speed over Grain", speed_over(cost, "Grain", "jaxbatch, ArrayRecord"))
 
 
+def trivial_map(folder, options, report):
+    """What a record costs before the user's function does anything. The peer makes no generator."""
+    count = max(256, int(100_000 * options.scale))
+    vectors = np.random.default_rng(0).random((count, 8), np.float32)
+    kinds = {
+        "vectors": (vectors, np.array),
+        "dicts": (
+            [{"x": x, "y": i % 10} for i, x in enumerate(vectors)],
+            lambda records: {name: np.array([x[name] for x in records]) for name in "xy"},
+        ),
+    }
+
+    def unchanged(rng, record):
+        return record
+
+    def by_hand(dataset, stack):
+        rng = np.random.default_rng(0)
+        while True:
+            for rows in rng.permutation(count)[: count // 256 * 256].reshape(-1, 256).tolist():
+                yield stack([unchanged(rng, dataset[row]) for row in rows])
+
+    for kind, (dataset, stack) in kinds.items():
+        loader = jb.Loader(KEY, jb.Records(dataset, map=unchanged), 256, sharding="host")
+        streams = {"jaxbatch": loader.stream(), "by hand": by_hand(dataset, stack)}
+        cost = race(f"A trivial map over {kind}", 256, streams, options, report)
+        slowness = cost["jaxbatch"] / cost["by hand"]
+        report.ratio(f"A trivial `map` over {kind}: time over a list", slowness, at_most=12)
+
+
 def tf_records(paths):
     files = tensorflow().data.Dataset.from_tensor_slices(list(map(str, paths))).shuffle(len(paths))
     return tensorflow().data.TFRecordDataset(files.repeat(), buffer_size=2**20)
@@ -229,6 +258,9 @@ def compressed(folder, options, report):
 
 
 def run(options, report):
-    for section in numbers, jpegs, indexing, compressed, *[fashion] * bool(options.fashion_mnist):
+    sections = [trivial_map, numbers, jpegs, indexing, compressed]
+    if options.fashion_mnist:
+        sections.append(fashion)
+    for section in sections:
         with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
             section(Path(folder), options, report)

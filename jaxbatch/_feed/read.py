@@ -58,9 +58,11 @@ class Reader:
         self.stopwatch = Stopwatch()
         self.cache: ChunkCache | None = None
         self._on_host = on_host or {}
-        self._rng = None
-        if key and key.keyed and any(source.spec.needs_keys for source in self.sources.values()):
-            self._rng = key.fold(MAP)
+        self._rngs: dict[int, Rng] = {}
+        for i, source in self.sources.items():
+            if key and key.keyed and source.spec.needs_keys:
+                # It follows the leaf's path and not its place, so adding a leaf changes no draws.
+                self._rngs[i] = key.fold(MAP).fold(zlib.crc32(self.names[i].encode()))
         self._tables: dict[int, Chunking] = {}
         for i, source in self.sources.items():
             if source.spec.chunks and source.spec.chunks.columns:
@@ -115,7 +117,7 @@ class Reader:
         rows = np.asarray(block.rows)
         if rows.ndim:
             rows = rows[..., slots]
-        keys = self._keys(block, slots, leaf) if self.sources[leaf].spec.needs_keys else None
+        keys = self._keys(block, slots, leaf)
         cache = self.cache.for_leaf(leaf) if self.cache else None
         x64 = self._on_host.get(leaf, False) or dtypes.x64_enabled()
         return Request(rows, keys, block.lengths(leaf), cache, x64, leaf in self._on_host)
@@ -190,13 +192,15 @@ class Reader:
         return leaves
 
     def _keys(self, block: Block, slots: Slots, leaf: int) -> np.ndarray | None:
-        if self._rng is None or block.steps is None:
+        if leaf not in self._rngs or block.steps is None:
             return None
-        # The key follows the leaf's path and not its position, so adding a leaf changes no draws.
-        rng = self._rng.fold(zlib.crc32(self.names[leaf].encode()))
-        rng = rng.fold(np.asarray(block.steps)[..., None])
-        rng = rng.fold(np.arange(block.shape.size)[slots])
-        return np.stack(bits(rng), axis=-1)
+        steps = np.asarray(block.steps)
+        slot_numbers = np.arange(block.shape.size)[slots]
+        keys = np.empty((*steps.shape, len(slot_numbers), 2), np.uint32)
+        for i, step in np.ndenumerate(steps):  # There is usually one, and a scalar is the quickest.
+            rng = self._rngs[leaf].fold(step).fold(slot_numbers)
+            keys[i] = np.stack(bits(rng), axis=-1)
+        return keys
 
 
 def narrow(values: PyTree, name: str, x64: bool, rows: Array | None = None) -> PyTree:

@@ -236,15 +236,7 @@ def _collate_groups(items: list[Fetched], request: Request) -> PyTree:
     """Call each distinct `collate` function once, and put their rows back in order."""
     if not items:
         raise LeafError("is read record by record, so only a row can tell its shape. Take one.")
-    groups: list[list[int]] = []
-    for slot, item in enumerate(items):
-        for group in groups:
-            if _are_collated_together(items[group[0]], item):
-                group.append(slot)
-                break
-        else:
-            groups.append([slot])
-
+    groups = _collated_together(items)
     batches = []
     for group in groups:
         members = [items[slot] for slot in group]
@@ -268,8 +260,24 @@ def _collate_groups(items: list[Fetched], request: Request) -> PyTree:
     return jax.tree.map(merge, *batches)
 
 
-def _are_collated_together(a: Fetched, b: Fetched) -> bool:
-    return a.collator.collate == b.collator.collate and a.whole_batch is b.whole_batch
+def _collated_together(items: list[Fetched]) -> list[list[int]]:
+    """Return the slots for each call of a `collate` function."""
+    groups: list[list[int]] = []
+    group: list[int] = []
+    collator = whole_batch = None
+    for slot, item in enumerate(items):
+        if item.collator is not collator or item.whole_batch is not whole_batch:
+            collator = item.collator
+            whole_batch = item.whole_batch
+            for group in groups:
+                first = items[group[0]]
+                if first.collator.collate == collator.collate and first.whole_batch is whole_batch:
+                    break
+            else:
+                group = []
+                groups.append(group)
+        group.append(slot)
+    return groups
 
 
 def _check_batches_alike(batches: list[PyTree], numbers: Sequence[Any]) -> None:

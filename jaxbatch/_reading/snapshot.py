@@ -32,8 +32,6 @@ class BatchArrays:
 
     def copy(self, array: np.ndarray, path: Hashable) -> np.ndarray:
         """Return a copy of a record's field. If it fits, it is the next row of the batch."""
-        if array.nbytes < _SMALLEST_ROW:
-            return array.copy()
         if path not in self._fields:
             if not dtypes.is_numeric(array.dtype) or not array.dtype.isnative:
                 return array.copy()
@@ -64,9 +62,15 @@ def snapshot(value: Any, batch: BatchArrays | None = None, path: tuple[Any, ...]
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray:
-        return value.copy() if batch is None else batch.copy(value, path)
+        if batch is None or value.nbytes < _SMALLEST_ROW:
+            return value.copy()
+        return batch.copy(value, path)
     if kind is dict:
-        return {key: snapshot(field, batch, (*path, key)) for key, field in value.items()}
+        fields = value.copy()
+        for key, field in value.items():
+            if type(field) not in _IMMUTABLE:
+                fields[key] = snapshot(field, batch, (*path, key))
+        return fields
     if kind is list and _IMMUTABLE.issuperset(map(type, value)):
         return value.copy()
     if kind is list or kind is tuple:

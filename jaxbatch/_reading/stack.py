@@ -148,6 +148,8 @@ class _Stacker:
     def _shared(self, what: str, of_each_record: list[Any], path: _Path) -> Any:
         """Return something that all the records have to agree on, or raise if they do not."""
         first = of_each_record[0]
+        if of_each_record.count(first) == len(of_each_record):
+            return first
         for number, own in zip(self.numbers, of_each_record, strict=True):
             if own == first:
                 continue
@@ -174,7 +176,9 @@ def _are_alike_numbers(values: Sequence[Any]) -> bool:
         return False
     if len(set(map(type, values))) > 1:
         return False
-    if len({(value.dtype, value.shape) for value in values}) > 1:
+    if [value.dtype for value in values].count(first.dtype) < len(values):
+        return False
+    if [value.shape for value in values].count(first.shape) < len(values):
         return False
     return first.dtype.kind in "biuf" and first.dtype.isnative
 

@@ -42,13 +42,11 @@ class Worker(threading.Thread):
         super().__init__(target=target, name="jaxbatch", daemon=True)
         self.takes_turns = takes_turns
         self.client = client_of(threading.current_thread())
+        self.stopped = False
         self.told_to_stop: Future[None] = Future()
+        """It is done once the thread is `stopped`, for a wait to end on."""
         self.is_abandoned = False
         """Whether it was left behind, because it did not stop in time."""
-
-    @property
-    def stopped(self) -> bool:
-        return self.told_to_stop.done()
 
 
 class ThreadPool(concurrent.futures.Executor):
@@ -132,6 +130,7 @@ class ThreadPool(concurrent.futures.Executor):
             threads = list(self._threads)
             for thread in threads:
                 if not thread.stopped:
+                    thread.stopped = True
                     thread.told_to_stop.set_result(None)
         return threads
 

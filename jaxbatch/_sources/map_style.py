@@ -26,6 +26,8 @@ from jaxbatch._sources.mapped import as_mapped
 from jaxbatch._sources.mistakes import check_rows_pair_up
 from jaxbatch._sources.recognise import is_backed_sparse, is_sliceable, is_sparse
 
+_CONTAINERS = list, tuple, range, np.ndarray
+
 
 class MapStyle(abc.ABC):
     """Records that are read by their positions."""
@@ -84,7 +86,7 @@ class UsersDataset(MapStyle):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.has_user_dataset = type(dataset) not in (list, tuple, range, np.ndarray, _Series)
+        self.has_user_dataset = type(dataset) not in (*_CONTAINERS, _Series)
         self.may_reuse_memory = self.has_user_dataset
 
     def __len__(self) -> int:
@@ -92,6 +94,8 @@ class UsersDataset(MapStyle):
             return len(self._dataset)
 
     def read_together(self, request: Request) -> Any:
+        if type(self._dataset) in _CONTAINERS:  # They run none of the user's code.
+            return list(map(self._dataset.__getitem__, request.rows.tolist()))
         if not _reads_batches(self._dataset):
             return None
         with turn(self._dataset):

@@ -14,6 +14,7 @@ import numpy as np
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import PyTree, as_objects
 from jaxbatch._core.buffers import aligned_empty
+from jaxbatch._core.generators import Generators
 from jaxbatch._files.file import FileFault
 from jaxbatch._reading.collate import (
     Collator,
@@ -23,7 +24,7 @@ from jaxbatch._reading.collate import (
     read_records,
     records_in,
 )
-from jaxbatch._reading.snapshot import snapshot
+from jaxbatch._reading.snapshot import BatchArrays, snapshot
 from jaxbatch._reading.source import Fetched, LeafError, Request, Source
 from jaxbatch._reading.spans import Extents, Spans
 from jaxbatch._reading.spec import Spec, common_place
@@ -170,11 +171,11 @@ class Records(Source, Collator):
         return [Fetched(index, record) for index, record in zip(indices, records, strict=True)]
 
     def map_records(self, items: list[Fetched], request: Request) -> None:
-        def map_slot(slot: int) -> None:
-            self._map_record(items[slot], request, slot)
-
-        if self.map is not None:
-            in_turns(self.dataset, map_slot, range(len(items)))
+        if self.map is None:
+            return
+        slots = [i for i, item in enumerate(items) if not item.is_mapped and not item.error]
+        if slots:
+            in_turns(self.dataset, self._mapper(items, request), slots)
 
     def collate_records(self, items: list[Fetched], request: Request) -> PyTree:
         # Some of the items may come from other `Records` that have the same `collate`.
@@ -197,43 +198,55 @@ class Records(Source, Collator):
 
     def _fetch_each(self, request: Request) -> list[Fetched]:
         records = self._records
-        indices = request.rows.tolist()
+        items = [Fetched(index, None) for index in request.rows.tolist()]
+        batch_arrays = self._batch_arrays(request)
+        # Mapping a record at once spares a copy of it, and it may be much larger than the result.
+        maps_at_once = records.may_reuse_memory and self.map is not None
+        map_slot = self._mapper(items, request) if maps_at_once else None
 
-        def fetch_slot(slot: int) -> Fetched:
-            item = Fetched(indices[slot], None)
+        def fetch_slot(slot: int) -> None:
+            item = items[slot]
             try:
                 item.record = records.read_one(item.number, request, slot)
             except Exception as error:
                 self._fail(item, error, f"Reading record {item.number} failed")
-                return item
-            if records.may_reuse_memory and self.map is None:
-                item.record = self._snapshot(item.record, request)
+                return
+            if map_slot:
+                map_slot(slot)
             elif records.may_reuse_memory:
-                # Mapping it at once spares a copy of the record, which may be much the larger.
-                self._map_record(item, request, slot)
-            return item
+                item.record = snapshot(item.record, batch_arrays)
 
-        return in_turns(self.dataset, fetch_slot, range(len(indices)))
+        in_turns(self.dataset, fetch_slot, range(len(items)))
+        return items
 
-    def _map_record(self, item: Fetched, request: Request, slot: int) -> None:
-        if self.map is None or item.error or item.is_mapped:
-            return
-        rng = None if request.keys is None else np.random.default_rng(request.keys[slot])
-        try:
-            record = self.map(rng, item.record)
-        except Exception as error:
-            self._fail(item, error, f"map failed on record {item.number}")
-            return
-        if record is None:
-            raise TypeError(f"map must return the record, but gave None for record {item.number}.")
-        item.record = self._snapshot(record, request)
-        item.is_mapped = True
+    def _mapper(self, items: list[Fetched], request: Request) -> Callable[[int], None]:
+        """Return a function that applies `map` to the item in one slot."""
+        map_ = self.map
+        assert map_ is not None
+        generators = [None] * len(items) if request.keys is None else Generators(request.keys)
+        batch_arrays = self._batch_arrays(request)
 
-    def _snapshot(self, record: Any, request: Request) -> Any:
+        def map_slot(slot: int) -> None:
+            item = items[slot]
+            try:
+                record = map_(generators[slot], item.record)
+            except Exception as error:
+                self._fail(item, error, f"map failed on record {item.number}")
+                return
+            if record is None:
+                raise TypeError(
+                    f"map must return the record, but gave None for record {item.number}."
+                )
+            item.record = snapshot(record, batch_arrays)
+            item.is_mapped = True
+
+        return map_slot
+
+    def _batch_arrays(self, request: Request) -> BatchArrays | None:
         # Only the default collate, with nothing to pad, is sure to stack the records as they are.
         if self.collate is None and not self.longest:
-            return snapshot(record, request.batch_arrays)
-        return snapshot(record)
+            return request.batch_arrays
+        return None
 
     def _fail(self, item: Fetched, error: Exception, context: str) -> None:
         """Raise a record's error, or note it in the item if it is to be masked."""
