@@ -14,6 +14,7 @@ import jax
 
 from jaxbatch._feed.pipeline import Pipeline
 from jaxbatch._feed.plan import ROWS_AT_ONCE, Plan
+from jaxbatch._reading.source import Source, innermost
 from jaxbatch._running.machine import usable_cores
 from jaxbatch.samplers._mixture import count_select_calls
 
@@ -21,6 +22,7 @@ _MIB = 2**20
 _MOST_ARRAYS = 128  # A program returns at most this many, since each takes time to compile.
 _MOST_COPY_THREADS = 8  # More would only wait for memory.
 _BYTES_PER_THREAD = 8 * _MIB  # Less is not worth waking a thread for.
+_FEW_FILES = 16  # Visiting this many costs little beside the copying of one block.
 _LONG_RUN = 1024  # From this many steps on, it pays to compile the sampler.
 
 
@@ -95,6 +97,8 @@ def choose(
         length, late_length = _loader_block_lengths(plan, pipeline, period, device)
         compiles = _should_compile_sampler(plan, pipeline, steps, length, on_cpu)
     steps_per_read = _steps_per_read(plan, pipeline, length)
+    if steps_per_read > length:
+        compiles = False  # A program would choose the rows of only one block at a time.
 
     reader = pipeline.reader
     # An accelerator's step needs only the core that launches it.
@@ -207,13 +211,24 @@ def _should_compile_sampler(
 
 
 def _steps_per_read(plan: Plan, pipeline: Pipeline, length: int) -> int:
-    """Every read visits each open chunk, so blocks of small rows are read several at a time."""
-    if pipeline.dataset.untyped or not pipeline.reader.cache:
+    """Every read visits each file or open chunk, so small rows are read many blocks at a time."""
+    if pipeline.dataset.untyped:
         return length
-    # Each leaf makes its own visits, so a wide table needs as many rows to a read as a narrow one.
-    room = min(max(4 * _MIB, len(pipeline.reader.sources) * _MIB // 4), 64 * _MIB)
+    sources = pipeline.reader.sources.values()
+    if pipeline.reader.cache:
+        # Each leaf makes its own visits, so a wide table needs as many rows as a narrow one.
+        visits = max(len(sources), _FEW_FILES)
+    else:
+        visits = max(map(_count_files, sources), default=0)
+        if visits <= _FEW_FILES:
+            return length
+    room = min(visits * _MIB // 4, 64 * _MIB)
     rows = min(2**16, room // max(pipeline.row_bytes, 1))
     return max(1, rows // (plan.width * length)) * length
+
+
+def _count_files(source: Source) -> int:
+    return sum(each.spec.place == "storage" for each in innermost(source))
 
 
 def _gives_views(pipeline: Pipeline) -> bool:

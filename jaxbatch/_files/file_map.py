@@ -22,7 +22,8 @@ from jaxbatch._core.memory_map import libc, map_file
 from jaxbatch._files.file import Identity, identify
 
 MOST_MAPS = 1024
-_FEWEST_PIECES = 16  # fewer do not repay the checks
+_FEWEST_PIECES = 32  # fewer do not repay the checks
+_SAMPLED_PIECES = 16
 _LARGEST_PIECE = 2**18  # bytes; from here on, a system call for each costs next to nothing
 _LONGEST_PAUSE = 64  # reads
 
@@ -131,7 +132,7 @@ def _end_lease(descriptor: int) -> None:
 def _seems_cached(whole: np.ndarray, offsets: np.ndarray) -> bool:
     """Touch a few of the bytes. One comes first by itself, so a cold file costs a single wait."""
     faults = _major_faults()
-    for some in offsets[:1], offsets[1 :: len(offsets) // _FEWEST_PIECES]:
+    for some in offsets[:1], offsets[1 :: len(offsets) // _SAMPLED_PIECES]:
         whole.take(some)
         if _major_faults() > faults:
             return False

@@ -41,7 +41,9 @@ def read_spans(
     """Return `size` rows that hold the spans of a source, with `fill` wherever no span goes."""
     counts = spans[:, 1]
     out = _padding(source.spec.row, size, counts, fill)
-    wait_for(source.copy_spans(spans[counts > 0], out, cache))
+    if not counts.all():
+        spans = spans[counts > 0]
+    wait_for(source.copy_spans(spans, out, cache))
     return out
 
 

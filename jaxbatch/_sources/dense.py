@@ -14,7 +14,8 @@ from jaxbatch._reading.spans import Spans
 from jaxbatch._reading.spec import RowType, Spec
 from jaxbatch._running.threads import Pending
 
-_MANY_SPANS = 16  # Fewer are quickest to copy one by one.
+_MANY_SPANS = 64  # Fewer are quickest to copy one by one.
+_SHORT_SPAN_BYTES = 2**9  # Up to here, NumPy is quickest if it takes each span as a single item.
 _LONG_SPAN_BYTES = 2**12  # From here on, a loop over the spans costs little beside the copying.
 _GATHERED_BYTES = 2**19  # This many pass through a buffer at once, which stays in the CPU's cache.
 
@@ -49,10 +50,15 @@ class Dense(Source):
         array = np.asarray(self.array)
         if len(spans) >= _MANY_SPANS:
             starts, counts, at = spans.T
-            if (counts == 1).all() and (np.diff(at) == 1).all():
+            count = int(counts[0])
+            are_windows = (counts == count).all() and (at[1:] - at[:-1] == count).all()
+            if are_windows and count == 1:
                 _copy_rows(array, starts, out[at[0] : at[-1] + 1])
                 return []
             if _can_copy_bytes(array, out):
+                if are_windows and _SHORT_SPAN_BYTES < out[:count].nbytes <= _LONG_SPAN_BYTES:
+                    _copy_windows(array, starts, count, out[at[0] : at[-1] + count])
+                    return []
                 row_bytes = out[0:1].nbytes
                 left_over = _copy_short_spans(bytes_of(array), bytes_of(out), spans * row_bytes)
                 spans = left_over // row_bytes
@@ -77,6 +83,22 @@ def _can_copy_bytes(array: np.ndarray, out: np.ndarray) -> bool:
     if array.dtype != out.dtype or out.dtype.hasobject or not out.size:
         return False
     return array.flags.c_contiguous and out.flags.c_contiguous
+
+
+def _copy_windows(array: np.ndarray, starts: np.ndarray, count: int, out: np.ndarray) -> None:
+    """Fill `out` with the `count` rows from each of the `starts`.
+
+    `np.take` would copy all the windows of the array first, and indexing has no `out`. So the
+    windows are gathered a few at a time, and copied on while they are in the CPU's cache.
+    """
+    row_bytes = out[:1].nbytes
+    shape = (len(array) - count + 1, count * row_bytes)
+    windows = np.ndarray(shape, np.uint8, bytes_of(array), strides=(row_bytes, 1))
+    out_windows = np.ndarray((len(starts), count * row_bytes), np.uint8, bytes_of(out))
+    at_once = _GATHERED_BYTES // (count * row_bytes)
+    for first in range(0, len(starts), at_once):
+        some = slice(first, first + at_once)
+        out_windows[some] = windows[starts[some]]
 
 
 def _copy_short_spans(source: memoryview, out: memoryview, spans: Spans) -> Spans:

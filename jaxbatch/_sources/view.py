@@ -112,6 +112,8 @@ class View(Composite):
             if (counts > 1).any():  # Rows that are consecutive here are scattered in the parts.
                 return super().copy_spans(spans, out, cache)
             spans = spans_of(self.index(starts), counts, at)
+        if len(self.parts) == 1:
+            return self._part(0).copy_spans(spans, out, cache)
         return self._copy_from_parts(group_spans(spans, self.edges), out, cache)
 
     def resolve(self, rows: Array) -> tuple[Source, Array]:
