@@ -126,6 +126,8 @@ class _Grid(NamedTuple):
 
 def _count_at_most(thresholds: np.ndarray, x: Array) -> Array:
     """Return how many of the thresholds are at most each element of `x`."""
+    if namespace(x) is np:
+        return np.searchsorted(thresholds, x, side="right")
     # The ranks are made equal, since the user may have turned off JAX's promotion of ranks.
     thresholds = thresholds.reshape((1,) * x.ndim + (-1,))
     return (x[..., None] >= thresholds).sum(-1, dtype=np.int32)

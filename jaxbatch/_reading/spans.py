@@ -58,9 +58,11 @@ def cut_at_edges(spans: Spans, edges: np.ndarray) -> tuple[np.ndarray, Spans]:
 
 def group_by(pieces: np.ndarray) -> tuple[np.ndarray, Groups]:
     """Return the order that sorts `pieces`, and where each distinct piece lies in that order."""
+    if not len(pieces):
+        return np.zeros(0, np.intp), []
+    if pieces.max() < 2**15:  # NumPy sorts 16 bits by their digits, which is several times quicker.
+        pieces = pieces.astype(np.int16)
     order = np.argsort(pieces, kind="stable")
-    if not len(order):
-        return order, []
     ordered = pieces[order]
     edges = run_edges(ordered)
     slices = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
