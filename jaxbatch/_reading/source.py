@@ -324,6 +324,8 @@ def _read_indices(source: Source, index: Any) -> PyTree:
         )
     if hasattr(index, "__index__") and np.ndim(index) == 0 and not is_traced(index):
         index = range(len(source))[index]  # A negative number counts from the end.
+        if source.spec.place != "device":
+            return source.examples(Request(np.array([index]), x64=dtypes.x64_enabled()))[0]
     rows = checks.indices("indices", index, len(source))
     if source.spec.place == "device":
         rows = jnp.asarray(rows)

@@ -180,11 +180,16 @@ class _GatheredRecords(Gathered, Collator):
         return fetched
 
     def map_records(self, items: list[Fetched], request: Request) -> None:
-        for i, item in enumerate(items):
-            group = item.record
-            if request.keys is not None:
-                group.keys = self.neighbours.keys(request.keys[i : i + 1])
-            group.items = map_or_replace(self.source, group.items, Request(group.rows, group.keys))
+        groups = [item.record for item in items]
+        rows = np.concatenate([group.rows for group in groups])
+        keys = None if request.keys is None else self.neighbours.keys(request.keys)
+        records = [record for group in groups for record in group.items]
+        records = map_or_replace(self.source, records, Request(rows, keys))
+        width = len(groups[0].items)
+        for i, group in enumerate(groups):
+            own = slice(i * width, (i + 1) * width)
+            group.items = records[own]
+            group.keys = None if keys is None else keys[own]
 
     def collate_records(self, items: list[Fetched], request: Request) -> PyTree:
         groups = [item.record for item in items]

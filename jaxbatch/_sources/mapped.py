@@ -33,6 +33,7 @@ from jaxbatch._running.threads import Pending, wait_for
 from jaxbatch._sources.dense import Dense
 
 _SMALL_GAP = 4096  # Skipping fewer bytes than this costs more than reading them.
+_FEW_PIECES = 8  # Reading so many one by one costs less than finding which are neighbours.
 _SCRATCH_BYTES = 2**23  # This bounds the memory for gaps that are read.
 
 
@@ -137,8 +138,9 @@ class MappedArray(Source):
         strides = tuple(self._strides[axis] for axis in near_axes)
         pieces = _read_pieces(file, offsets.ravel(), shape, strides, self._stored_dtype)
         pieces = pieces.reshape(*offsets.shape, *shape)
-        batch = pieces.transpose(np.argsort([0, *far_axes, *near_axes]))
-        return np.ascontiguousarray(batch, self.dtype)
+        if far_axes:
+            pieces = pieces.transpose(np.argsort([0, *far_axes, *near_axes]))
+        return np.ascontiguousarray(pieces, self.dtype)
 
     def _copy_from_file(self, file: LocalFile, spans: Spans, out: np.ndarray) -> Pending:
         # One of many shards gets only a span or two, for which Python is quicker than NumPy.
@@ -220,8 +222,9 @@ def _read_pieces(
     before, after = _reach(shape, strides, dtype)
     piece_bytes = before + after
 
-    # Large contiguous pieces are read straight into their places.
-    if strides == out.strides[1:] and piece_bytes >= _SMALL_GAP // 4:
+    # Contiguous pieces that are large or few are read straight into their places.
+    is_worth_a_call_each = piece_bytes >= _SMALL_GAP // 4 or len(offsets) <= _FEW_PIECES
+    if strides == out.strides[1:] and is_worth_a_call_each:
         places = zip(offsets[order].tolist(), (order * piece_bytes).tolist(), strict=True)
         wait_for(file.read([(offset, piece_bytes, at) for offset, at in places], bytes_of(out)))
         return out

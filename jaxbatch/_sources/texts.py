@@ -41,7 +41,7 @@ class Texts(Source):
     def read(self, request: Request) -> np.ndarray:
         rows = np.asarray(request.rows, np.int64)
         both_ends = self._offsets.read(Request(np.concatenate([rows, rows + 1])))
-        starts, stops = np.split(both_ends, 2)
+        starts, stops = both_ends.reshape(2, len(rows))
         is_damaged = (starts < 0) | (stops < starts) | (stops > len(self._items))
         if is_damaged.any():
             row = rows[is_damaged.argmax()]

@@ -32,6 +32,8 @@ _PLUGINS = {
 }
 _BY_OPENCV = "JPEG", "PNG", "WEBP"
 _PNG_HEADER_BYTES = 33
+_JPEG_SCAN = b"\xff\xda"  # A JPEG's header ends with this marker's segment, whose length follows.
+_SHORT_JPEG_HEADER = 1024
 _MOST_PIXELS = 2**28
 # These are tags of TIFF and EXIF.
 _BITS_PER_SAMPLE = 258
@@ -203,14 +205,20 @@ class ImageFile:
 
 def _header_of(content: bytes) -> _Header:
     if content.startswith(b"\x89PNG"):
-        return _png_header(content[:_PNG_HEADER_BYTES])
+        # Pillow sees only the first chunk. It refuses large colour profiles, which OpenCV skips.
+        return _recent_header(content[:_PNG_HEADER_BYTES] + b"\0\0\0\0IDAT")
+    scan = content.find(_JPEG_SCAN, 0, _SHORT_JPEG_HEADER)
+    if content.startswith(b"\xff\xd8") and scan > 0:
+        end = scan + 2 + int.from_bytes(content[scan + 2 : scan + 4])
+        with contextlib.suppress(Exception):  # Those two bytes may have been part of a table.
+            return _recent_header(content[:end])
     return _read_header(content)
 
 
 @functools.lru_cache(maxsize=256)
-def _png_header(first_chunk: bytes) -> _Header:
-    """Pillow sees no other chunk, since it refuses large colour profiles, which OpenCV skips."""
-    return _read_header(first_chunk + b"\0\0\0\0IDAT")
+def _recent_header(head: bytes) -> _Header:
+    """A dataset's small images mostly begin alike, and their headers cost as much as the pixels."""
+    return _read_header(head)
 
 
 def _read_header(content: bytes) -> _Header:
