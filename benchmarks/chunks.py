@@ -36,29 +36,27 @@ def arrays(folder, options, report):
                 "x", data=images, chunks=chunks, compression="gzip", compression_opts=1
             ),
         }
-        for name, store in stores.items():
-            contenders = {
-                "lanes": jb.Loader(KEY, store, jb.Chunks(store, 64)).__iter__,
-                "ours in order": jb.Loader(None, store, 64).__iter__,
-                "by hand": lambda x=store: (
-                    b for i in range(0, n, 256) for b in np.split(x[i : i + 256], 4)
-                ),
-            }
-            cost = compare(
-                {who: whole_epoch(f) for who, f in contenders.items()}, min(options.rounds, 3)
-            )
-            table.append([name, *(c / (n / 64) * 1e6 for c in cost.values())])
-            in_order = min(cost["ours in order"], cost["by hand"])
-            report.ratio(
-                f"{name}: time in lanes over the quickest in order",
-                cost["lanes"] / in_order,
-                at_most=1.5,
-            )
-    report.table(
-        "Microseconds per batch of images",
-        ["", "`Chunks`", "in order", "a chunk at a time by hand"],
-        table,
-    )
+    stores["gzipped HDF5"] = h5py.File(folder / "x.h5")["x"]  # The workers open it to read.
+    in_processes = {"sharding": "host", "workers": 2, "processes": True}
+    for name, store in stores.items():
+        contenders = {
+            "`Chunks`": jb.Loader(KEY, store, jb.Chunks(store, 64), sharding="host").__iter__,
+            "in order": jb.Loader(None, store, 64, sharding="host").__iter__,
+            "a chunk at a time by hand": lambda x=store: (
+                b for i in range(0, n, 256) for b in np.split(x[i : i + 256], 4)
+            ),
+            "`Chunks`, two processes": jb.Loader(
+                KEY, store, jb.Chunks(store, 64), **in_processes
+            ).__iter__,
+            "in order, two processes": jb.Loader(None, store, 64, **in_processes).__iter__,
+        }
+        cost = compare({who: whole_epoch(f) for who, f in contenders.items()}, options.rounds)
+        table.append([name, *(c / (n / 64) * 1e6 for c in cost.values())])
+        in_order = min(cost["in order"], cost["a chunk at a time by hand"])
+        for ours in "`Chunks`", "`Chunks`, two processes":
+            label = f"{name}, {ours}: speed over one process in order"
+            report.ratio(label, in_order / cost[ours], at_least=0.9)
+    report.table("Microseconds per batch of images", ["", *contenders], table)
 
 
 def hugging_face(folder):
@@ -113,18 +111,19 @@ def tables(folder, options, report):
                 yield {name: x.to_numpy() for name, x in zip(columns, batch.columns, strict=True)}
 
     epochs = {
-        "`Chunks`": jb.Loader(KEY, data, jb.Chunks(data, 256)).__iter__,
-        "pyarrow in order, as NumPy": in_order,
+        "`Chunks`": jb.Loader(KEY, data, jb.Chunks(data, 256), sharding="host").__iter__,
+        "pyarrow in order": in_order,
+        "jaxbatch in order": jb.Loader(None, data, 256, sharding="host").__iter__,
     }
     contenders = {name: lambda f=f: whole_epoch(f)() / steps for name, f in epochs.items()}
     for name, epoch in available(
         {"Hugging Face's streaming shuffle": hugging_face}, folder
     ).items():
         contenders[name] = per_batch(epoch, steps, 2 * options.limit, lambda _: None)
-    cost = compare(contenders, min(options.rounds, 3))
+    cost = compare(contenders, options.rounds)
     report.per_batch("Parquet", cost)
-    ours, plain, *streaming = cost.values()
-    report.ratio("Parquet: time in lanes over pyarrow in order", ours / plain, at_most=2)
+    ours, plain, _, *streaming = cost.values()
+    report.ratio("Parquet: speed over pyarrow in order", plain / ours, at_least=0.9)
     report.ratio(
         "Parquet: speed over Hugging Face's streaming shuffle",
         streaming[0] / ours if streaming else None,

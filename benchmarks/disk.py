@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.timing import compare, consume, per_batch, timed
+from benchmarks.timing import compare, consume, keep_freed_memory, per_batch, timed
 
 BATCH = 64
 CACHED = {"8 bytes": (2, 1024), "2 kB": (512, 512), "40 kB": (10_000, 64)}  # floats, and batch size
@@ -62,6 +62,10 @@ def ours(array, size, seed):
     return jb.Loader(jax.random.key(seed), array, size, sharding="host").stream()
 
 
+def ours_in_threads(array, size, seed):
+    return jb.Loader(jax.random.key(seed), array, size, sharding="host", workers=2).stream()
+
+
 def cold_reading(path, loader):
     """A contender: the first 256 batches of a file that has just been dropped from the cache."""
     seeds = itertools.count()
@@ -82,11 +86,11 @@ def cached_reading(array, size, loader, limit):
 
 def speed(path, name, size, options, report):
     """Gives the rows of the table of times."""
-    loaders, table = (ours, memmap_loop, take_loop, advised_loop), []
+    loaders, table = (ours, ours_in_threads, memmap_loop, take_loop, advised_loop), []
 
     def record(label, cost, target):
         table.append([label, *(cost[f] * 1e6 if f in cost else "" for f in loaders)])
-        quickest = min(seconds for f, seconds in cost.items() if f is not ours)
+        quickest = min(seconds for f, seconds in cost.items() if f in loaders[2:])
         label = f"Disk, {label}: speed over the quickest memory map"
         report.ratio(label, quickest / cost[ours], at_least=target)
 
@@ -94,8 +98,11 @@ def speed(path, name, size, options, report):
     record(f"{BATCH} rows of {name}, not cached", cost, 0.9)
     array = np.load(path, mmap_mode="r")
     array.reshape(-1)[::1024].sum()  # in the cache, and in the mapping too
-    contenders = {f: cached_reading(array, size, f, options.limit / 2) for f in loaders[:3]}
-    record(f"{size:,} rows of {name}, cached", compare(contenders, 2 * options.rounds), 0.9)
+    contenders = {f: cached_reading(array, size, f, options.limit / 2) for f in loaders[:4]}
+    cost = compare(contenders, 2 * options.rounds)
+    record(f"{size:,} rows of {name}, cached", cost, 0.9)
+    label = f"Disk, {size:,} rows of {name}, cached: speed over `memmap[rows]`"
+    report.ratio(label, cost[memmap_loop] / cost[ours], at_least=1)
     return table
 
 
@@ -113,11 +120,19 @@ def epoch_memory(path):
 
 def files(folder, options, report):
     floats, table = int(540_000_000 * options.scale), []
+    keep_freed_memory()
     for name, (width, size) in CACHED.items():
         path = write(folder / f"{width}.npy", max(floats // width, size), width)
         table += speed(path, name, size, options, report)
         path.unlink()
-    header = ["", "jaxbatch", "`memmap[rows]`", "`take` from the map", "with `madvise`"]
+    header = [
+        "",
+        "jaxbatch",
+        "two threads",
+        "`memmap[rows]`",
+        "`take` from the map",
+        "with `madvise`",
+    ]
     report.table("Microseconds per batch from a file", header, table)
 
     for times in 1, 10:

@@ -142,9 +142,9 @@ def webdataset(folder):
     return torch_batches(shards.shuffle(256).map(jpg_crop))
 
 
-def sustained(batches, limit, queued=6):
+def sustained(batches, limit, queued=6, consume=lambda _: None):
     """Whatever was prefetched while the others ran is drained first, and counts for nobody."""
-    timing = per_batch(lambda: batches, math.inf, limit, lambda _: None)
+    timing = per_batch(lambda: batches, math.inf, limit, consume)
 
     def run():
         for _ in itertools.islice(batches, queued):

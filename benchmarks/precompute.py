@@ -83,11 +83,15 @@ def tokenising(folder, options, report):
             "Hugging Face, two processes": lambda: hugging_face(2),
         }
     )
-    cost = compare(contenders, min(options.rounds, 3))
+    cost = compare(contenders, min(options.rounds, 5))
     report.table(f"Tokenising {count:,} texts", ["", "Seconds"], list(map(list, cost.items())))
-    for ours in "two threads", "two processes":
-        speed = speed_over(cost, "Hugging Face", f"jaxbatch, {ours}")
-        report.ratio(f"Tokenising with {ours}: speed over Hugging Face", speed, at_least=1)
+    for ours, theirs in [
+        ("jaxbatch", "Hugging Face"),
+        ("jaxbatch, two threads", "Hugging Face"),
+        ("jaxbatch, two processes", "Hugging Face, two processes"),
+    ]:
+        speed = cost[theirs] / cost[ours] if theirs in cost else None
+        report.ratio(f"Tokenising, {ours}: speed over {theirs}", speed, at_least=1.1)
 
 
 def fashion(folder, options, report):

@@ -22,6 +22,7 @@ from tests.recipes import write
 from tests.recipes.page import recipes
 
 KEY, OURS = jax.random.key(0), "jaxbatch"
+TARGETS = {"imagenet": 1.1, "Octo": 1.2}
 
 
 class Race:
@@ -51,9 +52,8 @@ class Race:
 
     def record(self, name, cost, starts):
         best = min(cost.keys() - {OURS}, key=cost.get, default=None)
-        self.report.ratio(
-            f"Recipe for {name}: speed over the original", best and cost[best] / cost[OURS]
-        )
+        label = f"Recipe for {name}: speed over the original"
+        self.report.ratio(label, best and cost[best] / cost[OURS], at_least=TARGETS.get(name))
         self.rows += [[name, who, 1e6 * cost[who], starts[who]] for who in cost]
 
     @functools.cached_property

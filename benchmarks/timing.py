@@ -63,6 +63,14 @@ def per_batch(epoch, steps, limit, consume=jax.block_until_ready):
     return run
 
 
+def keep_freed_memory():
+    """Have glibc use freed memory again, which makes a peer that allocates each batch quickest.
+
+    It does so for every block that is smaller than the largest it has freed, up to 32 MiB.
+    """
+    bytearray(30 * 2**20)
+
+
 def peak_added(function):
     """The MB that `function()` adds to the peak resident set, mapped pages included. Linux only."""
 

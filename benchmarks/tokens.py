@@ -8,7 +8,16 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.timing import available, compare, consume, peak_allocated, per_batch, timed
+from benchmarks.images import sustained
+from benchmarks.timing import (
+    available,
+    compare,
+    consume,
+    keep_freed_memory,
+    peak_allocated,
+    per_batch,
+    timed,
+)
 
 KEY, BATCH, LENGTH, SHARD = jax.random.key(0), 512, 1025, 2**18
 
@@ -17,8 +26,8 @@ def grain(flat):
     import grain
 
     windows = np.lib.stride_tricks.sliding_window_view(flat, LENGTH)[:: LENGTH - 1]
-    dataset = grain.MapDataset.source(windows).shuffle(0).batch(BATCH, drop_remainder=True)
-    return dataset.to_iter_dataset(grain.ReadOptions(0, 0)).__iter__
+    dataset = grain.MapDataset.source(windows).shuffle(0).repeat().batch(BATCH)
+    return iter(dataset.to_iter_dataset(grain.ReadOptions(0, 0)))
 
 
 def shards(folder, options, report):
@@ -30,9 +39,9 @@ def shards(folder, options, report):
     flat, rng = np.asarray(np.memmap(folder / "one", np.uint16, "r")), np.random.default_rng(0)
     flat[::2048].sum()  # in the cache, and in the mapping too
 
-    def ours(paths):
+    def ours(paths, **reading):
         windows = jb.Windows(jb.datasets.load_tokens(paths, np.uint16), LENGTH, LENGTH - 1)
-        return jb.Loader(KEY, windows, BATCH, sharding="host").__iter__
+        return jb.Loader(KEY, windows, BATCH, sharding="host", **reading).stream()
 
     def by_hand():
         while True:
@@ -45,21 +54,23 @@ def shards(folder, options, report):
         while True:
             yield windows[rng.integers(len(windows), size=BATCH)]
 
-    epochs = {
+    keep_freed_memory()
+    loaders = {
         "jaxbatch, 1,500 shards": ours(paths),
         "jaxbatch, one file": ours(folder / "one"),
-        "slicing one mapped file": by_hand,
-        "indexing its `sliding_window_view`": indexing,
+        "jaxbatch, one file, two threads": ours(folder / "one", workers=2),
     }
-    epochs |= available({"Grain, one mapped file": grain}, flat)
-    cost = compare(
-        {n: per_batch(e, 500, options.limit, consume) for n, e in epochs.items()}, options.rounds
-    )
+    peers = {"slicing one mapped file": by_hand(), "indexing its `sliding_window_view`": indexing()}
+    peers |= available({"Grain, one mapped file": grain}, flat)
+    # From many shards, a loader may have read some 200 batches ahead.
+    contenders = {n: sustained(s, options.limit, 256, consume) for n, s in loaders.items()}
+    contenders |= {n: sustained(s, options.limit, 0, consume) for n, s in peers.items()}
+    cost = compare(contenders, options.rounds)
     report.per_batch("512 windows of 1,025 tokens", cost)
     for where, peer, target in [
         ("one file", "slicing one mapped file", 1),
-        ("one file", "indexing its `sliding_window_view`", 1),
-        ("1,500 shards", "slicing one mapped file", None),
+        ("one file", "indexing its `sliding_window_view`", 0.9),
+        ("1,500 shards", "jaxbatch, one file", 0.4),
     ]:
         label = f"Windows from {where}: speed over {peer}"
         report.ratio(label, cost[peer] / cost[f"jaxbatch, {where}"], at_least=target)

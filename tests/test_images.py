@@ -390,3 +390,15 @@ def test_a_mask_follows_its_photograph_and_gets_no_new_values(size, seed):
         columns = left + ((np.arange(size[1]) + 0.5) * width / size[1]).astype(int)
         np.testing.assert_array_equal(mask, labels[np.ix_(rows, columns)], strict=True)
         assert (crop(photo, nearest=True) == images.decode(photo)[np.ix_(rows, columns)]).all()
+
+
+def test_jpegs_that_begin_alike_keep_their_own_sizes():
+    """A comment or a table may hold the two bytes that end the header."""
+    for options in {}, {"comment": b"\xff\xda\0\2"}, {"qtables": [[255, 218] * 32] * 2}:
+        for picture in SMALL, SMALL.resize((64, 97)), SMALL.convert("L"), SMALL.convert("CMYK"):
+            encoded = encode(picture, "JPEG", **options)
+            for _ in range(2):
+                _, box = images.center_crop(
+                    encoded, picture.size[::-1], fraction=1, return_box=True
+                )
+                assert box == (0, 0, picture.height, picture.width)

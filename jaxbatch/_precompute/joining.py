@@ -5,6 +5,7 @@ That has to wait for the last piece, since only then is the dtype of each field 
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -86,19 +87,22 @@ def _write_part(folder: Folder, part: Path, fields: list[Field], pieces: list[Pa
                 writers.append(_FieldWriter(fields[number], files, lengths[number]))
             # The first pass reads every field, so that it tests the checksums.
             wanted = range(len(fields)) if first == 0 else numbers
-            for columns in _all_blocks(pieces, wanted):
-                for writer, column in zip(writers, columns, strict=False):
-                    writer.add(column)
+            for piece in pieces:
+                for columns in _blocks_of(piece, wanted, is_last_pass=numbers.stop == len(fields)):
+                    for writer, column in zip(writers, columns, strict=False):
+                        writer.add(column)
     for name, draft in drafts.items():
         publish(draft, part / name)
 
 
-def _all_blocks(pieces: list[Path], fields: range) -> Iterator[list[Column]]:
-    for piece in pieces:
-        with open(piece, "rb") as file:
-            _, blocks = read_end(file, piece)
-            for block in blocks:
-                yield read_block(file, piece, block, fields)
+def _blocks_of(piece: Path, fields: range, *, is_last_pass: bool) -> Iterator[list[Column]]:
+    with open(piece, "rb") as file:
+        _, blocks = read_end(file, piece)
+        for block in blocks:
+            yield read_block(file, piece, block, fields)
+        if is_last_pass and hasattr(os, "posix_fadvise"):
+            # The part can then take over the piece's place in the page cache.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _array_lengths(fields: list[Field], pieces: list[Path]) -> list[dict[str, int]]:

@@ -225,7 +225,9 @@ class _Gathered:
     def _has_negative(self) -> bool:
         """It is asked once the block is full."""
         signed = [flat for flat in self._flats if flat.dtype.kind == "i"]
-        return bool(signed) and bool(np.concatenate(signed, None).min(initial=0) < 0)
+        if len(signed) > 64:  # So many are small, and one look at them all is quicker.
+            signed = [np.concatenate(signed, None)]
+        return any(flat.min(initial=0) < 0 for flat in signed)
 
     def _first_rounded(self) -> range | None:
         """Return the first rows with an integer that float64 cannot hold."""

@@ -87,16 +87,25 @@ def _values(feature: Any) -> np.ndarray | list[bytes]:
     return feature.bytes_list.value[:]
 
 
-def _each_with(contents: list[bytes], end: Any) -> bytes:
-    """Join messages, each followed by a marker that shows where it ended after merging."""
-    return end.SerializeToString().join([*contents, b""])
+def _merged(message: Any, contents: list[bytes], end: bytes) -> Any:
+    """Parse messages as one. Each is followed by the marker `end`, which shows where it ended."""
+    return message.FromString(end.join([*contents, b""]))
+
+
+@functools.cache
+def _end_of_example() -> bytes:
+    end = _messages().Examples(features={"feature": {"keys": [_END_KEY], "values": [b""]}})
+    return end.SerializeToString()
+
+
+@functools.cache
+def _end_of_feature(kind: str) -> bytes:
+    return _messages().Feature(**{kind: {"value": [_END_VALUE]}}).SerializeToString()
 
 
 def _by_name(stored: list[bytes], names: list[str]) -> dict[str, list[bytes]]:
     """Return every record's feature for each name. All have to have just these names."""
-    message = _messages().Examples
-    end = message(features={"feature": {"keys": [_END_KEY], "values": [b""]}})
-    merged = message.FromString(_each_with(stored, end))
+    merged = _merged(_messages().Examples, stored, _end_of_example())
     keys = merged.features.feature.keys[:]
     values = merged.features.feature.values[:]
     expected = [*map(str.encode, names), _END_KEY]
@@ -119,16 +128,14 @@ def _by_name(stored: list[bytes], names: list[str]) -> dict[str, list[bytes]]:
 def _stacked(features: list[bytes], first: np.ndarray) -> np.ndarray:
     """Return the features as rows. All have to have the dtype and the length of `first`."""
     kind = next(kind for kind, dtype in _DTYPES.items() if dtype == first.dtype)
-    message = _messages().Feature
-    end = message(**{kind: {"value": [_END_VALUE]}})
-    merged = message.FromString(_each_with(features, end))
+    merged = _merged(_messages().Feature, features, _end_of_feature(kind))
     values = np.array(getattr(merged, kind).value, first.dtype)
     if len(merged.ListFields()) > 1 or len(values) != len(features) * (len(first) + 1):
         raise _Unlike
-    rows = values.reshape(len(features), -1)[:, :-1]
-    if (rows == _END_VALUE).any():
+    rows = values.reshape(len(features), -1)[:, :-1].copy()
+    if (rows == rows.dtype.type(_END_VALUE)).any():
         raise _Unlike
-    return rows.copy()
+    return rows
 
 
 def _has_other_fields(example: Any) -> bool:

@@ -2,9 +2,12 @@
 
 import array
 import codecs
+import functools
+import importlib
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -33,7 +36,8 @@ def load_jsonl(paths: Paths, *, cache: PathLike | None = None, filesystem: Any =
     """The lines of JSONL files, as records by position. Each is what `json.loads` gives.
 
     Blank lines are no records. A `.json` file that is one array gives its items. Plain files allow
-    a full shuffle. A compressed file is a chunk, for `Chunks`; `.zst` needs the `zstd` extra.
+    a full shuffle. A compressed file is a chunk, for `Chunks`; `.zst` needs the `zstd` extra. The
+    `json` extra gives the same records more quickly.
 
     Args:
         paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs. A
@@ -161,13 +165,10 @@ def _lines_in(block: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 class _Json(Decoder):
     def one(self, stored: bytes) -> Any:
-        try:  # For the usual line, this gives the same as `json.loads` in half the time.
-            text = stored.decode()
-            record, end = _parse(text)
-            if text[end:] == "\n":
-                return record
-        except ValueError:
-            pass
+        try:
+            return _quick_parser()(stored)
+        except Exception:
+            pass  # `json.loads` also takes NaN, a BOM and half a surrogate pair, and names faults.
         try:
             return json.loads(stored.partition(b"\n")[0])
         except UnicodeDecodeError as error:
@@ -177,3 +178,21 @@ class _Json(Decoder):
             if b"\r" in stored.strip():
                 cause += "; lines have to end in LF or CRLF"
             raise ValueError(f"it is not JSON ({cause})") from None
+
+
+@functools.cache
+def _quick_parser() -> Callable[[bytes], Any]:
+    """Return a function that gives what `json.loads` does for the usual line, and else raises."""
+    try:
+        return importlib.import_module("msgspec.json").Decoder().decode
+    except ImportError:
+        return _parse_usual_line
+
+
+def _parse_usual_line(line: bytes) -> Any:
+    """This takes half the time of `json.loads`, which looks for the encoding and for spaces."""
+    text = line.decode()
+    record, end = _parse(text)
+    if text[end:] != "\n":
+        raise ValueError("There is more after the value.")
+    return record

@@ -5,6 +5,7 @@ import lzma
 import random
 import shutil
 import subprocess
+import sys
 import zlib
 
 import pytest
@@ -198,3 +199,37 @@ def test_a_line_past_the_limit_is_refused(monkeypatch, tmp_path):
     assert len(load_jsonl(write(tmp_path, "a.jsonl", b"1\n\n" + b"1" * 2**22))) == 2
     with pytest.raises(ValueError, match="4,194,304 bytes.*line 3"):
         load_jsonl(write(tmp_path, "a.jsonl", b"1\n\n" + b"1" * (2**22 + 1)))
+
+
+@pytest.fixture(params=["msgspec", "without the extra"])
+def either_parser(request, monkeypatch):
+    if request.param == "msgspec":
+        pytest.importorskip("msgspec")
+    else:
+        monkeypatch.setitem(sys.modules, "msgspec.json", None)
+    _jsonl._quick_parser.cache_clear()
+    assert (_jsonl._quick_parser() is _jsonl._parse_usual_line) == (request.param != "msgspec")
+    yield
+    _jsonl._quick_parser.cache_clear()
+
+
+def test_either_parser_gives_what_json_loads_does(either_parser, tmp_path):
+    draw = random.Random(0)
+    lines = [
+        *["-0", "-0.0", "1e999", "-1e999", "1E-999", "5e-324", "1.0", "1e2", "NaN", "-Infinity"],
+        *[r'"\ud800"', r'"\ud83d\ude00"', r'"\u0000\/"', '{"b": 1, "a": 2, "b": 3}', " [ ] "],
+        *(str(sign * 2**bits + 1) for bits in (53, 63, 64, 200) for sign in (1, -1)),
+        *(f"{draw.getrandbits(90)}.{draw.getrandbits(70)}e{i - 360}" for i in range(700)),
+    ]
+    data = load_jsonl(write(tmp_path, "a.jsonl", "\n".join([*lines, ""]).encode()))
+    assert repr(list(data)) == repr(list(map(json.loads, lines)))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"[1,]", b"01", b"1.", b'"\t"', b'"\\x"', b"{} {}", b'"\xff"', b'{"\xc3": 1}', b"{1: 2}"],
+)
+def test_either_parser_refuses_what_json_loads_does(either_parser, line, tmp_path):
+    data = load_jsonl(write(tmp_path, "a.jsonl", b"1\n" + line + b"\n"))
+    with pytest.raises(ValueError, match="line 2: it is not"):
+        data[1]

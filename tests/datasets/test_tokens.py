@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch._sources.mapped import MappedArray
 from jaxbatch.datasets import load_megatron, load_tokens
 from tests.datasets.test_idx import write
-from tests.helpers import run_python
+from tests.helpers import KEY, run_python
 
 TOKENS = np.arange(100, 130, dtype="<u2")
 
@@ -156,3 +157,18 @@ def test_a_shard_that_is_rewritten_while_it_is_mapped_is_an_error(tmp_path):
     write(tmp_path, "a.bin", b"\1" * 2**16)
     with pytest.raises(ValueError, match="a.bin.*changed"):
         jb.take(tokens, np.arange(0, 2**15, 99))
+
+
+@pytest.mark.parametrize("sharding", ["host", None])
+def test_many_shards_are_visited_for_many_batches_at_once(sharding, monkeypatch, tmp_path):
+    tokens = np.arange(200 * 2**15, dtype=np.int32)
+    for i, shard in enumerate(np.split(tokens, 200)):
+        shard.tofile(tmp_path / f"{i:03}.bin")
+    visits, copy_spans = [], MappedArray.copy_spans
+    monkeypatch.setattr(MappedArray, "copy_spans", lambda *a: visits.append(1) or copy_spans(*a))
+    stored = jb.Windows(load_tokens(tmp_path, np.int32), 1025, 1024)
+    batches = jb.Loader(KEY, stored, 512, sharding=sharding).stream(96)
+    expected = jb.Loader(KEY, jb.Windows(tokens, 1025, 1024), 512, sharding="host").stream(96)
+    for batch, wanted in zip(batches, expected, strict=True):
+        assert np.array_equal(batch, wanted)
+    assert 200 < len(visits) < 200 * 12  # Each block has 3 batches, and so would make 32 rounds.

@@ -135,3 +135,16 @@ def test_many_sequences_of_any_lengths_are_copied_exactly(dtype, row, longest):
     for into, i in zip(expected, rows, strict=True):
         into[: lengths[i]] = values[offsets[i] : offsets[i + 1]]
     np.testing.assert_array_equal(jb.take(jb.Ragged(values, offsets), rows).data, expected)
+
+
+@pytest.mark.parametrize("row", [(), (3,)])
+@pytest.mark.parametrize("length", [32, 129, 340, 1024, 1025])
+@pytest.mark.parametrize("count", [63, 64, 1100])
+def test_windows_are_slices_however_they_are_copied(row, length, count, tmp_path):
+    rng = np.random.default_rng(length)
+    tokens = rng.integers(2**31, size=(5000, *row), dtype=np.int32)
+    last = len(tokens) - length
+    starts = np.r_[0, last, rng.integers(last, size=count - 2)]
+    expected = np.stack([tokens[start : start + length] for start in starts])
+    for stored in tokens, memmap(tmp_path, tokens):
+        assert_same(jb.take(jb.Windows(stored, length, stride=1), starts), expected)

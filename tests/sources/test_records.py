@@ -1,3 +1,5 @@
+import zlib
+
 import chex
 import jax
 import numpy as np
@@ -352,3 +354,18 @@ def test_no_rows_of_records_over_a_source_is_a_plain_error():
     records = jb.Records(jb.Windows(np.arange(9), 3), map=lambda rng, window: window)
     with pytest.raises(ValueError, match="record by record"):
         jb.take(records, [])
+
+
+@pytest.mark.parametrize("size", [3, 64])
+def test_a_records_generator_is_numpys_for_its_key(size):
+    """The keys are worked out with JAX alone, and they decide draws that must never change."""
+    data = {"x": jb.Records(range(2 * size), map=lambda rng, _: rng.integers(2**31, size=3))}
+    leaf_key = jax.random.fold_in(KEY, 0xBA7C0004)
+    leaf_key = jax.random.fold_in(leaf_key, zlib.crc32(b"data['x']"))
+    for step, batch in enumerate(jb.Loader(KEY, data, size, sharding="host")):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(
+            jax.random.fold_in(leaf_key, step), np.arange(size)
+        )
+        generators = map(np.random.default_rng, np.asarray(jax.random.key_data(keys)))
+        assert_same(batch["x"], np.stack([rng.integers(2**31, size=3) for rng in generators]))
+    assert step == 1
