@@ -111,7 +111,9 @@ def choose(
     elif depth and not options.processes:
         if not on_cpu and not any(source.spec.runs_user_code for source in reader.sources.values()):
             threads = min(depth, free_cores, _MOST_COPY_THREADS)
-        cost = sum(reader.copying_costs.values()) * plan.width * steps_per_read
+        # A read that is long because of its many files is not split: each thread would visit all.
+        copied_steps = steps_per_read if reader.cache else length
+        cost = sum(reader.copying_costs.values()) * plan.width * copied_steps
         wanted = min(cost // _BYTES_PER_THREAD, _MOST_COPY_THREADS)
         copy_threads = max(1, min(wanted, free_cores // threads))
 

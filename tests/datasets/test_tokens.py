@@ -171,4 +171,4 @@ def test_many_shards_are_visited_for_many_batches_at_once(sharding, monkeypatch,
     expected = jb.Loader(KEY, jb.Windows(tokens, 1025, 1024), 512, sharding="host").stream(96)
     for batch, wanted in zip(batches, expected, strict=True):
         assert np.array_equal(batch, wanted)
-    assert 200 < len(visits) < 200 * 12  # Each block has 3 batches, and so would make 32 rounds.
+    assert 200 < len(visits) < 200 * 12  # A read of each block of 3 batches would make 32.
