@@ -94,7 +94,8 @@ def fashion(folder, options, report):
         "Grain, ArrayRecord": iter(source.to_iter_dataset(grain.ReadOptions(0, 0)).batch(128)),
     }
     cost = race("Fashion-MNIST from TFDS", 128, streams, options, report)
-    report.ratio("TFDS: speed of one thread over as_dataset", speed_over(cost, "as_dataset"))
+    one_thread = speed_over(cost, "as_dataset")
+    report.ratio("TFDS: speed of one thread over as_dataset", one_thread, at_least=1.2)
     with_processes = speed_over(cost, "as_dataset", "jaxbatch, processes")
     report.ratio("TFDS: the same with a process for each core", with_processes, at_least=1.2)
     cached = speed_over(cost, "TFDS, decoded", "jaxbatch, decoded once and cached")
