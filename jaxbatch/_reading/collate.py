@@ -180,21 +180,16 @@ def _collator(source: Source, part: tuple[int, ...]) -> Collator:
 
 
 def _map(source: Source, items: list[Fetched], request: Request) -> None:
-    parts = [item.part for item in items]
-    if len(set(parts)) == 1:
-        _map_part(_collator(source, parts[0]), items, request)
-        return
     slots_by_part = collections.defaultdict(list)
-    for slot, part in enumerate(parts):
-        slots_by_part[part].append(slot)
+    for slot, item in enumerate(items):
+        slots_by_part[item.part].append(slot)
     for part, slots in slots_by_part.items():
-        _map_part(_collator(source, part), [items[slot] for slot in slots], request.only(slots))
-
-
-def _map_part(collator: Collator, items: list[Fetched], request: Request) -> None:
-    for item in items:
-        item.collator = collator
-    collator.map_records(items, request)
+        collator = _collator(source, part)
+        own_items = [items[slot] for slot in slots]
+        for item in own_items:
+            item.collator = collator
+        own_request = request if len(slots_by_part) == 1 else request.only(slots)
+        collator.map_records(own_items, own_request)
 
 
 def _following(source: Source, one_row: Request) -> Iterator[Request]:

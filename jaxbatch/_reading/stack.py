@@ -77,7 +77,7 @@ class _Stacker:
         first = values[0]
         if not self.like_torch and _is_pytree_dataclass(first):
             return self._stack_dataclasses(values, path)
-        keys = self._shared("the fields", self._keys_of_each(values), path)
+        keys = self._shared("the fields", [self._keys(value) for value in values], path)
         if keys is None:
             return self._stack_arrays(values, path)
 
@@ -137,14 +137,9 @@ class _Stacker:
         top_level = jax.tree.structure(first, lambda node: node is not first and node is not None)
         return jax.tree.unflatten(top_level, list(fields.values()))
 
-    def _keys_of_each(self, values: Sequence[Any]) -> list[Collection[Any] | None]:
-        if set(map(type, values)) == {dict}:  # These are the usual records, and need no more tests.
-            return list(map(dict.keys, values))
-        return list(map(self._keys, values))
-
     def _keys(self, value: Any) -> Collection[Any] | None:
         """Return the keys of a container, or `None` for a value that becomes one array."""
-        if isinstance(value, Mapping):
+        if type(value) is dict or isinstance(value, Mapping):  # The first test is much quicker.
             return value.keys()
         if isinstance(value, tuple | list) and (self.like_torch or not _is_list_of_numbers(value)):
             return range(len(value))
@@ -153,8 +148,6 @@ class _Stacker:
     def _shared(self, what: str, of_each_record: list[Any], path: _Path) -> Any:
         """Return something that all the records have to agree on, or raise if they do not."""
         first = of_each_record[0]
-        if of_each_record.count(first) == len(of_each_record):
-            return first
         for number, own in zip(self.numbers, of_each_record, strict=True):
             if own == first:
                 continue

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from jaxbatch._running.stacks import waits_for
-from jaxbatch._running.threads import Stopped, Worker, check_stopped, client_of
+from jaxbatch._running.threads import Worker, check_stopped, client_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,13 +51,11 @@ def turn(handle: object) -> Iterator[bool]:
 def in_turns(handle: object, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Return `work(item)` for each item. Threads that wait may have a turn between two items."""
     thread = threading.current_thread()
-    worker = thread if isinstance(thread, Worker) else None
     results = []
     with turn(handle) as is_new:
         began = time.monotonic()
         for item in items:
-            if worker and worker.stopped:
-                raise Stopped
+            check_stopped()
             if is_new and _waiting and time.monotonic() > began + _SHORTEST_TURN:
                 _release(thread)
                 _acquire(thread, handle)

@@ -51,15 +51,15 @@ class Dense(Source):
         if len(spans) >= _MANY_SPANS:
             starts, counts, at = spans.T
             count = int(counts[0])
-            are_windows = (counts == count).all() and (at[1:] - at[:-1] == count).all()
+            are_windows = (counts == count).all() and (np.diff(at) == count).all()
             if are_windows and count == 1:
                 _copy_rows(array, starts, out[at[0] : at[-1] + 1])
                 return []
             if _can_copy_bytes(array, out):
-                if are_windows and _SHORT_SPAN_BYTES < out[:count].nbytes <= _LONG_SPAN_BYTES:
+                row_bytes = out[0:1].nbytes
+                if are_windows and _SHORT_SPAN_BYTES < count * row_bytes <= _LONG_SPAN_BYTES:
                     _copy_windows(array, starts, count, out[at[0] : at[-1] + count])
                     return []
-                row_bytes = out[0:1].nbytes
                 left_over = _copy_short_spans(bytes_of(array), bytes_of(out), spans * row_bytes)
                 spans = left_over // row_bytes
         for start, count, at in spans.tolist():

@@ -153,6 +153,12 @@ class _Group:
     keys: np.ndarray | None = None
 
 
+def _end_to_end(groups: list[_Group]) -> tuple[list[Fetched], np.ndarray]:
+    """Return the records of all the groups, and the row of each in the inner source."""
+    records = [record for group in groups for record in group.items]
+    return records, np.concatenate([group.rows for group in groups])
+
+
 class _GatheredRecords(Gathered, Collator):
     """The same over records. To the views around it, the records of one row are a single record."""
 
@@ -181,9 +187,8 @@ class _GatheredRecords(Gathered, Collator):
 
     def map_records(self, items: list[Fetched], request: Request) -> None:
         groups = [item.record for item in items]
-        rows = np.concatenate([group.rows for group in groups])
+        records, rows = _end_to_end(groups)
         keys = None if request.keys is None else self.neighbours.keys(request.keys)
-        records = [record for group in groups for record in group.items]
         records = map_or_replace(self.source, records, Request(rows, keys))
         width = len(groups[0].items)
         for i, group in enumerate(groups):
@@ -193,13 +198,12 @@ class _GatheredRecords(Gathered, Collator):
 
     def collate_records(self, items: list[Fetched], request: Request) -> PyTree:
         groups = [item.record for item in items]
-        rows = np.concatenate([group.rows for group in groups])
+        records, rows = _end_to_end(groups)
         keys = None
         if groups[0].keys is not None:
             keys = np.concatenate([group.keys for group in groups])
         is_real = None
         if groups[0].is_real is not None:
             is_real = np.stack([group.is_real for group in groups])
-        records = [record for group in groups for record in group.items]
         flat = collate_mapped(self.source, records, request._replace(rows=rows, keys=keys))
         return self._masked(self._grouped(flat, len(groups)), is_real)
