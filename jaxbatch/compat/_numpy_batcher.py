@@ -1,4 +1,8 @@
-"""An endless stream over two NumPy arrays."""
+"""`NumpyBatcher` is an endless stream over two NumPy arrays.
+
+`np.random.seed` has to reproduce its order, so it shuffles with NumPy's global generator, and not
+with one of our samplers. The core's `take_from` reads the rows.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +16,7 @@ from jaxbatch._drivers.functions import take_from
 
 
 class NumpyBatcher:
-    """Batches of NumPy `(x, y)`, for ever. Each epoch keeps its short last batch.
+    """Gives batches of NumPy `(x, y)`, for ever. Each epoch keeps its short last batch.
 
     With `shuffle`, each epoch's order is `np.random.permutation(num_data)`.
 
@@ -27,16 +31,32 @@ class NumpyBatcher:
     """
 
     def __init__(self, X: Array, y: Array, batch_size: int, shuffle: bool = False) -> None:
-        self.X, self.y, self.shuffle = X, y, shuffle
+        self.X = X
+        self.y = y
+        self.shuffle = shuffle
         self.batch_size = checks.integer("batch_size", batch_size)
-        arrays = (np.asarray(a) if isinstance(a, list | jax.Array) else a for a in (X, y))
-        dataset = Dataset(tuple(arrays), "(X, y)", numeric=False)
+        dataset = Dataset((_on_host(X), _on_host(y)), "(X, y)", numeric=False)
         self.num_data = count_examples(dataset.size)
         self.num_batches = ceil_div(self.num_data, self.batch_size)
-        self.generator = self._stream(dataset)
+        self.generator = self._endless_batches(dataset)
 
-    def _stream(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _endless_batches(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         while True:
-            order = (np.random.permutation if self.shuffle else np.arange)(self.num_data)
+            if self.shuffle:
+                order = np.random.permutation(self.num_data)
+            else:
+                order = np.arange(self.num_data)
             for start in range(0, self.num_data, self.batch_size):
-                yield take_from(dataset, order[start : start + self.batch_size])
+                rows = order[start : start + self.batch_size]
+                yield take_from(dataset, rows)
+
+
+def _on_host(array: Array) -> np.ndarray:
+    """Return `array` in a form whose batches are NumPy arrays.
+
+    A JAX array would give JAX batches, and `Dataset` would take a list for a pytree of many leaves.
+    Anything else is left as it is, since it may be a large array on disk.
+    """
+    if isinstance(array, list | jax.Array):
+        return np.asarray(array)
+    return array
