@@ -5,6 +5,7 @@ to `make_loader`. That sets the public rows aside, and returns a `PairLoader` ov
 core's `Plan` chooses the rows of each batch, and `take_from` reads them.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._feed.plan import Plan
 from jaxbatch._running.background import in_background
+
+_log = logging.getLogger("jaxbatch")
 
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]
 
@@ -47,13 +50,14 @@ class Pairs:
 class PairLoader:
     """Gives one epoch of NumPy `(x, y)` for each `for` or `as_numpy_iterator()`."""
 
-    def __init__(self, pairs: Pairs, plan: Plan) -> None:
+    def __init__(self, pairs: Pairs, plan: Plan, num_batches: int) -> None:
         self._pairs = pairs
         self._plan = plan
+        self._num_batches = num_batches
         self._epochs_begun = 0
 
     def __len__(self) -> int:
-        return self._plan.sampler.num_steps()
+        return self._num_batches
 
     def __iter__(self) -> Iterator[Pair]:
         first_step = self._epochs_begun * len(self)
@@ -100,19 +104,38 @@ def make_loader(
         public = pairs.read(public_positions)
         pairs.remove(public_positions)
 
+    loader = _loader_over(pairs, batch_size, is_eval, seed, drop_remainder)
+    if public is None:
+        return loader, len(pairs)
+    return loader, len(pairs), public
+
+
+def _loader_over(
+    pairs: Pairs, batch_size: int, is_eval: bool, seed: int | None, drop_remainder: bool
+) -> PairLoader:
+    """Return a loader of all of `pairs`. Evaluation is in order, and keeps its short last batch."""
     num_examples = len(pairs)
     if batch_size == -1:
         batch_size = num_examples
+    else:
+        batch_size = checks.integer("batch_size", batch_size)
     if is_eval:
         key = None
     else:
         key = np.random.SeedSequence(seed).generate_state(2)
-    if drop_remainder and not is_eval:
-        remainder = "drop"
-    else:
-        remainder = "keep"
-    loader = PairLoader(pairs, Plan(key, num_examples, batch_size, remainder))
 
-    if public is None:
-        return loader, num_examples
-    return loader, num_examples, public
+    if is_eval or not drop_remainder:
+        plan = Plan(key, num_examples, batch_size, "keep")
+        return PairLoader(pairs, plan, plan.sampler.num_steps())
+    if batch_size <= num_examples:
+        plan = Plan(key, num_examples, batch_size, "drop")
+        return PairLoader(pairs, plan, plan.sampler.num_steps())
+
+    # The core refuses to drop an epoch's only batch, but these loaders then give an empty epoch.
+    plan = Plan(key, num_examples, batch_size, "keep")
+    _log.warning(
+        "batch_size=%d is larger than the %d examples, so drop_remainder=True leaves no batch.",
+        batch_size,
+        num_examples,
+    )
+    return PairLoader(pairs, plan, num_batches=0)

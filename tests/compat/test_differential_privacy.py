@@ -81,3 +81,12 @@ def test_only_benchmark_prints(folder, capsys):
     assert f"{seconds:.6f}" in capsys.readouterr().out
     fresh, _ = compat.imdb_loader(8, "train", folder, seed=0)
     assert labels(loader) == [labels(fresh) for _ in range(4)][-1]
+
+
+@loaders
+def test_dropping_the_only_short_batch_leaves_an_empty_epoch(load, folder, caplog):
+    loader, n = load(51, "train", folder)
+    assert (n, len(loader), list(loader), list(loader)) == (50, 0, [], [])
+    assert "drop_remainder" in caplog.text
+    loader, _ = load(50, "train", folder)
+    assert [len(y) for _, y in loader] == [50]
