@@ -9,7 +9,9 @@ There is no state to advance, so any step can be computed without the steps befo
 
 import dataclasses
 import functools
+import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,6 +36,8 @@ _POSITIONS_AT_ONCE = 2**15  # The temporary arrays for this many positions fit i
 # These are the constants of Threefry-2x32.
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_SCALAR_CONSTANTS = [np.uint32(i) for i in range(32)]
+_ARRAY_CONSTANTS = [np.array(i, np.uint32) for i in range(32)]
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +74,10 @@ class Rng:
         """Return one uniform int32 in `range(n)` for each key. To draw more, `fold` first."""
         # Read the key's 64 bits as a fraction of 1. The upper half of its product with `n` is then
         # the whole part of `fraction * n`.
-        wide_n = Wide(high=uint32(0), low=uint32(n))
-        whole_part, _ = bits(self).times(wide_n)
-        return whole_part.low.astype(np.int32)
+        fraction = bits(self)
+        carried = Wide.product(fraction.low, n).high
+        whole_part = Wide.product(fraction.high, n).plus(carried).high
+        return whole_part.astype(np.int32)
 
 
 def bits(rng: Rng) -> Wide:
@@ -106,10 +111,20 @@ def jax_keys(rng: Rng) -> jax.Array:
     return _wrap_words(*bits(rng))
 
 
+# A loop over `batch_at` passes the same key in every step. Fetching it from its device each time
+# would wait for the steps that were launched before. A JAX array never changes, so it is kept.
+_last_key: tuple[jax.Array | None, Rng] = (None, Rng(None))
+
+
 def from_key(key: Any) -> Rng:
     """Check the user's key, and return it as an `Rng`. That is in NumPy unless it is traced."""
+    global _last_key
     if key is None:
         return Rng(None)
+    last_key, last_rng = _last_key
+    if key is last_key:
+        return last_rng
+
     words = _words_of(key)
     if not is_traced(words):
         words = np.array(jax.device_get(words))
@@ -117,6 +132,8 @@ def from_key(key: Any) -> Rng:
     if len(words) == 4:
         # Some of JAX's generators, such as "rbg", have four words. All of them should count.
         rng = rng.fold(words[2]).fold(words[3])
+    if isinstance(key, jax.Array) and not is_traced(words):
+        _last_key = (key, rng)
     return rng
 
 
@@ -205,20 +222,38 @@ def _fold_in_jax(first: Array, second: Array, data: Array) -> tuple[Array, Array
 def _fold_in_numpy(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
     """Return the same words as `_fold_in_jax`, without JAX.
 
-    `fold_in` encrypts the block `(0, data)` under the key, with the cipher Threefry-2x32 (Salmon et
-    al., 2011). That has five groups of four rounds. A round mixes the block's two words, `x` and
-    `y`, by an addition, a rotation and an xor. Before the first group and after each one, two of
-    the three `key_words` are added to the block, in turn.
+    For a single batch, nearly all the time is the overhead of NumPy's calls. That is least for
+    scalars, and for arrays it is least if the constants are arrays too.
+    """
+    shape = np.broadcast(first, second, data).shape
+    if math.prod(shape) == 1:
+        x, y = _threefry(first.flat[0], second.flat[0], data.flat[0], _SCALAR_CONSTANTS)
+        return x.reshape(shape), y.reshape(shape)
+    if first.size == 1:  # NumPy takes a slower way if it has to broadcast an axis.
+        first = first.reshape(())
+        second = second.reshape(())
+    x, y = _threefry(first, second, data, _ARRAY_CONSTANTS)
+    return x.reshape(shape), y.reshape(shape)
+
+
+def _threefry(first: Any, second: Any, data: Any, constants: Sequence[Any]) -> tuple[Any, Any]:
+    """Encrypt the block `(0, data)` under a key. `constants[i]` is the number `i`, as a uint32.
+
+    The cipher is Threefry-2x32 (Salmon et al., 2011). It has five groups of four rounds. A round
+    mixes the block's two words, `x` and `y`, by an addition, a rotation and an xor. Before the
+    first group and after each one, two of the three `key_words` are added to the block, in turn.
     """
     key_words = (first, second, first ^ second ^ _KEY_PARITY)
     with np.errstate(over="ignore"):
-        x = first
         y = data + second
+        x = first + np.zeros_like(y)  # Both are new and have the full shape, to change in place.
         for group in range(1, 6):
             for distance in _ROTATIONS[(group - 1) % 2]:
-                x = x + y
-                y = (y << distance) | (y >> (32 - distance))
-                y = y ^ x
-            x = x + key_words[group % 3]
-            y = y + (key_words[(group + 1) % 3] + np.uint32(group))
+                x += y
+                wrapped = y >> constants[32 - distance]
+                y <<= constants[distance]
+                y |= wrapped
+                y ^= x
+            x += key_words[group % 3]
+            y += key_words[(group + 1) % 3] + constants[group]
     return x, y

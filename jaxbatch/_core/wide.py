@@ -28,7 +28,7 @@ class Wide(NamedTuple):
     def product(cls, a: Array | int, b: Array | int) -> "Wide":
         """Return all 64 bits of the product of two 32-bit integers.
 
-        It is long multiplication with two digits of 16 bits each:
+        NumPy has uint64 for that. In JAX it is long multiplication with two digits of 16 bits each:
 
             a * b = a_high * b_high * 2**32
                   + (a_high * b_low + a_low * b_high) * 2**16
@@ -39,6 +39,9 @@ class Wide(NamedTuple):
         """
         a = uint32(a)
         b = uint32(b)
+        if namespace(a, b) is np:
+            return cls.of(np.multiply(a, b, dtype=np.uint64))
+
         a_high = a >> 16
         a_low = a & 0xFFFF
         b_high = b >> 16

@@ -84,6 +84,8 @@ class Plan:
         if not count:
             return self.block(0, 1)[:0]
         first = int(first)
+        if count == 1:
+            return self._select(first, 1)[0]
         blocks = list(self.blocks(first, first + count, max(1, ROWS_AT_ONCE // self.width)))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
 
@@ -159,7 +161,9 @@ class Plan:
         """Choose the rows of some steps. A new block begins wherever the shape changes."""
         steps = np.arange(first, first + count, dtype=np.uint32)
         rows, mask, shapes = select_on_host(self.sampler, self.rng, steps)
-        numbers = np.zeros(count, int) if shapes is None else np.take(self.shape_numbers, shapes)
+        if shapes is None:
+            return [Block(self.shapes[0], steps, rows, mask)]
+        numbers = np.take(self.shape_numbers, shapes)
         runs = []
         for start, stop in itertools.pairwise(run_edges(numbers).tolist()):
             shape = self.shapes[numbers[start]]
