@@ -15,7 +15,7 @@ from benchmarks.report import Report
 SECTIONS = [
     *("training", "scans", "loaders", "startup", "devices", "disk", "views", "images"),
     *("records", "remote", "precompute", "chunks", "growth", "series", "tokens", "sequences"),
-    *("mixtures", "episodes", "poisson", "recipes", "feed"),
+    *("mixtures", "episodes", "poisson", "replay", "recipes", "feed"),
 ]
 
 

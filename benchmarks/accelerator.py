@@ -51,6 +51,7 @@ def check(folder, options, report):
         jb.Chunks(n, size, lanes=4, chunk=50, remainder="pad"),
         jb.Poisson(n, size, multiple_of=size),
         jb.Weighted(rng.random(n), size),
+        jb.Uniform(n, size, filled=n - 7),
         jb.Mixture([n - 99, 99], {0: [1, 1], 1001: [1, 3]}, size, shuffle=True),
         jb.Mixture([jb.Chunks(n - 999, size, lanes=4, chunk=50), jb.Epochs(999, size)], [2, 1]),
     ]

@@ -27,7 +27,7 @@ from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.records import Records
 from jaxbatch._sources.windows import Windows
 from jaxbatch.compat import IterateData, create_input_iter, prepare_data
-from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Weighted
+from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Uniform, Weighted
 
 __version__ = "0.3.0"
 
@@ -44,6 +44,7 @@ __all__ = [
     "Ragged",
     "Ramp",
     "Records",
+    "Uniform",
     "Weighted",
     "Windows",
     "around",

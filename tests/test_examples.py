@@ -77,3 +77,9 @@ def test_fine_tuning_on_chats_is_killed_and_goes_on_with_other_devices(tmp_path)
 
 def test_a_graph_network_on_a_mesh(tmp_path):
     assert figure(run("molecules", tmp_path, "--epochs", 3, devices=2), "accuracy") > 0.8
+
+
+def test_q_learning_from_a_replay_buffer():
+    output = run("replay_buffer")
+    assert figure(output, "moves") == 10
+    assert figure(output, "value") == pytest.approx(0.9**9, abs=0.005)

@@ -14,7 +14,7 @@ from jaxbatch._core.arrays import PyTree, is_traced, is_typed_key, short_name
 from jaxbatch._reading.source import Source, innermost
 from jaxbatch._reading.spec import Chunking
 from jaxbatch._sources.columns import as_source
-from jaxbatch._sources.dense import Dense
+from jaxbatch._sources.dense import Dense, suits_take
 from jaxbatch._sources.mistakes import check_rows_pair_up
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.sparse import Sparse
@@ -133,9 +133,38 @@ def is_count(data: PyTree | int) -> bool:
     return isinstance(data, numbers.Number)
 
 
+def plain_length(data: PyTree) -> int | None:
+    """Return the length of data that is only NumPy arrays of numbers, each in memory in one piece.
+
+    Such data passes every check of a `Dataset`, and `np.take` reads it as its sources would. So a
+    call that is made in every step can skip building one. For any other data this gives `None`.
+    """
+    lengths = set()
+    for leaf in jax.tree.leaves(data, _is_leaf):
+        if not _is_plain(leaf):
+            return None
+        lengths.add(len(leaf))
+    if len(lengths) != 1:
+        return None
+    return lengths.pop()
+
+
+def _is_plain(leaf: Any) -> bool:
+    if type(leaf) is not np.ndarray or not leaf.ndim:
+        return False
+    owner = leaf.base
+    if owner is None:
+        owner = leaf
+    is_in_memory = type(owner) is np.ndarray and owner.flags.owndata  # It is no map of a file.
+    return is_in_memory and leaf.dtype.kind in "biuf" and leaf.itemsize <= 8 and suits_take(leaf)
+
+
 def count_examples(data: PyTree | int) -> int:
     """Return the number of examples in `data`, which may be that number itself."""
-    size = data if is_count(data) else Dataset(data, numeric=False).size
+    if is_count(data):
+        size = data
+    else:
+        size = plain_length(data) or Dataset(data, numeric=False).size
     if is_traced(size):
         raise TypeError(
             "The number of examples decides the order, so it cannot be traced. Pass the data or "

@@ -9,7 +9,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced
 from jaxbatch._core.masked import Masked
-from jaxbatch._data.dataset import Dataset
+from jaxbatch._data.dataset import Dataset, plain_length
 from jaxbatch._drivers.hosts import check_same_data
 from jaxbatch._feed.block import BatchShape, Block
 from jaxbatch._feed.feed import read_now
@@ -125,6 +125,14 @@ def batch_at(
         >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
         array([50, 60, 70, 80, 90])
     """
+    size = plain_length(data)
+    if size and sharding is None and transform is None and not is_traced(key, sampler, step):
+        # A loop over a replay buffer comes here in every step, so it takes the shortest way.
+        block = _step(Plan(key, size, sampler, remainder), step)
+        arrays, structure = jax.tree.flatten(data)
+        leaves = {i: array.take(block.rows, axis=0) for i, array in enumerate(arrays)}
+        return join(structure, leaves, block.mask)
+
     dataset = _dataset(data, sharding)
     plan = Plan(key, dataset, sampler, remainder)
     return _batches(dataset, _step(plan, step), sharding, transform, plan)

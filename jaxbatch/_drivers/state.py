@@ -19,7 +19,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._feed.plan import Plan, epoch_of
-from jaxbatch.samplers import Mixture, Poisson, Rng, Sampler, Weighted
+from jaxbatch.samplers import Mixture, Poisson, Rng, Sampler, Uniform, Weighted
 from jaxbatch.samplers._mixture import PARTS_PREFIX, settings_before_joining, steps_of_parts
 from jaxbatch.samplers._protocol import settings_at
 
@@ -218,7 +218,7 @@ def _advice(
 ) -> str:
     if "files" in differing and not {"key", "kind"} & set(differing):
         return _FILES_DIFFER.format(step=step)
-    if isinstance(sampler, Poisson | Weighted) and not {"key", "kind"} & set(differing):
+    if isinstance(sampler, Poisson | Uniform | Weighted) and not {"key", "kind"} & set(differing):
         return (
             f"The steps of {type(sampler).__name__} do not depend on those before, so to go on "
             f"with these arguments, pass start={step} to the Loader in place of calling set_state."

@@ -171,7 +171,9 @@ class Feed:
                 self._grown.add(i)
                 warnings.warn(
                     f"{name} has grown from {size:,} rows to {now:,}, and only the first "
-                    f"{size:,} are used. Build a new Loader to use them all.",
+                    f"{size:,} are used. To go through them all, build a new Loader. To draw from "
+                    "a buffer that keeps growing, call "
+                    "batch_at(key, buffer, Uniform(buffer, batch_size), step) in each step.",
                     stacklevel=1,
                 )
 

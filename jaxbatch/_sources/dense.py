@@ -41,7 +41,7 @@ class Dense(Source):
         array = self.array
         if isinstance(array, jax.Array):
             return pick(array, request.rows)
-        if not _suits_take(array):
+        if not suits_take(array):
             return np.ascontiguousarray(array[request.rows], self.dtype)
         out = aligned_empty((len(request.rows), *array.shape[1:]), array.dtype)
         return array.take(request.rows, axis=0, out=out, mode="clip")  # Other modes copy twice.
@@ -67,13 +67,13 @@ class Dense(Source):
         return []
 
 
-def _suits_take(array: np.ndarray) -> bool:
+def suits_take(array: np.ndarray) -> bool:
     """`np.take` is quicker than indexing, but it first copies the whole of any other array."""
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def _copy_rows(array: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    if _suits_take(array) and array.dtype == out.dtype:
+    if suits_take(array) and array.dtype == out.dtype:
         array.take(rows, axis=0, out=out, mode="clip")
     else:
         out[...] = array[rows]

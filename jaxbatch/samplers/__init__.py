@@ -1,6 +1,6 @@
 """Samplers choose the rows of each step. This module also holds what a new one needs.
 
-`_protocol.py` says what a sampler is, and each sampler has a file of its name. `_weighted.py` is
+`_protocol.py` says what a sampler is, and each sampler has a file of its name. `_uniform.py` is
 the shortest one to learn from. Three more files hold arithmetic that the samplers use:
 
 - `_stages.py` finds a step's place in the data, when the batch size can change during a run.
@@ -16,6 +16,7 @@ from jaxbatch.samplers._mixture import Mixture
 from jaxbatch.samplers._poisson import Poisson
 from jaxbatch.samplers._protocol import Sampler, Selection, Shape
 from jaxbatch.samplers._ramp import Ramp
+from jaxbatch.samplers._uniform import Uniform
 from jaxbatch.samplers._weighted import Weighted
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "Sampler",
     "Selection",
     "Shape",
+    "Uniform",
     "Weighted",
 ]

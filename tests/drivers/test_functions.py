@@ -6,6 +6,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import KEY, assert_same, stack
+from tests.samplers.cases import SAMPLERS, N
 
 DATA = {"x": np.arange(20, dtype=np.float32).reshape(10, 2), "y": (np.arange(10, dtype=np.int32),)}
 
@@ -94,3 +95,20 @@ def test_transform_gets_no_key_in_order_and_cannot_unmask_empty_slots():
 def test_mistakes_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_batch_at_gives_the_same_from_plain_arrays_as_through_sources(sampler):
+    plain = {"x": np.arange(3.0 * N).reshape(N, 3), "y": jb.Masked(np.arange(N), np.ones(N, bool))}
+    strided = plain | {"x": np.asfortranarray(plain["x"])}
+    for step in range(6):
+        assert_same(
+            jb.batch_at(KEY, plain, sampler, step), jb.batch_at(KEY, strided, sampler, step)
+        )
+
+
+def test_a_key_in_numpy_may_be_written_to_between_calls():
+    key = np.array([0, 1], np.uint32)
+    jb.batch_at(key, DATA, 4, 0)
+    key[1] = 2
+    assert_same(jb.batch_at(key, DATA, 4, 0), jb.batch_at(jax.random.key(2), DATA, 4, 0))

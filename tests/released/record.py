@@ -72,6 +72,8 @@ def samplers():
     for n in 1, 1024, 1025, 1_000_000:
         add(jb.Weighted, numbers(n, 1000) + (n == 1), 256, label=f"{n} counts")
     add(jb.Weighted, np.ldexp(numbers(5000, 9), numbers(5000, 80) - 60), 256, label="wide range")
+    for n, filled in (1, None), (1_000_000, 77_777), (2**31 - 1, None):
+        add(jb.Uniform, n, 256, filled=filled)
     for parts in 1, 2, 3, 4, 5, 16, 17, 300:
         sizes, weights = numbers(parts, 3_000_000) + 1, (numbers(parts, 7) + 1) / 10
         cases[f"Mixture of {parts}"] = functools.partial(jb.Mixture, sizes, weights, 512)

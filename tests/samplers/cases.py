@@ -46,6 +46,7 @@ SAMPLERS = {
     "poisson-dense": jb.Poisson(N, 8, multiple_of=8),
     "poisson-sparse": jb.Poisson(N, 5, max_size=8),
     "weighted": jb.Weighted(LENGTHS + 1, 8),
+    "uniform": jb.Uniform(N, 8),
     "mixture": jb.Mixture([20, 3, 14], [0.5, 0.2, 0.3], 8),
     "chunks-drop": jb.Chunks(N, 8, lanes=3, chunk=5, remainder="drop"),
     "chunks-pad": jb.Chunks(N, 8, lanes=4, chunk=[9, 0, 1, 20, 7], remainder="pad"),
