@@ -49,3 +49,8 @@ class BatchReader(Records):
         indices = [item.number for item in items]
         with turn(self.dataset):
             return self._make_batch(records_in(items), indices, request.x64)
+
+    def _batch_arrays(self, request: Request) -> None:
+        # `Records` would copy large records into the rows of one array, ready to be stacked. But
+        # `make_batch` may do anything with them, so each gets memory of its own.
+        return None

@@ -173,3 +173,18 @@ def test_infinite_loader_starts_again_and_gives_numpy():
 def test_mistakes_are_refused(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_collate_fn_gets_large_records_in_memory_of_their_own():
+    class Refilling(list):
+        buffer = np.zeros(1024)
+
+        def __getitem__(self, index):
+            self.buffer[:] = index
+            return self.buffer
+
+    def describe(records):
+        return [(record[0].item(), record.flags.owndata) for record in records]
+
+    loader = compat.InfiniteDataLoader(Refilling(range(2)), 2, collate_fn=describe)
+    assert next(loader) == [(0, True), (1, True)]
