@@ -219,7 +219,7 @@ def _fold_in_jax(first: Array, second: Array, data: Array) -> tuple[Array, Array
     return words[..., 0], words[..., 1]
 
 
-def _fold_in_numpy(first: Array, second: Array, data: Array) -> tuple[Array, Array]:
+def _fold_in_numpy(first: Any, second: Any, data: Any) -> tuple[Array, Array]:
     """Return the same words as `_fold_in_jax`, without JAX.
 
     For a single batch, nearly all the time is the overhead of NumPy's calls. That is least for

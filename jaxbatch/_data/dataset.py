@@ -18,6 +18,7 @@ from jaxbatch._sources.dense import Dense, suits_take
 from jaxbatch._sources.mistakes import check_rows_pair_up
 from jaxbatch._sources.ragged import Ragged
 from jaxbatch._sources.sparse import Sparse
+from jaxbatch._sources.windows import Windows
 
 # Larger arrays are checked only as they are read, so that starting takes no longer for more data.
 _MOST_VALUES_CHECKED = 2**24
@@ -56,6 +57,12 @@ class Dataset:
                     "and to put datasets end to end use concat."
                 )
         check_rows_pair_up(by_name)
+
+    def count(self) -> int:
+        """Return the size, after checking that a sampler can go through that many rows."""
+        if self.size > checks.LIMIT:
+            _refuse_too_many_windows(self)
+        return count_examples(self.size)
 
     def ragged(self) -> dict[str, Ragged]:
         """Return the `Ragged` leaves by their short names, as `Sampler.check` takes them."""
@@ -164,7 +171,7 @@ def count_examples(data: PyTree | int) -> int:
     if is_count(data):
         size = data
     else:
-        size = plain_length(data) or Dataset(data, numeric=False).size
+        size = plain_length(data) or Dataset(data, numeric=False).count()
     if is_traced(size):
         raise TypeError(
             "The number of examples decides the order, so it cannot be traced. Pass the data or "
@@ -173,6 +180,26 @@ def count_examples(data: PyTree | int) -> int:
     if size == 0:
         raise ValueError("The dataset is empty: it has 0 examples. It needs at least one.")
     return checks.integer("The number of examples", size)
+
+
+def _refuse_too_many_windows(dataset: Dataset) -> None:
+    strides = [stride for source in dataset.sources for stride in _strides_in(source)]
+    if not strides:
+        return
+    # Each series or part rounds its own count up, so a tenth of the limit is left for that.
+    factor = math.ceil(dataset.size / (0.9 * checks.LIMIT))
+    raise ValueError(
+        f"The data has {dataset.size:,} windows, but the number of examples must be at most "
+        f"{checks.LIMIT:,}. Pass stride={factor * max(strides)} or more to Windows."
+    )
+
+
+def _strides_in(source: Source) -> Iterator[int]:
+    if isinstance(source, Windows):
+        yield source.stride
+        return
+    for inner in source.inner():
+        yield from _strides_in(inner)
 
 
 def _is_leaf(node: Any) -> bool:

@@ -34,7 +34,7 @@ class Plan:
         if isinstance(data, Dataset):
             dataset = data
             leaves = _padded_leaves(dataset)
-            sampler = _as_sampler(sampler, count_examples(dataset.size), remainder)
+            sampler = _as_sampler(sampler, dataset.count(), remainder)
             sampler.check(self.key.keyed, dataset.ragged())
         else:
             leaves = ()

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxbatch._core.arrays import PyTree, locate
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._reading.cache import ChunkCache, room_for_whole_leaves
 from jaxbatch._reading.collate import uncollated
 from jaxbatch._reading.source import Request, Source, naming
@@ -40,7 +40,7 @@ class Inputs:
 
     def __init__(self, data: PyTree, batch_size: int | None, is_copy: bool) -> None:
         dataset = Dataset(_lists_as_records(data), numeric=False)
-        self.size = count_examples(dataset.size)
+        self.size = dataset.count()
         self.batch_size = batch_size
         self.structure = dataset.structure
         self.names = dataset.names

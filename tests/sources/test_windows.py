@@ -1,3 +1,5 @@
+import re
+
 import chex
 import jax
 import numpy as np
@@ -165,3 +167,24 @@ def test_a_frame_is_one_array_and_a_range_is_not():
     with pytest.raises(TypeError, match="range.*np.asarray"):
         jb.Windows(range(4), 2)
     assert jb.Windows(np.asarray(range(4)), 2)[1].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("form", ["flat", "series", "concat", "records"])
+def test_too_many_windows_get_a_stride_that_fits(form):
+    tokens = np.broadcast_to(np.uint16(1), (9 * 10**9,))
+    if form == "series":
+        tokens = jb.Ragged(tokens, np.arange(0, len(tokens) + 1, 10**6))
+
+    def windows(stride):
+        data = jb.Windows(tokens, 1025, stride=stride)
+        if form == "concat":
+            return jb.concat([data, data])
+        if form == "records":
+            return jb.Records(data, map=lambda rng, window: window)
+        return data
+
+    with pytest.raises(ValueError, match=r"stride=\d+") as refusal:
+        jb.Loader(KEY, windows(1), 2)
+    stride = int(re.search(r"stride=(\d+)", str(refusal.value))[1])
+    assert stride <= 10
+    assert jb.Loader(KEY, windows(stride), 2).peek().shape == (2, 1025)
