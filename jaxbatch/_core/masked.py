@@ -38,6 +38,8 @@ class Masked(NamedTuple):
         def fill(node: PyTree) -> PyTree:
             if is_masked(node):
                 return Masked(node.filled(value), node.mask)
+            if not hasattr(node, "dtype"):  # It is a Python value of one record, such as a string.
+                return node if self.mask else value
             scalar = value
             if not is_traced(value):
                 scalar = checks.scalar_of("value", value, node.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, PyTree, is_traced, namespace
+from jaxbatch._core.extras import is_instance
 from jaxbatch._core.rng import SPLIT, Rng, from_key, whole_order
 from jaxbatch._data.dataset import Dataset, count_examples
 from jaxbatch._data.leaks import has_traced_rows, parts_share_values, rows_overlap
@@ -36,7 +37,7 @@ def split(
 
     Args:
         key: Chooses the rows of each part. `None` gives consecutive rows.
-        data: A dataset.
+        data: A dataset. If it is one pandas frame, so are its parts, with their columns' names.
         sizes: Counts that sum to the number of examples, or fractions that sum to 1. Each part but
             the last gets the floor of its fraction.
         stratify: A label of any type for each row. Every part then gets the floor or the ceiling
@@ -52,6 +53,10 @@ def split(
         >>> len(train["x"]), len(test["x"])
         (29, 71)
     """
+    if is_instance(data, "pandas", "DataFrame"):
+        rows = np.arange(len(data))
+        parts_of_rows = split(key, rows, sizes, stratify=stratify, groups=groups, sort=sort)
+        return tuple(data.iloc[part].copy() for part in parts_of_rows)
     if not isinstance(sort, bool | np.bool_):
         raise TypeError(
             f"sort must be True or False, got {sort!r:.40}. To order the parts by a column, split "

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch._core import checks, dtypes
 from jaxbatch._core.arrays import Array, PyTree, is_traced, offsets_of, pick
+from jaxbatch._core.extras import is_instance
 from jaxbatch._data.dataset import Dataset
 from jaxbatch._reading.source import Source, read_all
 from jaxbatch._sources.dense import Dense
@@ -25,14 +26,17 @@ _ROWS_AT_ONCE = 2**16
 def subset(data: PyTree, rows: Any) -> PyTree:
     """Return the dataset of some `rows`: row numbers in any order, with any repeats, or a mask.
 
-    It copies what `split` copies, and reads nothing from disk. A `Ragged` stays a `Ragged`. Rows in
-    rising order keep their storage's chunks, and so still suit `Chunks`.
+    It copies what `split` copies, and reads nothing from disk. A `Ragged` stays a `Ragged`, and a
+    pandas frame that is the whole dataset stays a frame. Rows in rising order keep their storage's
+    chunks, and so still suit `Chunks`.
 
     Examples:
         >>> data = {"x": np.arange(5) * 10}
         >>> jb.subset(data, data["x"] > 15), jb.subset(data, [4, 0, 0])
         ({'x': array([20, 30, 40])}, {'x': array([40,  0,  0])})
     """
+    if is_instance(data, "pandas", "DataFrame"):
+        return data.iloc[subset(np.arange(len(data)), rows)].copy()
     dataset = Dataset(data, numeric=False)
     if is_traced(rows):
         dataset.require_on_device("the rows are traced")

@@ -51,7 +51,21 @@ def objects_at(array: Any, rows: np.ndarray | slice, has_json: bool) -> np.ndarr
         objects = [array[row].as_py() for row in rows.tolist()]
     if has_json:
         objects = [_with_json_parsed(each, array.type) for each in objects]
+    if array.null_count:
+        objects = [_blank_of(array.type) if each is None else each for each in objects]
     return as_objects(objects)
+
+
+def _blank_of(arrow_type: Any) -> Any:
+    """Return what stands under the false mask of a null: an empty value, as 0 does for numbers."""
+    name = str(arrow_type)
+    if name in ("string", "large_string", "string_view"):
+        return ""
+    if name in ("binary", "large_binary", "binary_view"):
+        return b""
+    if name.startswith(("list<", "large_list<")):
+        return []
+    return None
 
 
 def _with_json_parsed(value: Any, arrow_type: Any) -> Any:

@@ -215,3 +215,18 @@ def test_classes_that_strand_a_later_part_still_get_their_shares():
     assert counts.sum(1).tolist() == sizes.tolist()
     assert counts.sum(0).tolist() == classes.tolist()
     assert (abs(counts - np.outer(sizes, classes) / 40) < 1).all()
+
+
+def test_the_parts_of_a_frame_are_frames_with_the_rows_that_its_columns_would_get():
+    columns = {"age": np.arange(20) / 2, "city": np.array(["Oslo", "Lima"] * 10, object)}
+    frame = pytest.importorskip("pandas").DataFrame(columns, index=range(20, 0, -1))
+    for options in {}, {"stratify": frame["city"]}:
+        frames = jb.split(KEY, frame, [0.8, 0.2], **options)
+        for part, expected in zip(frames, jb.split(KEY, columns, [16, 4], **options), strict=True):
+            assert part.to_dict("list") == jax.tree.map(np.ndarray.tolist, expected)
+    assert jb.subset(frame, frame["age"] > 8.6).to_dict("list") == {
+        "age": [9, 9.5],
+        "city": ["Oslo", "Lima"],
+    }
+    train, _ = jb.split(KEY, frame[["age"]], [16, 4])
+    assert train.to_numpy().tolist() == jb.split(KEY, columns["age"][:, None], [16, 4])[0].tolist()

@@ -394,3 +394,21 @@ def test_a_column_of_pandas_with_a_gap_is_no_leaf(dtype):
             jb.take(leaf, [0, 1])
     assert jb.take(column.fillna(0), [0, 1]).tolist() == [1, 0]
     assert np.isnan(jb.take(pd.Series([np.nan]), [0])).all()
+
+
+def test_text_with_nulls_is_empty_there_and_can_be_precomputed(load, tmp_path):
+    columns = {"name": [None, None, "c", None], "raw": [b"a", None, b"", b"d"]}
+    columns["words"] = [["a"], None, ["b", "c"], []]
+    table = load(pa.table(columns), nulls=list(columns))
+    assert [table[name].data[1] for name in columns] == ["", b"", []]
+    for batch_size in None, 2:
+        stored = jb.precompute(None, table, tmp_path / f"{batch_size}", batch_size=batch_size)
+        assert {name: values(stored[name]) for name in columns} == columns
+    names = jb.precompute(lambda row: row["name"].filled("?"), table, tmp_path / "filled")
+    assert list(names) == ["?", "?", "c", "?"]
+
+
+def test_a_shard_with_only_nulls_has_empty_text_too(tmp_path):
+    pq.write_table(pa.table({"s": [None, None]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"s": ["a"]}), tmp_path / "1.parquet")
+    assert list(load_parquet(tmp_path, nulls=["s"])["s"].data) == ["", "", "a"]
