@@ -253,7 +253,8 @@ def naming(name: str) -> Iterator[None]:
     except LeafError as error:
         raise ValueError(f"{name} {error}") from error.__cause__
     except StopIteration as error:  # It would end the caller's loop in silence.
-        raise RuntimeError(f"Reading {name} raised {error!r}.") from error
+        # With `from error`, `contextmanager` would raise the `StopIteration` again in its place.
+        raise RuntimeError(f"Reading {name} raised {error!r}.")  # noqa: B904
 
 
 def check_not_shrunk(source: Source, length: int) -> None:

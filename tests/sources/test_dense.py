@@ -148,3 +148,15 @@ def test_windows_are_slices_however_they_are_copied(row, length, count, tmp_path
     expected = np.stack([tokens[start : start + length] for start in starts])
     for stored in tokens, memmap(tmp_path, tokens):
         assert_same(jb.take(jb.Windows(stored, length, stride=1), starts), expected)
+
+
+def test_stop_iteration_from_an_array_cannot_end_a_loop_in_silence():
+    class Exhausted:
+        shape = (4,)
+        dtype = np.dtype(np.int32)
+
+        def __getitem__(self, index):
+            raise StopIteration
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(map(lambda row: jb.take(Exhausted(), [row]), range(4)))  # noqa: C417
