@@ -5,7 +5,7 @@ import contextlib
 import copy
 import json
 import weakref
-from collections.abc import Awaitable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import Any, Self
 
 import jax
@@ -60,6 +60,9 @@ class Loader:
         processes: Run the workers in processes, for reading that Python itself is busy with. Each
             gets a pickled copy of the data, and another when a loop begins after the data has
             changed. It needs the `processes` extra.
+        postprocess: `postprocess(batch)` gives what the loader hands out in place of each whole
+            batch. It is called in your own thread, on the batch as it would otherwise come, masks
+            included. Use it to give batches the form that an existing training program expects.
 
     Examples:
         >>> loader = jb.Loader(None, np.arange(6), 3)
@@ -83,7 +86,11 @@ class Loader:
         workers: int | None = None,
         progress: bool = False,
         processes: bool = False,
+        postprocess: Callable[[PyTree], Any] | None = None,
     ) -> None:
+        if postprocess is not None:
+            checks.function("postprocess", postprocess, "batch")
+        self._postprocess = postprocess
         self._step = checks.integer("start", start, low=0)
         self._shows_progress = progress
         if progress:
@@ -166,7 +173,7 @@ class Loader:
     def peek(self) -> PyTree:
         """The next batch, without moving on. It is for initialising a model."""
         block = self._feed.peek(self._step, 1, self._feed.tune(steps=1, period=1))
-        return self._launcher.batches(block)[0]
+        return self._postprocessed(self._launcher.batches(block)[0])
 
     def seek(self, step: int) -> None:
         """Go to `step`, forwards or back, as `start=` does. Open loops go on from there."""
@@ -316,11 +323,21 @@ class Loader:
                 if not batches:
                     return
                 for batch in batches:
+                    batch = self._postprocessed(batch)
                     stats.count_batch()
                     if bar:
                         bar.count_batch()
                     yield batch
                 del batches, batch  # The next block can then have their memory.
+
+    def _postprocessed(self, batch: PyTree) -> PyTree:
+        if self._postprocess is None:
+            return batch
+        try:
+            return self._postprocess(batch)
+        except Exception:
+            self._finishes_epoch = True  # As after any error of the loader's own.
+            raise
 
     def _next_batches(self, blocks: Generator[Transferred, None, None]) -> list[PyTree]:
         """Return the batches of the next block. This is all the work, and all the waiting."""

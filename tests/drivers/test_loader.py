@@ -288,3 +288,30 @@ list(jb.Loader(None, jb.Records(range(4), stuck), 2))
 def test_mistakes_are_refused_at_the_call(options, error, message):
     with pytest.raises(error, match=message):
         jb.Loader(KEY, ROWS, 4, **options)
+
+
+def test_postprocess_gets_each_whole_batch_with_its_mask():
+    def blank(padded):
+        return padded.filled(-1).tolist()
+
+    loader = jb.Loader(None, np.arange(5), 3, remainder="pad", postprocess=blank)
+    assert loader.peek() == [0, 1, 2]
+    assert list(loader) == list(loader.stream(2)) == [[0, 1, 2], [3, 4, -1]]
+    with pytest.raises(TypeError, match=r"postprocess must be a function of \(batch\)"):
+        jb.Loader(None, np.arange(6), 3, postprocess=lambda key, example: example)
+
+
+@pytest.mark.parametrize(("error", "raised"), [(OSError, OSError), (StopIteration, RuntimeError)])
+def test_a_batch_on_which_postprocess_fails_comes_in_the_next_loop(error, raised):
+    calls = []
+
+    def fail_once(batch):
+        calls.append(batch)
+        if len(calls) == 2:
+            raise error
+        return batch.tolist()
+
+    loader = jb.Loader(None, np.arange(6), 2, postprocess=fail_once)
+    with pytest.raises(raised):
+        list(loader)
+    assert list(loader) == [[2, 3], [4, 5]]
