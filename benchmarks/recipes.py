@@ -108,7 +108,7 @@ def segments(batch):
 
 
 def graphs(batch):
-    return np.count_nonzero(batch["n_node"] if isinstance(batch, dict) else batch.n_node) - 1
+    return np.count_nonzero(batch.n_node) - 1
 
 
 def imagenet(race):
@@ -128,7 +128,7 @@ def big_vision(race):
 
     def ours():
         records = (load_tfds(x.data_dir) for x in builders)
-        parts = list(zip(records, [page.random_caption, page.class_name], strict=True))
+        parts = list(map(page.captioned, records, [page.any_caption, page.class_name]))
         return page.images_with_text(KEY, parts, [3, 1], 64, race.device, workers=CORES)
 
     theirs = {"tf.data": lambda: originals.big_vision(*builders, [3, 1], model, 64)}
@@ -242,7 +242,8 @@ def ogbench(race):
 
     def ours():
         options = {"transform": page.draw_goals, "args": (data()["observations"],), "steps": steps}
-        return jb.scan(scan_step, np.float32(0), KEY, data(), 1024, **options)
+        sampler = jb.Uniform(data(), 1024)
+        return jb.scan(scan_step, np.float32(0), KEY, data(), sampler, **options)
 
     def theirs():
         return functools.reduce(jitted, itertools.islice(batches, steps), np.float32(0))
@@ -257,9 +258,10 @@ def ogbench(race):
 def molpcba(race):
     sizes = np.random.default_rng(0).poisson(26, race.scaled(20_000))
     builder, folder = write.molpcba(race.folder, sizes), race.folder / "graphs"
+    budgets = {"nodes": 6720, "edges": 19_520}
     race.run(
         "ogbg_molpcba",
-        lambda: race.page.molecules(KEY, load_tfds(builder.data_dir), folder, 1, 6720, 19_520, 256),
+        lambda: race.page.molecules(KEY, load_tfds(builder.data_dir), folder, budgets, 256),
         {"Flax": lambda: originals.molpcba(race.options.flax, builder, 256)},
         graphs,
         same_fields=True,
@@ -267,12 +269,13 @@ def molpcba(race):
 
 
 def mace(race):
-    sizes, budgets = np.random.default_rng(0).integers(8, 64, race.scaled(1000)), (512, 16_384, 24)
+    sizes = np.random.default_rng(0).integers(8, 64, race.scaled(1000))
+    budgets = {"nodes": 512, "edges": 16_384}
     write.crystals(path := race.folder / "crystals.xyz", sizes)
     race.run(
         "mace-jax",
-        lambda: race.page.structures(KEY, path, 5.0, race.folder / "neighbours", 1, *budgets),
-        {"jraph": lambda: originals.mace(path, 5.0, *budgets)},
+        lambda: race.page.structures(KEY, path, 5.0, race.folder / "neighbours", budgets, 24),
+        {"jraph": lambda: originals.mace(path, 5.0, *budgets.values(), 24)},
         graphs,
     )
 

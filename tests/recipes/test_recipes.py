@@ -11,75 +11,26 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.datasets import load_tfds
 from tests.helpers import KEY, assert_same, mesh, named
-from tests.recipes.page import recipes
+from tests.recipes.loaders import (
+    SENTENCES,
+    VOCABULARY,
+    images,
+    images_with_text,
+    jraph,
+    lm1b,
+    molecules,
+    page,
+    pretraining,
+    robots,
+    sst2,
+    structures,
+    wmt,
+)
 from tests.recipes.write import DATA, sentences
 
 pytestmark = pytest.mark.manual
-jraph, page = pytest.importorskip("jraph"), recipes()
 
-SENTENCES = list(sentences("s", 90, 22))
-VOCABULARY = {"a": 4, "to": 5, "be": 6, "größe": 7}
 ONE = jax.devices()[0]
-
-
-def images(key, scratch, sharding, split="train", **options):
-    records = load_tfds(DATA / "imagenet2012", split)
-    return page.classified_images(key, records, 8, 16, sharding=sharding, **options)
-
-
-def images_with_text(key, scratch, sharding, **options):
-    parts = [("coco_captions", page.random_caption), ("imagenet2012", page.class_name)]
-    parts = [(load_tfds(DATA / name), describe) for name, describe in parts]
-    return page.images_with_text(key, parts, [3, 1], 8, sharding, 16, **options)
-
-
-def sst2(key, scratch, sharding, **options):
-    records = load_tfds(DATA / "glue/sst2")
-    return page.classified_sentences(
-        key, records, VOCABULARY, scratch / "sst2", 8, sharding=sharding, **options
-    )
-
-
-def wmt(key, scratch, sharding, **options):
-    records = load_tfds(DATA / "wmt17_translate/de-en")
-    return page.packed_pairs(
-        key, records, "de", "en", scratch / "wmt", 8, 40, sharding=sharding, **options
-    )
-
-
-def lm1b(key, scratch, sharding, **options):
-    records = load_tfds(DATA / "lm1b")
-    return page.packed_pairs(
-        key, records, "text", "text", scratch / "lm1b", 8, 40, sharding=sharding, **options
-    )
-
-
-def pretraining(key, scratch, sharding, length=128, **options):
-    corpora = {"web": load_tfds(DATA / "c4/en"), "news": load_tfds(DATA / "lm1b")}
-    weights, folder = {"web": 3, "news": 1}, scratch / "corpora"
-    return page.pretraining(key, corpora, weights, folder, 8, length, sharding=sharding, **options)
-
-
-def robots(key, scratch, sharding, **options):
-    parts = [page.robot_rows(load_tfds(DATA / x), scratch / x, 16) for x in ("arm", "pusher")]
-    return page.robots(key, parts, [1, 2], 8, sharding, **options)
-
-
-def molecules(key, scratch, sharding, **options):
-    records = load_tfds(DATA / "ogbg_molpcba")
-    return page.molecules(
-        key, records, scratch / "molecules", 8, 32, 96, 6, sharding=sharding, **options
-    )
-
-
-def structures(key, scratch, sharding, **options):
-    path, folder = DATA / "crystals.xyz", scratch / "structures"
-    return page.structures(key, path, 3.0, folder, 8, 16, 128, 4, sharding=sharding, **options)
-
-
-@pytest.fixture(scope="module")
-def scratch(tmp_path_factory):
-    return tmp_path_factory.mktemp("recipes")
 
 
 def examples(batches):
@@ -137,7 +88,7 @@ def test_images_come_evenly_with_random_boxes_and_half_of_them_flipped(scratch):
 
 def test_evaluation_has_the_centre_of_every_image_once(scratch):
     seen = list(examples(images(None, scratch, ONE, "validation")))
-    assert [x["label"] for x in seen] == [*range(20, 31)]
+    assert [x["label"] for x in seen] == [*range(20, 31), *[-1] * 5]
     red = (seen[0]["image"] * page.DEVIATION + page.MEAN)[..., 0].mean(0)
     np.testing.assert_allclose(red, (5 + (np.arange(16) + 0.5) * 21 / 16) / 32 * 255, atol=4)
 
@@ -160,7 +111,7 @@ def test_each_image_has_its_name_and_a_text_of_its_own(scratch):
 def test_sentences_are_padded_to_the_next_multiple_of_eight(key, scratch):
     seen = list(examples(sst2(key, scratch, ONE)))
     for x in seen:
-        ids = [2, *(VOCABULARY.get(word, 1) for word in SENTENCES[x["idx"]].split()), 3]
+        ids = [2, *(VOCABULARY.get(word.encode(), 1) for word in SENTENCES[x["idx"]].split()), 3]
         assert x["token_ids"].tolist() == ids + [0] * (-len(ids) % 8)
         assert (x["length"], x["label"]) == (len(ids), x["idx"] % 2)
     buckets = collections.Counter((len(text.split()) + 1) // 8 for text in SENTENCES).values()
@@ -178,8 +129,8 @@ def test_every_pair_that_fits_is_packed_side_by_side_and_evaluated_once(build, n
         sides = (map(text_of, segments_of(row, side)) for side in ("inputs", "targets"))
         packed.update(zip(*sides, strict=True))
     assert set(packed) == set(short) and np.ptp(list(packed.values())) <= 1
-    rows = examples(build(None, scratch, ONE))
-    assert [tuple(text_of(x.data[x.mask]) for x in row.values()) for row in rows] == short
+    rows = [row for row in examples(build(None, scratch, ONE)) if row["targets"].any()]
+    assert [tuple(text_of(x[x > 0]) for x in row.values()) for row in rows] == short
 
 
 def test_pretraining_cuts_long_documents_and_predicts_within_each_piece(scratch):
@@ -279,10 +230,22 @@ def test_goals_follow_their_law_and_resume_on_another_mesh():
 def graphs_of(loader):
     """As jraph takes the rows apart."""
     for row in examples(loader):
-        padded = jraph.GraphsTuple(**jax.tree.map(np.array, row))  # it writes to them
+        padded = jax.tree.map(np.array, row)  # it writes to them
         assert padded.n_node.sum() == len(jax.tree.leaves(padded.nodes)[0])
         assert padded.n_edge.sum() == len(padded.senders)
-        yield from jraph.unbatch_np(jraph.unpad_with_graphs(padded))
+        if jraph.get_graph_padding_mask(padded).any():
+            yield from jraph.unbatch_np(jraph.unpad_with_graphs(padded))
+
+
+def test_each_epoch_has_every_molecule_once_and_with_new_neighbours(scratch):
+    steps = []
+    for graphs in molecules(KEY, scratch, ONE, batch_size=None):
+        assert graphs.nodes.shape == (32, 9)
+        is_real = np.asarray(jraph.get_graph_padding_mask(graphs))
+        steps.append(np.asarray(graphs.globals)[is_real, 0])
+    epochs = np.concatenate(steps).reshape(20, 40)
+    assert (np.sort(epochs) == np.arange(40)).all()
+    assert len({frozenset(step) for step in steps}) > 0.9 * len(steps)
 
 
 def test_jraph_finds_every_molecule_with_its_bonds_and_loops(scratch):
