@@ -29,8 +29,12 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - Tour: index.md
-  - recipes.md
+  - Starting:
+      - Tour: index.md
+      - guides/records.md
+      - recipes.md
+      - switching.md
+      - migration.md
   - Training:
       - guides/training.md
       - guides/devices.md
@@ -45,12 +49,12 @@ nav:
       - guides/series.md
       - guides/sequences.md
       - guides/mixtures.md
+      - guides/sampling.md
       - guides/private-training.md
   - Reference:
       - api.md
       - faq.md
       - limits.md
-      - migration.md
+      - formats.md
       - upgrading.md
       - benchmarks.md
-      - development.md

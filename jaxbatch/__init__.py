@@ -29,7 +29,7 @@ from jaxbatch._sources.windows import Windows
 from jaxbatch.compat import IterateData, create_input_iter, prepare_data
 from jaxbatch.samplers import Buckets, Chunks, Epochs, Mixture, Poisson, Ramp, Uniform, Weighted
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Buckets",

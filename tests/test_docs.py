@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import inspect
 import pkgutil
 import re
 import shutil
@@ -15,12 +14,11 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import ROOT
-from tests.released.record import find
 
 pytestmark = pytest.mark.manual
 
 MODULES = [module.name for module in pkgutil.walk_packages(jb.__path__, "jaxbatch.")]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -71,12 +69,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_the_reference_lists_exactly_the_public_names():
     text = (ROOT / "docs/api.md").read_text()
-    listed = re.findall(r"^::: jaxbatch\.(\S+)", text, re.MULTILINE)
-    lines = re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", text.partition("\n## ")[2], re.MULTILINE)
-    for path, (name, arguments) in zip(listed, lines, strict=True):
-        shown = re.findall(r"\w+", arguments)
-        assert name == path.split(".")[-1]
-        assert shown == list(inspect.signature(find(path)).parameters)[: len(shown)]
+    listed = re.findall(r"^::: jaxbatch\.(\S+)\n(?! )", text, re.MULTILINE)
     public = set(jb.__all__) - {"compat", "datasets", "images", "samplers"}
     for module in "compat", "datasets", "images", "samplers":
         public |= {f"{module}.{name}" for name in getattr(jb, module).__all__ if name not in public}

@@ -81,7 +81,7 @@ for module, load, path in [
 
 
 def test_imports_run_one_way():
-    manual = (ROOT / "docs/development.md").read_text()
+    manual = (ROOT / "CONTRIBUTING.md").read_text()
     folders = re.findall(r"^\| `([\w/]+/)` \|", manual, re.MULTILINE)
     imports = {}
     for path in (ROOT / "jaxbatch").rglob("*.py"):

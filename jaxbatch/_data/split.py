@@ -35,6 +35,9 @@ def split(
     views, which every driver accepts and which can be indexed. The rows of `Windows` and `around`
     may overlap, and parts that would share their steps are refused.
 
+    The one token that windows share under `stride = length - 1` does not count. A view keeps its
+    rows if the data later grows.
+
     Args:
         key: Chooses the rows of each part. `None` gives consecutive rows.
         data: A dataset. If it is one pandas frame, so are its parts, with their columns' names.

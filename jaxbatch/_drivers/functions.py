@@ -121,6 +121,12 @@ def batch_at(
     `step` counts across epochs. It may be traced if the data is on a device and all batches have
     one shape.
 
+    It also works inside `pmap` and `shard_map`, on each device's own data, and so does `scan`.
+
+    Where the batch is a global array, the hosts compare each key and dataset the first time that
+    the main thread passes it. Under `jit` that happens while the function is traced, so every host
+    has to trace it. The same holds for `take` and `epoch_batches`.
+
     Examples:
         >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
         array([50, 60, 70, 80, 90])

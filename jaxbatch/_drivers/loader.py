@@ -39,6 +39,19 @@ class Loader:
     skips to the next one, unless the position was just set by `start=`, `seek` or `set_state`, or
     the loader itself has raised an error.
 
+    An entry that stays on the `"host"` is neither given to a `transform` nor returned by it, and
+    the rest of `sharding` describes the transform's result. A node that cannot lose an entry, such
+    as a named tuple, has `None` there. The batch's mask is NumPy only if every entry is.
+    `"process"` stands for the whole batch, and never for some of its entries.
+
+    Reading and transfers use the x64 setting and the default device of the thread that runs the
+    loop. The free cores are those that the process's affinity and its container's quota allow. On
+    Linux, worker processes write batches into shared memory, which takes no room in `/dev/shm` and
+    is freed even after `kill -9`. Elsewhere they pickle them, which is slower.
+
+    With several hosts, the shapes of their `Records` are compared two batches ahead. That holds up
+    only the first batch, or every batch under `prefetch=0`. Only one host shows a bar.
+
     Args:
         key: A JAX key, or `None` for the rows in order.
         data: The dataset.

@@ -26,6 +26,8 @@ def shard_data(data: PyTree, sharding: Any) -> PyTree:
     Each process reads only the rows of its own devices, from memory or from disk. A leaf whose
     rows do not divide is stored with a few spare ones, behind a source that hides them.
 
+    JAX arrays in `pinned_host` memory count as data on the host.
+
     Args:
         data: A dataset of arrays, `Ragged` and `Windows`.
         sharding: A device, a `Sharding`, or a pytree prefix of those.

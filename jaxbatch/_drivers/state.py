@@ -6,6 +6,12 @@ Orbax restores an old checkpoint into a fresh state, so no version can add an en
 therefore keeps the digest of the files inside two others: it is XORed into `key`, and into the
 sampler's `kind`. A loader with the same key and kind gets the same digest back from both, whatever
 files it has itself. With no files that digest is 0, which is how a state of version 1 reads too.
+
+That digest covers each reader's files in their order: their sizes, their names below the folder
+that they share, and for an image folder the labels. It is not compared if either side has no files,
+or while a dataset joins a mixture. Digests are the first bits of a SHA-256. A setting with stages
+covers those before the saved step, and in a mixture of whole batches, `parts_` and a name is one
+digest of that setting over all the parts.
 """
 
 import hashlib

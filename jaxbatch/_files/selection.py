@@ -1,6 +1,6 @@
 """Which files a reader takes from a folder or a glob: all of its format, each once, or none.
 
-The table "Which files a path means", in `docs/guides/files.md`, states these rules for users.
+The docstring of `jaxbatch.datasets` states these rules for users.
 """
 
 import collections

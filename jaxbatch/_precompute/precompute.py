@@ -48,6 +48,20 @@ def precompute(
     results, a few rows are computed again. If `f` or `data` has changed, all of them are. It raises
     if one differs.
 
+    A change is noticed by a fingerprint. It covers the code of `f` and the values that it reaches,
+    data in memory by its contents, files by their names, sizes and times or ETags, and a view by
+    its rows. Hosts whose functions differ, as by their rank, have to check each other's rows. Every
+    call also computes one row or batch in 200 again, at least 3 and at most 32.
+
+    Integers and text have to be equal. Floats get room for another device's rounding: about 0.2% of
+    the usual size in their column, 3% in bfloat16, and 1e-12 in float64. A column that varies
+    little beside its size, as times do, gets less.
+
+    Unfinished work is saved in pieces of at most 16,384 input rows, or of one batch. At the end
+    those are joined into parts of about 4 GiB, or a 64th of a larger result, for which each caller
+    needs room for one more part. No lock is taken and no folder is renamed, so it suits NFS and
+    mounted buckets.
+
     Args:
         f: `f(record)` returns a record; or `None`, to drop it; or yields any number of records. A
             record is a value, or nested dicts and tuples of values. A value is a number, a string,

@@ -40,6 +40,9 @@ class Records(Source, Collator):
     A dict of columns, or a pandas frame, gives dict records. A dataset's `__getitems__` is used
     where it has one. An error in a record is raised with the record's index.
 
+    The arrays that the dataset or `map` returns are copied at once, so either may fill one buffer
+    again and again.
+
     Args:
         dataset: The records.
         collate: Turns a list of records into a pytree of arrays, one row per record. The default

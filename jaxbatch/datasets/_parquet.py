@@ -41,6 +41,9 @@ def load_parquet(
     index that pandas wrote to only some files is left out. The folder of a Delta, Iceberg or Hudi
     table is refused, since its files also hold rows that have been removed.
 
+    Files may differ in a column's type if one type holds all their values, as int64 does for int32,
+    and a list for a fixed-size list. Integers beside floats are an error.
+
     Args:
         paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs.
             Sub-folders such as `year=2024` give a column.

@@ -1,4 +1,14 @@
-"""Opens a folder that `precompute` has finished. `docs/limits.md` describes the format."""
+"""Opens a folder that `precompute` has finished. `docs/formats.md` describes the format.
+
+In the manifest, `structure` is `null` for the next field, or `[kind, keys, children]` for a
+`"dict"`, a `"tuple"`, a `"Masked"` or a named tuple. A field's `kind` is `"array"`, `"ragged"`,
+`"str"`, `"bytes"`, `"list of str"` or `"list of bytes"`. `made_with` and `check` hold the
+arguments, the types that were seen, and which rows each piece and some single inputs gave.
+`fingerprints` digests each part of the function and the input, and holds none of their values.
+
+Opening checks the manifest against the header and the size of every file, and reads the offsets of
+each `Ragged`. It does not read the values, so it cannot notice a changed byte among them.
+"""
 
 import collections
 import contextlib

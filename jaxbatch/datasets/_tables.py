@@ -39,7 +39,8 @@ def from_arrow(
         columns: The names to take; all of them by default.
         longest: By name, the length to pad lists to; each column's longest by default.
         nulls: The columns that may have nulls, which come as `Masked`. Elsewhere one is an error.
-            In a pandas column that is named here, a NaN is a null.
+            In a pandas column that is named here, a NaN is a null. Under its mask, a null is 0,
+            or an empty string or list.
 
     Examples:
         >>> import pyarrow

@@ -37,6 +37,9 @@ def load_tokens(paths: Paths, dtype: Any = None, *, filesystem: Any = None) -> S
 
     It reads only their headers, and holds a bounded number of them open.
 
+    Each read visits every file, so a loader reads up to 64 MiB at a time, and holds about four such
+    reads.
+
     Args:
         paths: A file, a folder, a glob, a brace range or a list of those, as paths or URLs. A
             shard is of llm.c or modded-nanogpt, a `.npy` vector, or raw.

@@ -59,6 +59,16 @@ class Chunks(Epochs):
     a host reads about its share of them, and the batches are still the same on any topology.
     `key=None` gives the rows in order.
 
+    Chunks carry through `Records`, `Windows`, `concat` and any view whose rows rise. The lanes and
+    the sizes of the chunks are part of a saved state. Lanes that need over 4 GiB get a warning. Up
+    to 16 chunks of Parquet or Zarr are fetched at once, and other stores are read by one thread
+    unless `workers` is given. With `processes=True`, one worker decodes and keeps each chunk,
+    unless that would leave most workers idle.
+
+    Any other sampler keeps all the chunks decoded if they fit in a quarter of the available memory,
+    or in 1 GiB if that is more and leaves half free. The quarter is divided among the processes of
+    a job, up to eight. Beyond that, a full shuffle is slow, and warns.
+
     Args:
         data: The dataset, whose leaf with the most bytes decides the chunks. With `chunk`, it may
             be the number of examples.

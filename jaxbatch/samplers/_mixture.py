@@ -78,6 +78,11 @@ class Mixture(Sampler):
     A dataset may join a running mixture: `set_state` accepts the state of one with fewer parts, if
     the new parts come last and have weight 0 before the saved step.
 
+    In a mixture of whole batches, a part that is not `Buckets` pads to the longest sequence of the
+    whole `concat`, and `scan` over data on a device compiles the sampler of every part. In a
+    mixture of examples, every host may read all the chunks. A `concat` of arrays in memory is one
+    copy, so `sizes` cannot be checked against it.
+
     Args:
         sizes: A sampler for each part. With a `batch_size`, each part's number of examples; or its
             `Epochs` or `Chunks`, whose order it follows, whatever that one's size and remainder.

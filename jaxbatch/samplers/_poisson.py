@@ -43,6 +43,9 @@ class Poisson(Sampler):
     32-bit seed; threefry is not a vetted cryptographic generator; and the sum over a batch has to
     be divided by `expected_size`, not averaged with `masked_mean`.
 
+    No row is twice in a batch, and an empty draw is never skipped or drawn again. The count comes
+    from an integer table of the binomial law, with 64 bits of precision at any `n`.
+
     Args:
         data: The dataset, or its number of examples.
         expected_size: The mean number of real examples. It may be fractional.

@@ -67,7 +67,7 @@ def sparse_npy(path, shape, dtype):
 
 
 def test_a_terabyte_opens_with_few_descriptors_and_little_reading(tmp_path):
-    """It is laid out as `docs/limits.md` says: 64 parts, and 5 × 10¹¹ tokens in 4 million rows."""
+    """It is laid out as `docs/formats.md` says: 64 parts, and 5 × 10¹¹ tokens in 4 million rows."""
     rows, length = 2**16, 2**17
     for part in (tmp_path / f"part-{i:05}" for i in range(64)):
         part.mkdir()

@@ -230,7 +230,7 @@ def in_a_new_folder(function):
 
 def public_names():
     text = (Path(jb.__file__).parents[1] / "docs/api.md").read_text()
-    for path in re.findall(r"^::: jaxbatch\.(\S+)", text, re.MULTILINE):
+    for path in re.findall(r"^::: jaxbatch\.(\S+)\n(?! )", text, re.MULTILINE):
         yield path
         if inspect.isclass(found := find(path)):
             for name in vars(found):
