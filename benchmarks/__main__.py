@@ -40,7 +40,6 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the data, for a dry run")
     parser.add_argument("--lengths", help="a text file of sequence lengths, one to a line")
     parser.add_argument("--scratch", help="a folder on a real disk, with 25 GB free")
-    parser.add_argument("--chart", help="where to save a chart of training")
     parser.add_argument("--fashion-mnist", help="the folder of its IDX files")
     parser.add_argument("--molecule-sizes", help="a text file of atoms and edges, a pair to a line")
     parser.add_argument("--tokenizer", help="a tokenizer.json, such as GPT-2's")

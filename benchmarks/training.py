@@ -72,21 +72,3 @@ def run(options, report, peers=PEERS):
             label = f"Training, {name}, {ours.split(', ')[1]}: speed over the fastest peer"
             report.ratio(label, fastest / cost[ours], at_least=target)
     report.by_workload("Microseconds per training step", [SCAN, *LOADERS, *peers, *LIMITS], costs)
-    if options.chart:
-        chart(costs, options.chart)
-
-
-def chart(costs, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    for axes, (name, cost) in zip(figure.subplots(2, 2).flat, costs.items(), strict=True):
-        names = sorted(cost.keys() - LIMITS.keys(), key=cost.get, reverse=True)
-        colours = ["#00897b" if who.startswith("jaxbatch") else "#b0bec5" for who in names]
-        bars = axes.barh(
-            [n.replace("`", "") for n in names], [1 / cost[n] for n in names], color=colours
-        )
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
-        axes.set(title=f"{name}: steps a second", xticks=[], xmargin=0.2)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
