@@ -352,13 +352,23 @@ def _check_length(length: int, name: str, longest: int, width: int) -> None:
 def _as_sequence(value: Any, name: str, x64: bool) -> np.ndarray:
     if isinstance(value, list) and not value:
         return np.zeros(0, np.int64)  # NumPy would choose float64, but token ids are likelier.
-    array = dtypes.to_numpy(value, name, x64)
+    try:
+        array = dtypes.to_numpy(value, name, x64)
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
+        raise _not_a_sequence(value, name) from None
     if not array.ndim:
-        raise ValueError(
-            f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there. Name the "
-            'fields that are sequences, as in longest={"ids": 512}, or tokenise text with map=.'
-        )
+        raise _not_a_sequence(value, name)
     return array
+
+
+def _not_a_sequence(value: Any, name: str) -> ValueError:
+    return ValueError(
+        f"{name} is {value!r:.40}, but longest= wants a sequence of numbers there. Name the fields "
+        'that are sequences, as in longest={"ids": 512}, or longest={0: 512} for the first of a '
+        "tuple. Or tokenise text with map=."
+    )
 
 
 def _truncated_record(item: Fetched) -> Any:

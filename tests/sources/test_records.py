@@ -369,3 +369,11 @@ def test_a_records_generator_is_numpys_for_its_key(size):
         generators = map(np.random.default_rng, np.asarray(jax.random.key_data(keys)))
         assert_same(batch["x"], np.stack([rng.integers(2**31, size=3) for rng in generators]))
     assert step == 1
+
+
+def test_one_longest_for_tuples_says_how_to_name_their_fields():
+    pairs = [(np.ones(length, np.float32), length) for length in (2, 3)]
+    with pytest.raises(ValueError, match=r"Record 0 .* longest=\{0: 512\}"):
+        jb.take(jb.Records(pairs, longest=4), [0, 1])
+    signals, lengths = jb.take(jb.Records(pairs, longest={0: 4}), [0, 1])
+    assert signals.mask.sum(1).tolist() == lengths.tolist() == [2, 3]
