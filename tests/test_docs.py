@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import shutil
@@ -74,6 +75,16 @@ def test_the_reference_lists_exactly_the_public_names():
     for module in "compat", "datasets", "images", "samplers":
         public |= {f"{module}.{name}" for name in getattr(jb, module).__all__ if name not in public}
     assert sorted(listed) == sorted(public)
+
+
+def test_the_reference_shows_true_signatures():
+    shown = re.findall(r"^- `(\w+)\((.*)\)`$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert shown
+    for name, arguments in shown:
+        parameters = inspect.signature(getattr(jb, name)).parameters.values()
+        positional = [each.name for each in parameters if each.kind != each.KEYWORD_ONLY]
+        keywords = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+        assert arguments.split(", ") == [*positional, "*", *keywords]
 
 
 def test_every_command_that_installs_extras_works_in_a_clone():
