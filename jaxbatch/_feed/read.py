@@ -196,11 +196,8 @@ class Reader:
             return None
         steps = np.asarray(block.steps)
         slot_numbers = np.arange(block.shape.size)[slots]
-        keys = np.empty((*steps.shape, len(slot_numbers), 2), np.uint32)
-        for i, step in np.ndenumerate(steps):  # There is usually one, and a scalar is the quickest.
-            rng = self._rngs[leaf].fold(step).fold(slot_numbers)
-            keys[i] = np.stack(bits(rng), axis=-1)
-        return keys
+        rng = self._rngs[leaf].fold(steps[..., None]).fold(slot_numbers)
+        return np.stack(bits(rng), axis=-1)
 
 
 def narrow(values: PyTree, name: str, x64: bool, rows: Array | None = None) -> PyTree:
