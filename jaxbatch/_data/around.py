@@ -14,7 +14,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree, ragged_arange, run_edges
 from jaxbatch._core.masked import is_masked
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._data.labels import labels_of
 from jaxbatch._data.subset import select_rows
 from jaxbatch._reading.source import Source
@@ -62,7 +62,7 @@ def around(
     checks.choice("edges", edges, ("drop", "repeat"))
     dataset = Dataset(dict(data), numeric=False)
     wanted = _checked_offsets(offsets, data)
-    series = _series_edges(groups, count_examples(dataset.size))
+    series = _series_edges(groups, dataset.count())
     used = [np.ravel(wanted.get(entry, 0)) for entry in data]
     every_offset = np.concatenate(used)
     reach = (int(every_offset.min()), int(every_offset.max()))

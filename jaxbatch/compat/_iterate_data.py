@@ -16,7 +16,7 @@ import numpy as np
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import PyTree
 from jaxbatch._core.rng import from_key
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._data.subset import select_rows
 from jaxbatch._drivers.functions import take_from
 from jaxbatch._reading.source import Source
@@ -59,7 +59,7 @@ class IterateData:
 
         self._data = _cut_to_image_length(dt)
         self._dataset = Dataset(self._data, "dt", numeric=False)
-        self.n = count_examples(self._dataset.size)
+        self.n = self._dataset.count()
         if self.batch_size > self.n:
             raise ValueError(
                 f"batch_size={batch_size} is larger than the {self.n} examples. Lower it."
@@ -103,7 +103,7 @@ def _cut_to_image_length(dt: PyTree) -> PyTree:
     if not has_images:
         return dt
     images = Dataset(dt["image"], "dt['image']", numeric=False)
-    n = count_examples(images.size)
+    n = images.count()
 
     leaves, structure = jax.tree.flatten_with_path(dt, lambda node: isinstance(node, Source))
     cut_leaves = []

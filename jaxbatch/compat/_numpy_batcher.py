@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbatch._core import checks
 from jaxbatch._core.arrays import Array, ceil_div
-from jaxbatch._data.dataset import Dataset, count_examples
+from jaxbatch._data.dataset import Dataset
 from jaxbatch._drivers.functions import take_from
 
 
@@ -36,7 +36,7 @@ class NumpyBatcher:
         self.shuffle = shuffle
         self.batch_size = checks.integer("batch_size", batch_size)
         dataset = Dataset((_on_host(X), _on_host(y)), "(X, y)", numeric=False)
-        self.num_data = count_examples(dataset.size)
+        self.num_data = dataset.count()
         self.num_batches = ceil_div(self.num_data, self.batch_size)
         self.generator = self._endless_batches(dataset)
 
