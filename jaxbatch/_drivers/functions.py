@@ -131,8 +131,10 @@ def batch_at(
         >>> jb.batch_at(None, np.arange(10) * 10, 5, step=3)
         array([50, 60, 70, 80, 90])
     """
-    size = plain_length(data)
-    if size and sharding is None and transform is None and not is_traced(key, sampler, step):
+    size = None
+    if sharding is None and transform is None:
+        size = plain_length(data)
+    if size and not is_traced(key, sampler, step):
         # A loop over a replay buffer comes here in every step, so it takes the shortest way.
         block = _step(Plan(key, size, sampler, remainder), step)
         arrays, structure = jax.tree.flatten(data)

@@ -52,20 +52,21 @@ def objects_at(array: Any, rows: np.ndarray | slice, has_json: bool) -> np.ndarr
     if has_json:
         objects = [_with_json_parsed(each, array.type) for each in objects]
     if array.null_count:
-        objects = [_blank_of(array.type) if each is None else each for each in objects]
+        make_blank = _blank_type(array.type)
+        objects = [make_blank() if each is None else each for each in objects]
     return as_objects(objects)
 
 
-def _blank_of(arrow_type: Any) -> Any:
-    """Return what stands under the false mask of a null: an empty value, as 0 does for numbers."""
+def _blank_type(arrow_type: Any) -> type:
+    """Return the type whose empty value stands under a null's false mask, as 0 does for numbers."""
     name = str(arrow_type)
     if name in ("string", "large_string", "string_view"):
-        return ""
+        return str
     if name in ("binary", "large_binary", "binary_view"):
-        return b""
+        return bytes
     if name.startswith(("list<", "large_list<")):
-        return []
-    return None
+        return list
+    return type(None)
 
 
 def _with_json_parsed(value: Any, arrow_type: Any) -> Any:
